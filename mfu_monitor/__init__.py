@@ -1,0 +1,34 @@
+"""How much of your accelerator does your training use?"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from mfu_monitor._version import __version__
+
+if TYPE_CHECKING:
+    from mfu_monitor.hardware.peaks import device_peak
+    from mfu_monitor.integrations.lightning import MFUCallback
+    from mfu_monitor.monitor import Monitor
+    from mfu_monitor.notices import MonitorWarning
+
+__all__ = ["MFUCallback", "Monitor", "MonitorWarning", "__version__", "device_peak"]
+
+# Imported on first use, so that `mfu-monitor --help` does not wait for torch.
+_HOMES = {
+    "MFUCallback": "integrations.lightning",
+    "Monitor": "monitor",
+    "MonitorWarning": "notices",
+    "device_peak": "hardware.peaks",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,48 @@
+"""The `mfu-monitor` command. Each command imports torch only when it runs."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+from mfu_monitor._version import __version__
+from mfu_monitor.cli import demo, devices
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(demo.demo)
+app.command()(devices.devices)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """How much of your accelerator does your training use?"""
+    if version:
+        print(f"mfu-monitor {__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help())
+
+
+def main() -> None:
+    """A user's mistake is one line on stderr and exit status 2."""
+    try:
+        status = app(prog_name="mfu-monitor", standalone_mode=False)
+    except typer.Abort:
+        status = 130
+    except Exception as error:
+        # Typer's usage errors are known by their method: their class has moved between its versions.
+        explain = getattr(error, "format_message", None)
+        if explain is None and not isinstance(error, ValueError | OSError | ModuleNotFoundError):
+            raise
+        print(f"mfu-monitor: {' '.join((explain() if explain else str(error)).split())}", file=sys.stderr)
+        status = 2
+    sys.exit(status or 0)

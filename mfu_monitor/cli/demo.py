@@ -1,0 +1,39 @@
+"""`mfu-monitor demo`."""
+
+import contextlib
+import dataclasses
+import io
+import logging
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mfu_monitor.cli.output import Json, print_json
+
+
+def demo(
+    steps: Annotated[
+        int | None, typer.Option(min=3, max=100_000, help="Steps to train. By default 100, or 12 seconds.")
+    ] = None,
+    cpu: Annotated[bool, typer.Option("--cpu", help="Train on the CPU even if there is a GPU.")] = False,
+    output: Annotated[Path, typer.Option(file_okay=False, help="Folder for the logs.")] = Path("mfu-demo"),
+    json: Json = False,
+) -> None:
+    """Train a small GPT on Python's own source, and show its tokens/s, MFU and MAMFU."""
+    output.mkdir(parents=True, exist_ok=True)
+    typer.echo("Training a small GPT on the source of Python's library...", err=True)
+    from mfu_monitor.workloads.demo import run_demo
+
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", module="lightning"
+        )  # advice about a script that the user did not write
+        summary, run_log = run_demo(output, steps, cpu)
+    if json:
+        print_json({**dataclasses.asdict(summary), "run_log": str(run_log)})
+    else:
+        print(f"{summary}\n\nEach step is in {run_log}")

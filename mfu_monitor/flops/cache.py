@@ -1,0 +1,175 @@
+"""Decides which batches are watched, and gives the count of all the others."""
+
+from __future__ import annotations
+
+import dataclasses
+import random
+import time
+from collections import deque
+from collections.abc import Hashable
+from typing import Any
+
+from mfu_monitor.flops.count import Count
+from mfu_monitor.flops.fit import CONFIRMED_WITHIN, Dims, Fit, Sample, best_fit
+
+MAX_KINDS = 32
+MAX_SHAPES = 512
+MAX_SAMPLES = 128
+BURST = 16  # consecutive batches watched once work is seen to vary
+PROBE = 8  # and to find out whether it does, when the autograd graph's size has changed
+
+# A watched batch costs about two, so these keep re-checks under 0.25% of a run of any length.
+_FIRST_RECHECK = 400
+_RECHECK_GAP = (1500, 2500)
+_RUN_TIME_PER_REPLAY_TIME = 1000
+_SAMPLING_GAP = (20, 60)
+_WATCH_ALLOWANCE, _BATCHES_PER_WATCH = 256, 100
+
+
+def _put(table: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
+    table[key] = value
+    if len(table) > limit:
+        del table[next(iter(table))]
+
+
+class _Kind:
+    """What is known of the batches that differ in their sizes only."""
+
+    def __init__(self, attention: str) -> None:
+        self._attention = attention
+        self._watched: dict[Dims, Count] = {}
+        self._predicted: dict[Dims, Count] = {}
+        self._samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)
+        self._fit: Fit | None = None
+        self._strays = 0
+        self._graph_sizes: dict[Dims, int] = {}
+        self.may_probe = True
+        self.varies = False
+        self.cyclic = False
+        self.owed = 2  # batches still to be watched in a row; the first may have initialised something
+
+    @property
+    def wants_samples(self) -> bool:
+        return self.varies and not self.cyclic and len(self._samples) < MAX_SAMPLES
+
+    def lookup(self, dims: Dims, *, loosely: bool = False) -> Count | None:
+        known = self._predicted.get(dims) or (None if self.varies else self._watched.get(dims))
+        if known or self._fit is None:
+            return known
+        fit, latest = self._fit, self._samples[-1][1]
+        if self.varies:
+            label = f"an average of {len(self._samples)} watched batches, as work differs at equal shapes"
+        elif fit.error <= CONFIRMED_WITHIN:
+            label = "fitted to the batch's shape"
+        elif loosely:
+            label = f"approximate: a fit to the batch's shape that has been up to {fit.error:.1%} off"
+        else:
+            return None
+        parts = fit.predict(dims, loosely=loosely or self.varies)
+        if parts is None:
+            return None
+        count = dataclasses.replace(latest, parts=parts, source=f"{latest.source}, {label}")
+        _put(self._predicted, dims, count, MAX_SHAPES)
+        return count
+
+    def see_graph(self, dims: Dims, nodes: int) -> None:
+        """An unwatched batch's autograd graph: its size comes free, and changes with most changes of work."""
+        before = self._graph_sizes.get(dims)
+        if before is None:
+            _put(self._graph_sizes, dims, nodes, MAX_SHAPES)
+        elif before != nodes and self.may_probe and not self.varies:
+            self.owed, self.may_probe = PROBE, False
+
+    def agrees(self, a: Count, b: Count) -> bool:
+        convention = self._attention if a.masks_read and b.masks_read else "full"
+        ours, theirs = a.by_precision(convention), b.by_precision(convention)
+        difference = sum(abs(ours.get(p, 0) - theirs.get(p, 0)) for p in ours.keys() | theirs.keys())
+        return difference <= 0.005 * max(a.total(convention), b.total(convention))
+
+    def learn(self, dims: Dims, count: Count) -> None:
+        in_burst = self.varies and self.owed > 0
+        self.owed = max(self.owed - 1, 0)
+        before = self._watched.get(dims)
+        if self.cyclic:
+            self._strays = 0 if before else self._strays + 1  # a short last batch is no news; a new shape is
+            if 0 < self._strays < BURST or any(self.agrees(c, count) for _, c in self._samples):
+                return  # the cycle goes on, and one more sample of it would only skew its mean
+        if self.cyclic or (not self.varies and before and not self.agrees(before, count)):
+            self.varies, self.cyclic, self.owed = True, False, BURST
+            self.may_probe = True
+            self._graph_sizes.clear()
+            self._samples.clear()
+            self._watched.clear()
+            self._predicted.clear()
+            self._fit = None
+            return
+        if before and not self.varies:
+            if count.masks_read or not before.masks_read:
+                self._watched[dims] = count
+            return
+        _put(self._watched, dims, count, MAX_SHAPES)
+        self._samples.append((dims, count))
+        if in_burst and self.owed == 0:
+            self._end_burst()
+        self._fit = best_fit(self._samples, self._attention)
+        self._predicted.clear()
+
+    def _end_burst(self) -> None:
+        samples = list(self._samples)
+        if len({dims for dims, _ in samples}) > 1:
+            fit = best_fit(samples, self._attention)
+            self.varies = fit is None or fit.error > CONFIRMED_WITHIN
+            return
+        for period in range(1, BURST // 2 + 1):
+            if all(self.agrees(a, b) for (_, a), (_, b) in zip(samples, samples[period:], strict=False)):
+                # A period of 1 is a lasting change, such as a loss that is switched on.
+                self.varies = self.cyclic = period > 1
+                whole_cycles = BURST // period * period if self.cyclic else 1
+                self._samples = deque(samples[-whole_cycles:], maxlen=MAX_SAMPLES)
+                return
+
+
+class CountCache:
+    def __init__(self, attention: str) -> None:
+        self._attention = attention
+        self._kinds: dict[Hashable, _Kind] = {}
+        self._batches = -1
+        self._watches = 0
+        self._recheck_at = _FIRST_RECHECK
+        self._no_recheck_before = 0.0
+        self._random = random.Random(0)  # never the user's generator
+
+    def varies(self, key: Hashable) -> bool:
+        return key in self._kinds and self._kinds[key].varies
+
+    def next_batch(self, key: Hashable, dims: Dims) -> tuple[Count | None, bool]:
+        """The best count there is for this batch, and whether to watch it."""
+        self._batches += 1
+        kind = self._kinds.get(key)
+        count = kind.lookup(dims) if kind else None
+        if kind and count and not kind.owed and not self._recheck_is_due():
+            return count, False
+        if self._watches >= _WATCH_ALLOWANCE + self._batches / _BATCHES_PER_WATCH:
+            return (kind.lookup(dims, loosely=True) if kind else None), False
+        self._watches += 1
+        return count, True
+
+    def _recheck_is_due(self) -> bool:
+        return self._batches >= self._recheck_at and time.monotonic() >= self._no_recheck_before
+
+    def see_graph(self, key: Hashable, dims: Dims, nodes: int) -> None:
+        if kind := self._kinds.get(key):
+            kind.see_graph(dims, nodes)
+
+    def learn(self, key: Hashable, dims: Dims, count: Count, replay_s: float = 0.0) -> None:
+        if key not in self._kinds:
+            _put(self._kinds, key, _Kind(self._attention), MAX_KINDS)
+        kind = self._kinds[key]
+        kind.learn(dims, count)
+        now = self._batches
+        if now >= self._recheck_at:
+            self._recheck_at = now + self._random.randint(*_RECHECK_GAP)
+            kind.may_probe = True
+        if kind.wants_samples:
+            self._recheck_at = min(self._recheck_at, now + self._random.randint(*_SAMPLING_GAP))
+        self._no_recheck_before = time.monotonic() + _RUN_TIME_PER_REPLAY_TIME * replay_s

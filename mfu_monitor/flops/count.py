@@ -1,0 +1,67 @@
+"""What was counted: one entry per heavy operator, and their sum for a batch."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+FORWARD, BACKWARD, RECOMPUTE, OPTIMIZER = "forward", "backward", "recompute", "optimizer"
+
+Part = tuple[str, bool, str]  # attention convention, whether it is recomputation, precision
+
+
+@dataclass(slots=True)
+class Entry:
+    operator: str
+    phase: str
+    precision: str
+    flops: float
+    kept: float = 1.0  # the share of query-key pairs that the attention mask keeps
+    module: str = ""
+
+    def under(self, attention: str) -> float:
+        return self.flops * self.kept if attention == "masked" else self.flops
+
+
+@dataclass
+class Trace:
+    entries: list[Entry] = field(default_factory=list)
+    missing: set[str] = field(default_factory=set)
+    masks_read: bool = True
+
+    def flops(self, *phases: str) -> float:
+        return sum(entry.flops for entry in self.entries if entry.phase in phases)
+
+    def extend(self, other: Trace) -> None:
+        self.entries += other.entries
+        self.missing |= other.missing
+        self.masks_read &= other.masks_read
+
+
+@dataclass(frozen=True, eq=False)
+class Count:
+    """The FLOPs of one batch. A precision of "" means that the estimator cannot tell it."""
+
+    parts: Mapping[Part, float]
+    source: str
+    missing: tuple[str, ...] = ()
+    masks_read: bool = True  # if not, the "masked" parts are an upper bound
+
+    def by_precision(self, attention: str, *, recomputed: bool = False) -> dict[str, float]:
+        return {p: flops for (a, r, p), flops in self.parts.items() if (a, r) == (attention, recomputed)}
+
+    def total(self, attention: str, *, recomputed: bool = False) -> float:
+        return sum(self.by_precision(attention, recomputed=recomputed).values())
+
+
+def count_of(trace: Trace, source: str) -> Count:
+    return Count(_parts(trace.entries), source, tuple(sorted(trace.missing)), trace.masks_read)
+
+
+def _parts(entries: Iterable[Entry]) -> dict[Part, float]:
+    parts: dict[Part, float] = defaultdict(float)
+    for entry in entries:
+        for attention in ("full", "masked"):
+            parts[attention, entry.phase == RECOMPUTE, entry.precision] += entry.under(attention)
+    return dict(parts)

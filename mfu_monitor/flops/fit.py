@@ -1,0 +1,118 @@
+"""Fits the FLOP count to the batch's shape, so that not every new shape has to be watched.
+
+Matmul, attention and most convolution work is a low-degree polynomial of the sizes that vary.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mfu_monitor.flops.count import Count, Part
+
+Dims = tuple[int, ...]
+Sample = tuple[Dims, Count]
+
+CONFIRMED_WITHIN = 0.0025
+_EXACT = 1e-7
+_MAX_VARIABLES = 32
+
+
+@dataclass(frozen=True)
+class Fit:
+    error: float  # the worst relative miss on a watched batch when fitted without it
+    columns: list[int]  # one of each group of sizes that vary together
+    twins: np.ndarray  # for each size, the first that has always equalled it
+    low: np.ndarray
+    high: np.ndarray
+    powers: np.ndarray
+    span: np.ndarray  # an orthonormal basis of the terms that confirmed samples have pinned down
+    parts: list[Part]
+    weights: np.ndarray
+
+    def predict(self, dims: Dims, *, loosely: bool = False) -> dict[Part, float] | None:
+        """None where the watched shapes do not settle the answer."""
+        sizes = np.array(dims, dtype=float)
+        # Only an exact polynomial is trusted beyond the watched sizes, and not far: code may switch paths.
+        reach = np.where(self.low < self.high, 2.0 if loosely or self.error < _EXACT else 1.0, 1.0)
+        if (sizes * reach < self.low).any() or (sizes > self.high * reach).any():
+            return None
+        if (sizes != sizes[self.twins]).any():
+            return None
+        terms = _terms(sizes[None, self.columns] / self.high[self.columns], self.powers)[0]
+        if np.linalg.norm(terms - terms @ self.span.T @ self.span) > 1e-7 * np.linalg.norm(terms):
+            return None
+        values = terms @ self.weights
+        return {part: float(max(round(value), 0)) for part, value in zip(self.parts, values, strict=True)}
+
+
+def _terms(variables: np.ndarray, powers: np.ndarray) -> np.ndarray:
+    return (variables[:, None, :] ** powers[None]).prod(axis=2)
+
+
+def _up_to(variables: int, degree: int) -> list[tuple[int, ...]]:
+    picks = (itertools.combinations_with_replacement(range(variables), d) for d in range(degree + 1))
+    return [tuple(pick.count(i) for i in range(variables)) for pick in itertools.chain(*picks)]
+
+
+def _candidates(variables: int) -> Iterator[list[tuple[int, ...]]]:
+    """Exponent tables, from the simplest."""
+    yield _up_to(variables, 1)
+    if not 0 < variables <= 5:
+        return
+    yield _up_to(variables, 2)
+    for batch in range(
+        variables
+    ):  # linear in the batch size, whichever size that is, and quadratic in the rest
+        for exponents in ((1,), (0, 1)):
+            yield [(*p[:batch], e, *p[batch:]) for e in exponents for p in _up_to(variables - 1, 2)]
+    if variables == 1:
+        yield _up_to(1, 4)  # attention over the patches of a square image
+    elif variables <= 3:
+        yield list(itertools.product(range(3), repeat=variables))
+
+
+def _decompose(terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    left, strengths, right = np.linalg.svd(terms, full_matrices=False)
+    rank = int((strengths > 1e-10 * strengths[0]).sum())
+    return left[:, :rank], right[:rank]
+
+
+def best_fit(samples: Sequence[Sample], attention: str) -> Fit | None:
+    """The polynomial that best predicts each sample from the others, with at least two samples to spare."""
+    sizes = np.array([dims for dims, _ in samples], dtype=float).reshape(len(samples), -1)
+    low, high = sizes.min(axis=0), sizes.max(axis=0)
+    first_seen: dict[bytes, int] = {}
+    twins = np.array(
+        [first_seen.setdefault(column.tobytes(), i) for i, column in enumerate(sizes.T)], dtype=int
+    )
+    twins = np.where(low < high, twins, np.arange(len(twins)))
+    columns = [i for i in first_seen.values() if low[i] < high[i]]
+    if len(columns) > _MAX_VARIABLES:
+        return None
+    parts = sorted({part for _, count in samples for part in count.parts})
+    values = np.array([[count.parts.get(part, 0.0) for part in parts] for _, count in samples])
+    totals = np.array([count.total(attention) for _, count in samples], dtype=float)
+
+    best: Fit | None = None
+    for candidate in _candidates(len(columns)):
+        powers = np.array(candidate).reshape(len(candidate), len(columns))
+        terms = _terms(sizes[:, columns] / high[columns], powers)
+        basis, _ = _decompose(terms)
+        if len(samples) - basis.shape[1] < 2:
+            continue
+        slack = 1 - (basis**2).sum(axis=1)
+        confirmed = slack > 1e-9  # the others alone would have given this sample's count
+        misses = (totals - basis @ (basis.T @ totals))[confirmed] / slack[confirmed]
+        error = float(np.max(np.abs(misses) / np.maximum(totals[confirmed], 1)))
+        if best is None or error < best.error / 2:
+            weights = np.linalg.lstsq(terms, values, rcond=1e-10)[0]
+            best = Fit(
+                error, columns, twins, low, high, powers, _decompose(terms[confirmed])[1], parts, weights
+            )
+        if best.error < _EXACT:
+            break
+    return best

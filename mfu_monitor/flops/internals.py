@@ -1,0 +1,204 @@
+"""Every private torch API that counting relies on. tests/test_torch_internals.py checks each one."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+import torch._dynamo
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from mfu_monitor.flops.count import BACKWARD, FORWARD, OPTIMIZER, RECOMPUTE
+
+__all__ = ["FakeTensor", "FakeTensorMode"]
+
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
+_CHECKPOINT_FILE = torch.utils.checkpoint.__file__
+_OPTIMIZER_FILE = sys.modules[torch.optim.Optimizer.__module__].__file__
+
+
+class PassiveMode(TorchDispatchMode):
+    """A dispatch mode that torch.compile neither traces nor falls back to eager for."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def operator_name(operator: Any) -> str:
+    """Such as "aten::mm": no overload, and the same for an operator and its packet."""
+    if isinstance(operator, torch._ops.HigherOrderOperator):
+        return f"higher_order::{operator.name()}"
+    if isinstance(operator, torch._ops.OpOverloadPacket):
+        return operator._qualified_op_name
+    return getattr(operator, "_opoverload", operator)._schema.name  # `_opoverload`: a `custom_op` function
+
+
+def bind(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The given arguments by their names in the schema."""
+    schema = getattr(operator, "_schema", None)
+    return (
+        {**dict(zip((a.name for a in schema.arguments), args, strict=False)), **kwargs} if schema else kwargs
+    )
+
+
+def written_tensors(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    schema = getattr(operator, "_schema", None)
+    if schema is None or not schema.is_mutable:
+        return []
+    named = bind(operator, args, kwargs)
+    return tensors_in([named.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write])
+
+
+def is_only_composite(operator: Any) -> bool:
+    """Whether it has no kernel but the one that calls other operators, as `linear` and `einsum`."""
+    if not isinstance(operator, torch._ops.OpOverload) or not torch._C._dispatch_has_kernel(operator.name()):
+        return False
+    keys = torch._C.DispatchKey
+    own = (keys.CPU, keys.CUDA, keys.CompositeExplicitAutograd)
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    return has(operator.name(), keys.CompositeImplicitAutograd) and not any(
+        has(operator.name(), k) for k in own
+    )
+
+
+def run_composite(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def stored_values(sparse: torch.Tensor) -> int:
+    return (sparse._values() if sparse.layout == torch.sparse_coo else sparse.values()).numel()
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes of a thread in the order of their making."""
+    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def running_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def is_custom_node(node: Any) -> bool:
+    """Whether the node belongs to a `torch.autograd.Function` from outside torch."""
+    function = getattr(node, "_forward_cls", None)
+    return function is not None and not function.__module__.startswith("torch.")
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code is not _ENGINE_CALL:
+        yield frame
+        frame = frame.f_back
+
+
+def current_phase() -> str:
+    """Read off the call stack, since hooks on modules or optimizers would make torch.compile recompile."""
+    in_backward = torch._C._current_graph_task_id() != -1
+    if not in_backward and torch.is_grad_enabled():
+        return FORWARD
+    for frame in _frames():
+        code = frame.f_code
+        if code is _MODULE_CALL or code.co_filename == _CHECKPOINT_FILE:
+            return RECOMPUTE if in_backward else FORWARD
+        if not in_backward and "closure" in code.co_name:  # the forward that an optimizer calls
+            return FORWARD
+        if code.co_filename == _OPTIMIZER_FILE:
+            return OPTIMIZER
+    if not in_backward:
+        return FORWARD
+    # Gradients are on in backward either to recompute or, with the graph kept, for a second derivative.
+    keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+    return RECOMPUTE if torch.is_grad_enabled() and not keeps_graph else BACKWARD
+
+
+def current_module() -> torch.nn.Module | None:
+    return next((frame.f_locals["self"] for frame in _frames() if frame.f_code is _MODULE_CALL), None)
+
+
+def graphs_compiled() -> int:
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def template_kernels_loaded() -> bool:
+    """Whether Inductor has made matmul or flex-attention kernels of its own, which no mode sees."""
+    codecache = sys.modules.get("torch._inductor.codecache")
+    generated = codecache.PyCodeCache.modules if codecache else ()
+    return any("_tem_" in name or "flex_attention" in name for module in generated for name in vars(module))
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, wrap(original))
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def on_backward(notify: Callable[[tuple[Any, ...]], None]) -> Any:
+    """A context in which `notify` gets the roots of each backward pass, just before it runs."""
+
+    def wrap(original: Any) -> Any:
+        def run_backward(roots: tuple[Any, ...], *args: Any, **kwargs: Any) -> Any:
+            tell(roots)
+            return original(roots, *args, **kwargs)
+
+        torch._dynamo.eval_frame.skip_code(run_backward.__code__)  # or a compiled caller would compile it
+        return run_backward
+
+    tell = torch.compiler.disable(notify)
+    return _replaced(torch.autograd, "_engine_run_backward", wrap)
+
+
+class CompiledCall(NamedTuple):
+    function: Callable[..., Any]  # as it was before torch.compile
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    hides_kernels: bool  # behind CUDA graphs or autotuned templates
+    on_exit: Callable[[Callable[[], None]], None]
+
+
+def on_compiled_call(notify: Callable[[CompiledCall], None]) -> Any:
+    """A context in which `notify` hears of each call to anything that torch.compile returned.
+
+    That wrapper asks for the compiler's stance with Dynamo switched off, so listening there changes no graph.
+    """
+
+    def wrap(original: Any) -> Any:
+        def callback_from_stance(callback: Any) -> Any:
+            chosen = original(callback)
+            scope = sys._getframe(1).f_locals
+            if chosen is not None and {"fn", "args", "kwargs", "cleanups"} <= scope.keys():
+                config = getattr(scope.get("self"), "compiler_config", None) or {}
+                hides = any(config.get(k) for k in ("triton.cudagraphs", "max_autotune", "max_autotune_gemm"))
+                notify(
+                    CompiledCall(scope["fn"], scope["args"], scope["kwargs"], hides, scope["cleanups"].append)
+                )
+            return chosen
+
+        return callback_from_stance
+
+    return _replaced(torch._dynamo.eval_frame, "_callback_from_stance", wrap)
+
+
+def unwrap_compiled(value: Any) -> Any:
+    return getattr(value, "_orig_mod", value) if isinstance(value, torch._dynamo.OptimizedModule) else value

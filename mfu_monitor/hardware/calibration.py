@@ -1,0 +1,109 @@
+"""Measured matmul peaks, saved as one JSON file per device, dtype and software version."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import math
+import os
+import re
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock
+
+from mfu_monitor.hardware.devices import Identity, software
+from mfu_monitor.notices import describe, warn
+
+FORMAT = "mfu-monitor-calibration"
+VERSION = 1
+MAX_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration:
+    device: str
+    units: int | None
+    dtype: str
+    software: str
+    method: str  # "quick" before a run's first step, or "search"
+    mamf_tflops: float
+    burst_tflops: float
+    shape: str  # M x N x K
+    date: str
+
+    def __post_init__(self) -> None:
+        for rate in (self.mamf_tflops, self.burst_tflops):
+            if isinstance(rate, bool) or not isinstance(rate, int | float) or not 0 < rate < math.inf:
+                raise ValueError(f"{rate!r} is not a rate in TFLOP/s")
+
+    @property
+    def source(self) -> str:
+        how = "quick measurement" if self.method == "quick" else "calibration by `mfu-monitor mamf`"
+        return f"{how} on this device, saved {self.date} (mean at {self.shape})"
+
+
+class NewerFormatError(ValueError):
+    pass
+
+
+def folder() -> Path:
+    home = os.environ.get("MFU_MONITOR_HOME")
+    return (Path(home).expanduser() if home else platformdirs.user_data_path("mfu-monitor")) / "calibrations"
+
+
+def path_for(device: str, units: int | None, dtype: str, software: str) -> Path:
+    key = f"{device} {units} {dtype} {software}"
+    readable = re.sub(r"[^a-z0-9.]+", "-", key.lower()).strip("-")[:120]
+    return folder() / f"{readable}-{hashlib.sha256(key.encode()).hexdigest()[:8]}.json"
+
+
+def read(path: Path) -> Calibration:
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError("it is larger than 1 MiB")
+    data = json.loads(path.read_bytes())  # from bytes, json sees through a BOM and UTF-16
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise ValueError("it is not a calibration")
+    if data["version"] > VERSION:
+        raise NewerFormatError(f"its format version, {data['version']}, needs a newer mfu-monitor")
+    return Calibration(**{field.name: data[field.name] for field in dataclasses.fields(Calibration)})
+
+
+def load(identity: Identity, dtype: str) -> Calibration | None:
+    return _load(path_for(identity.name, identity.units, dtype, software()))
+
+
+def _load(path: Path) -> Calibration | None:
+    try:
+        return read(path)
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except (OSError, NewerFormatError) as error:
+        warn(f"the calibration {path} is not used: {error}")
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        aside = path.with_suffix(f".{uuid.uuid4().hex[:8]}.damaged")
+        try:
+            path.rename(aside)
+        except OSError:  # read-only, or another rank was first
+            aside = path
+        warn(f"a damaged calibration is set aside as {aside} ({describe(error)})")
+    return None
+
+
+def save(calibration: Calibration) -> Path:
+    """Atomic, and safe from many processes. A quick measurement never replaces a saved figure."""
+    path = path_for(calibration.device, calibration.units, calibration.dtype, calibration.software)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    text = json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(calibration)}, indent=2)
+    with FileLock(path.parent / ".lock", timeout=5):
+        if calibration.method != "quick" or not path.exists():
+            draft = path.with_suffix(f".{uuid.uuid4().hex[:8]}.tmp")
+            try:
+                draft.write_text(text + "\n", encoding="utf-8")
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+    return path

@@ -1,0 +1,79 @@
+"""What torch says about a device."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from mfu_monitor.hardware import cpu
+from mfu_monitor.notices import describe
+
+
+@dataclass(frozen=True)
+class Identity:
+    type: str
+    name: str
+    units: int | None = None  # SMs, CUs, Xe cores, or the CPU cores that torch uses
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.units} cores)" if self.type == "cpu" else self.name or self.type
+
+
+def find_device(device: str | torch.device | None) -> torch.device:
+    """The given device of this machine, or else its accelerator, or else its CPU."""
+    if device is None:
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        found = torch.device(device)
+        identify(found)
+    except (AssertionError, RuntimeError, ValueError) as error:
+        raise ValueError(f"this machine has no device {str(device)!r} ({describe(error)})") from None
+    return found
+
+
+def properties(device: torch.device) -> object | None:
+    read = getattr(getattr(torch, device.type, None), "get_device_properties", None)
+    try:
+        return read(device) if read else None
+    except (AssertionError, RuntimeError):  # they only refine what the name says
+        return None
+
+
+def identify(device: torch.device) -> Identity:
+    if device.type == "cpu":
+        chip = cpu.processor()
+        return Identity("cpu", chip.name, min(chip.cores, torch.get_num_threads()))
+    read_name = getattr(getattr(torch, device.type, None), "get_device_name", None)
+    details = properties(device)
+    units = getattr(details, "multi_processor_count", None)
+    if units is None and (execution_units := getattr(details, "gpu_eu_count", None)):
+        units = execution_units // 8  # per Xe core
+    return Identity(device.type, read_name(device) if read_name else device.type, units)
+
+
+def peak_memory_bytes(device: torch.device) -> int | None:
+    """The allocator's high-water mark, or the process's on a CPU. It is read, never reset."""
+    if device.type != "cpu":
+        read = getattr(getattr(torch, device.type, None), "max_memory_allocated", None)
+        return int(read(device)) if read else None
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def release_cached_memory(device: torch.device) -> None:
+    empty_cache = getattr(getattr(torch, device.type, None), "empty_cache", None)
+    if empty_cache:
+        empty_cache()
+
+
+def software() -> str:
+    """What a measured matmul rate depends on, beside the device."""
+    toolkit = torch.version.cuda or torch.version.hip
+    local = "+" in torch.__version__ or not toolkit
+    return f"torch {torch.__version__}" + ("" if local else f"+{toolkit}")

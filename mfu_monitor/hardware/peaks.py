@@ -1,0 +1,94 @@
+"""A device's theoretical peak and MAMF, each with its source."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+from mfu_monitor.hardware import calibration, cpu, table
+from mfu_monitor.hardware.calibration import Calibration
+from mfu_monitor.hardware.devices import Identity, find_device, identify
+from mfu_monitor.precisions import precision_name
+
+
+@dataclass(frozen=True, kw_only=True)
+class DevicePeak:
+    """Dense TFLOP/s in one dtype. Where a figure is None, its source says why."""
+
+    device: str
+    dtype: str
+    theoretical_tflops: float | None
+    theoretical_source: str
+    mamf_tflops: float | None
+    mamf_source: str
+
+
+def device_peak(
+    device: str | torch.device | None = None,
+    dtype: torch.dtype | str = torch.bfloat16,
+    *,
+    sm_count: int | None = None,
+) -> DevicePeak:
+    """Look up a device's peaks. Nothing is measured.
+
+    Args:
+        device: A name as the driver reports it, or a device of this machine (by default its accelerator).
+            Only the latter has saved calibrations.
+        dtype: A torch dtype or its name. `torch.float32` is plain fp32; ask for "tf32" by name.
+        sm_count: The visible SMs or CUs, for the name of a MIG slice or a partition.
+    """
+    precision = precision_name(dtype)
+    if isinstance(device, str) and not re.fullmatch(r"(cpu|cuda|xpu|mps|hpu)(:\d+)?", device):
+        return peak_of(Identity("accelerator", device, sm_count), precision, None)
+    if device is not None and not isinstance(device, str | torch.device):
+        raise TypeError(f"device must be a name or a torch.device, not {device!r}")
+    identity = identify(find_device(device))
+    return peak_of(identity, precision, calibration.load(identity, precision))
+
+
+def peak_of(identity: Identity, dtype: str, measured: Calibration | None) -> DevicePeak:
+    found = table.match(identity.name, identity.units)
+    if identity.type == "cpu":
+        theoretical, theoretical_source = _cpu_peak(identity, dtype, measured)
+    else:
+        theoretical, theoretical_source = _table_peak(found, dtype)
+
+    # A slice has its own cache and power headroom, so the whole card's measurement does not scale to it.
+    published = found.row.mamf(dtype) if found.row and found.share == 1 else None
+    mamf, mamf_source = None, f"no {dtype} figure is published or saved for this device"
+    if measured and not (published and measured.method == "quick"):
+        mamf, mamf_source = measured.mamf_tflops, measured.source
+    elif published:
+        mamf = published.tflops
+        mamf_source = f"published mean, {published.source}" + (f" ({published.note})" * bool(published.note))
+    return DevicePeak(
+        device=found.row.name if found.row and found.share == 1 else str(identity),
+        dtype=dtype,
+        theoretical_tflops=theoretical,
+        theoretical_source=theoretical_source,
+        mamf_tflops=mamf,
+        mamf_source=mamf_source,
+    )
+
+
+def _table_peak(found: table.Match, dtype: str) -> tuple[float | None, str]:
+    row = found.row
+    if row is None:
+        return None, found.reason
+    if dtype not in row.tflops:
+        return None, f"the device table has no {dtype} peak for the {row.name}"
+    source = f"device table, {row.name}, dense ({row.confidence}: {row.sources[0]})"
+    if found.share != 1:
+        source += f", scaled to {found.share * (row.sm_count or 0):.0f} of {row.sm_count} SMs"
+    return row.tflops[dtype] * found.share, source
+
+
+def _cpu_peak(identity: Identity, dtype: str, measured: Calibration | None) -> tuple[float | None, str]:
+    tflops, source = cpu.estimate(identity.units or 1, dtype)
+    if tflops is not None and measured:
+        fastest = max(measured.burst_tflops, measured.mamf_tflops)
+        if fastest > tflops:  # the reported clock is often the base clock
+            return fastest, f"{source}, raised to the fastest matmul measured"
+    return tflops, source

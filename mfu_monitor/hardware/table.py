@@ -1,0 +1,92 @@
+"""The device table in devices.json, and how a driver's name finds its row."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+
+_VENDOR_WORDS = {"nvidia", "geforce", "tesla", "amd", "instinct", "intel"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    dtype: str
+    tflops: float
+    method: str  # "mean" is MAMF; "burst" and "sustained" stand beside it
+    shape: str
+    software: str
+    source: str
+    note: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """Dense peaks, with fp32 accumulation, of the unit that torch shows as one device."""
+
+    name: str
+    vendor: str
+    reported_as: Sequence[str]
+    tflops: Mapping[str, float]
+    confidence: str
+    sources: Sequence[str]
+    sm_count: int | None = None
+    sm_count_varies: bool = False  # partitions or variants go by the same name
+    shared_name: str | None = None  # a name that only the SM count can settle
+    note: str = ""
+    measurements: Sequence[Measurement] = ()
+
+    def mamf(self, dtype: str) -> Measurement | None:
+        """The first listed figure that was taken by the MAMF method."""
+        return next((m for m in self.measurements if (m.dtype, m.method) == (dtype, "mean")), None)
+
+
+@dataclass(frozen=True)
+class Match:
+    row: Row | None
+    share: float = 1.0  # of the row's SMs
+    reason: str = ""  # why there is no row
+
+
+@cache
+def rows() -> tuple[Row, ...]:
+    text = resources.files(__package__).joinpath("devices.json").read_text(encoding="utf-8")
+    return tuple(
+        Row(**{**entry, "measurements": tuple(Measurement(**m) for m in entry.get("measurements", ()))})
+        for entry in json.loads(text)
+    )
+
+
+def _words(name: str) -> tuple[str, ...]:
+    words = re.findall(r"[a-z0-9]+", re.sub(r"\((r|tm)\)", " ", name.lower()))
+    return tuple(word for word in words if word not in _VENDOR_WORDS)
+
+
+@cache
+def _index() -> dict[tuple[str, ...], Row]:
+    return {_words(name): row for row in rows() for name in (row.name, *row.reported_as)}
+
+
+def match(name: str, sm_count: int | None = None) -> Match:
+    """Whole names only: "L4" is inside "L40S", and a laptop part inside its desktop namesake."""
+    words = _words(name)
+    is_slice = "mig" in words
+    if is_slice:
+        words = words[: words.index("mig")]
+    row = _index().get(words)
+    if row is None:
+        sharing = [r for r in rows() if r.shared_name and _words(r.shared_name) == words]
+        row = next((r for r in sharing if r.sm_count == sm_count), None)
+        if row is None and sharing:
+            cards = " and ".join(r.name for r in sharing)
+            return Match(None, reason=f"{name!r} is reported by both {cards}, which differ in their CU count")
+    if row is None:
+        return Match(None, reason=f"{name!r} is not in the device table")
+    if (is_slice or row.sm_count_varies) and sm_count and row.sm_count:
+        return Match(row, sm_count / row.sm_count)
+    if is_slice:
+        return Match(None, reason=f"{name!r} is a MIG slice, and its share of the card's SMs is not known")
+    return Match(row)

@@ -1,0 +1,69 @@
+"""Samples memory and NVML on a thread of its own, so that a step only has to pick up the latest values."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+
+import torch
+
+from mfu_monitor.hardware.devices import peak_memory_bytes
+from mfu_monitor.hardware.nvml import THROTTLE_BITS, Sensors, has_nvml
+from mfu_monitor.notices import Notices, describe
+
+INTERVAL_S = 0.5
+
+
+class Telemetry:
+    def __init__(self, device: torch.device, notices: Notices) -> None:
+        self.latest: Mapping[str, float] = {}  # replaced whole, never changed in place
+        self._device = device
+        self._notices = notices
+        self._sensors: Sensors | None = None
+        self._stop = threading.Event()
+        self._thread: threading.Thread | None = None
+        if device.type == "cpu":
+            return
+        if has_nvml(device):
+            try:
+                self._sensors = Sensors(device)
+            except Exception as error:
+                notices.once(
+                    "nvml", f"power, clock and throttling are not logged: NVML gave {describe(error)}"
+                )
+        if self._sample():
+            self._thread = threading.Thread(target=self._run, name="mfu-monitor-telemetry", daemon=True)
+            self._thread.start()
+
+    def _run(self) -> None:
+        while not self._stop.wait(INTERVAL_S) and self._sample():
+            pass
+
+    def _sample(self) -> bool:
+        try:
+            self.latest = self._read()
+        except Exception as error:
+            self.latest = {}
+            self._notices.once("telemetry", f"memory and power are no longer logged: {describe(error)}")
+            return False
+        return True
+
+    def _read(self) -> dict[str, float]:
+        memory = peak_memory_bytes(self._device)
+        values = {"perf/peak_memory_gib": None if memory is None else memory / 2**30}
+        if self._sensors:
+            reading = self._sensors.read()
+            values["perf/power_w"] = reading.power_w
+            values["perf/sm_clock_mhz"] = reading.sm_clock_mhz
+            if reading.throttle_reasons is not None:
+                for reason in THROTTLE_BITS:
+                    values[f"perf/throttle_{reason}"] = float(reason in reading.throttle_reasons)
+        return {key: value for key, value in values.items() if value is not None}
+
+    def close(self) -> None:
+        self._stop.set()
+        if self._thread:
+            self._thread.join(timeout=1)
+        if self._sensors:
+            self._sensors.close()
+            self._sensors = None

@@ -1,0 +1,199 @@
+"""Batch and step boundaries in, one immutable record per step out. It knows no framework."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from mfu_monitor import batches
+from mfu_monitor.flops.estimator import Estimator
+from mfu_monitor.flops.internals import graphs_compiled
+from mfu_monitor.flops.registry import precision_of
+from mfu_monitor.ledger import Ledger
+from mfu_monitor.notices import Notices, describe
+from mfu_monitor.options import Options, per_batch
+from mfu_monitor.pricing import Pricer
+from mfu_monitor.records import COMPILE, STEADY, WARM_UP, WATCHED, StepRecord, Totals, Work
+from mfu_monitor.reporting.publisher import Sink
+from mfu_monitor.summary import Summary
+from mfu_monitor.timing.clock import clock_for
+from mfu_monitor.timing.timeline import Span, Timeline
+
+WARM_UP_STEPS = 2
+_UNREADABLE = batches.inspect(None)[0]
+
+
+class _Batch(NamedTuple):
+    span: Span
+    kind: str
+    priced: Work
+    samples: float
+    tokens: float
+    unpadded: Any  # readable once the span has ended
+
+
+class Meter:
+    """
+    Args:
+        precision: What the matmuls are expected to run in, if the weights' dtype does not tell.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        device: torch.device,
+        options: Options,
+        notices: Notices,
+        *,
+        sinks: Mapping[str, Sink],
+        run_log: Path | None,
+        totals: Totals,
+        data_parallel: bool,
+        precision: str | None = None,
+    ) -> None:
+        self._options, self._notices = options, notices
+        self._pricer = Pricer(device, options, notices)
+        expected = precision or _weight_precision(model)
+        # On an accelerator, fp32 weights say little: autocast may be on inside the step.
+        if precision or device.type == "cpu" or expected not in ("fp32", "tf32"):
+            self._pricer.prepare(expected)
+        self._estimator = Estimator(model, device, options, notices, expected)
+        self._steps = 0
+        self._graphs = graphs_compiled()
+        self._open: tuple[bool, float, float, Any] | None = None
+        self._batches: list[_Batch] = []
+        self._queue: deque[tuple[int, list[_Batch], bool]] = (
+            deque()
+        )  # steps that the device may not have finished
+        self._ledger = Ledger(
+            device,
+            self._pricer,
+            options,
+            notices,
+            sinks=sinks,
+            run_log=run_log,
+            totals=totals,
+            data_parallel=data_parallel,
+        )
+        self._timeline = Timeline(clock_for(device))
+
+    @property
+    def batches_in_step(self) -> int:
+        return len(self._batches)
+
+    def start_batch(self, batch: Any) -> None:
+        self.abandon_batch()
+        self._timeline.start_batch()
+        try:
+            info, masks = batches.inspect(batch)
+            unpadded = batches.count_unpadded(masks)
+        except Exception as error:
+            self._notices.once(
+                "batch", f"the batch could not be read ({describe(error)}). Pass tokens_per_batch=."
+            )
+            info, unpadded = _UNREADABLE, math.nan
+        tokens = info.tokens
+        if self._options.tokens_per_batch is not None:
+            tokens = self._given_tokens(batch)
+            if tokens != info.tokens:
+                unpadded = math.nan  # the mask describes other tokens than those
+        self._open = self._estimator.begin(batch, info), info.samples, tokens, unpadded
+
+    def _given_tokens(self, batch: Any) -> float:
+        try:
+            return per_batch(self._options.tokens_per_batch or 0, batch)
+        except Exception as error:
+            self._notices.once("tokens_per_batch", f"tokens_per_batch gave no count ({describe(error)})")
+            return math.nan
+
+    def end_batch(self) -> None:
+        if self._open is None:
+            return
+        (watched, samples, tokens, unpadded), self._open = self._open, None
+        count = self._estimator.end()
+        span = self._timeline.end_batch()
+        graphs, measurements = graphs_compiled(), self._pricer.measurements
+        kind = COMPILE if graphs != self._graphs else WATCHED if watched else STEADY
+        self._graphs = graphs
+        self._ledger.note_count(count)
+        self._batches.append(_Batch(span, kind, self._pricer.price(count), samples, tokens, unpadded))
+        if self._pricer.measurements != measurements:  # the step ran in a precision that had no MAMF yet
+            self._timeline.skip_gap()
+
+    def abandon_batch(self) -> None:
+        if self._open is not None:
+            self._open = None
+            self._estimator.abort()
+            self._timeline.abandon_batch()
+
+    def skip_gap(self) -> None:
+        """Leave out what happened since the last batch, such as validation and anything compiled for it."""
+        self._timeline.skip_gap()
+        if self._open is None:
+            self._graphs = graphs_compiled()
+
+    def pause(self) -> None:
+        self._timeline.pause()
+        self._estimator.pause(True)
+
+    def resume(self) -> None:
+        self._timeline.resume()
+        self._estimator.pause(self._timeline.is_paused)
+        if self._open is None:
+            self._graphs = graphs_compiled()
+
+    def end_step(self, step: int | None = None, *, batch_by_batch: bool = False) -> None:
+        """The batches since the last step are one step, or with `batch_by_batch` one each."""
+        ended, self._batches = self._batches, []
+        for group in [[batch] for batch in ended] if batch_by_batch else [ended] * bool(ended):
+            self._queue.append((self._steps if step is None else step, group, self._steps < WARM_UP_STEPS))
+            self._steps += 1
+        is_ready = self._timeline.clock.is_ready
+        while self._queue and is_ready(self._queue[0][1][-1].span.end):
+            self._ledger.add(self._record(*self._queue.popleft()))
+
+    def _record(self, step: int, group: list[_Batch], warming_up: bool) -> StepRecord:
+        total, kind = None, WARM_UP if warming_up else STEADY
+        for batch in group:
+            seconds, waited = self._timeline.read(batch.span)
+            work = Work(
+                *batch.priced[:7], batch.samples, batch.tokens, float(batch.unpadded), seconds, waited
+            )
+            total = work if total is None else total.plus(work)
+            kind = batch.kind if kind == STEADY else kind
+        return StepRecord(step, kind, total or Work())
+
+    def drain(self) -> None:
+        """Wait for the device, and book every finished step."""
+        if self._queue:
+            self._timeline.clock.wait(self._queue[-1][1][-1].span.end)
+        while self._queue:
+            self._ledger.add(self._record(*self._queue.popleft()))
+        self._ledger.collect(wait=True)
+
+    def totals(self) -> Totals:
+        self.drain()
+        return self._ledger.totals
+
+    def summary(self) -> Summary:
+        self.drain()
+        return self._ledger.summary()
+
+    def close(self) -> Summary:
+        try:
+            self._estimator.abort()
+            self.drain()
+        finally:
+            summary = self._ledger.close()
+        return summary
+
+
+def _weight_precision(model: nn.Module) -> str:
+    weights = [p for p in model.parameters() if p.is_floating_point()]
+    return precision_of("aten::mm", max(weights, key=torch.Tensor.numel)) if weights else "fp32"

@@ -1,0 +1,210 @@
+"""`Monitor`: the meter for a training loop of your own."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
+
+from mfu_monitor.meter import Meter
+from mfu_monitor.notices import Notices
+from mfu_monitor.options import Options, PerBatch, RunLog
+from mfu_monitor.ranks import is_data_parallel
+from mfu_monitor.records import Totals
+from mfu_monitor.reporting.run_log import FILE_NAME
+from mfu_monitor.session import Session
+from mfu_monitor.summary import Summary
+
+MAX_ACCUMULATION = 1024
+
+
+class _Updates:
+    """Tells a batch that only added to the gradients from one that ended in an update."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.ever = False
+        self._model = model
+        self._stepped = False
+        self._probe: tuple[torch.Tensor, int] | None = None
+        self._hook: RemovableHandle = register_optimizer_step_post_hook(self._on_step)
+
+    def _on_step(self, *_: Any) -> None:
+        self._stepped = True  # a flag, since a compiled optimizer would recompile for each value of a counter
+
+    def happened(self) -> bool:
+        """Since the last call: an optimizer stepped, the weights changed, or no gradient is waiting."""
+        stepped, self._stepped = self._stepped, False
+        if self._probe is not None:
+            weight, version = self._probe
+            stepped = stepped or weight._version != version
+        if not stepped and (self._probe is None or self._probe[0].grad is None):
+            waiting = next((p for p in self._model.parameters() if p.grad is not None), None)
+            self._probe = None if waiting is None else (waiting, 0)
+        if self._probe is not None:
+            self._probe = self._probe[0], self._probe[0]._version
+        self.ever = self.ever or stepped
+        return stepped or self._probe is None
+
+    def close(self) -> None:
+        self._hook.remove()
+
+
+class Monitor:
+    """Measures tokens/s, MFU and MAMFU in any training loop.
+
+        with Monitor(model) as monitor:
+            for batch in loader:
+                with monitor.step(batch):
+                    ...  # forward, backward, optimizer
+        print(monitor.summary())
+
+    Args:
+        model: The model that is trained. Its parameters tell which device to follow.
+        log: Called as `log(metrics, step)` for each logged step, possibly a step or two late.
+        run_log: Path of the JSON Lines record. A plain loop has no log folder, so by default there is none.
+
+    The other arguments are those of `MFUCallback`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        flops_per_batch: PerBatch | None = None,
+        tokens_per_batch: PerBatch | None = None,
+        estimator: str = "auto",
+        attention: str = "full",
+        peak_tflops: float | None = None,
+        mamf_tflops: float | None = None,
+        log_every_n_steps: int = 1,
+        run_log: RunLog = None,
+        log: Callable[[dict[str, float], int], object] | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        if log is not None and not callable(log):
+            raise TypeError(f"log must be a function of (metrics, step), not {log!r}")
+        self._options = Options(
+            flops_per_batch=flops_per_batch,
+            tokens_per_batch=tokens_per_batch,
+            estimator=estimator,
+            attention=attention,
+            peak_tflops=peak_tflops,
+            mamf_tflops=mamf_tflops,
+            log_every_n_steps=log_every_n_steps,
+            run_log=run_log,
+        )
+        self._model, self._log = model, log
+        self._session = Session()
+        self._updates: _Updates | None = None
+        self._latest: dict[str, float] = {}
+        self._guessed = False  # whether the batches that wait for a step's end were taken for accumulation
+        self._in_step = self._closed = False
+
+    def _build(self, notices: Notices) -> Meter:
+        tensor = next(itertools.chain(self._model.parameters(), self._model.buffers()), None)
+        run_log = self._options.run_log
+        self._updates = _Updates(self._model)
+        return Meter(
+            self._model,
+            torch.device("cpu") if tensor is None else tensor.device,
+            self._options,
+            notices,
+            sinks={"the log function": self._publish},
+            run_log=self._options.run_log_path(Path(FILE_NAME) if run_log is True else None),
+            totals=Totals(),
+            data_parallel=is_data_parallel(self._model),
+        )
+
+    def _publish(self, metrics: dict[str, float], step: int) -> None:
+        self._latest = metrics
+        if self._log:
+            self._log(metrics.copy(), step)
+
+    def __enter__(self) -> Monitor:
+        if self._closed:
+            raise RuntimeError("this Monitor is closed: make a new one for a new run")
+        if not self._session.opened:
+            self._session.open(self._build)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None:
+            self._session.close()  # micro-batches that never reached their update are no step
+        self.close()
+
+    @contextmanager
+    def step(self, batch: Any = None, *, accumulating: bool | None = None) -> Iterator[None]:
+        """Wraps the work on one batch.
+
+        With gradient accumulation, wrap each micro-batch. Those that end without an optimizer step are
+        joined to the one that has it; `accumulating` says so outright.
+        """
+        if self._in_step:
+            raise RuntimeError("monitor.step() blocks cannot be nested")
+        self.__enter__()
+        with self._session as meter:
+            if meter and self._updates:
+                if self._guessed and self._updates.happened():  # the optimizer stepped between two blocks
+                    meter.end_step()
+                meter.start_batch(batch)
+        self._in_step = True
+        try:
+            yield
+        except BaseException:
+            with self._session as meter:
+                if meter:
+                    meter.abandon_batch()
+            raise
+        finally:
+            self._in_step = False
+        with self._session as meter:
+            if meter and self._updates:
+                meter.end_batch()
+                self._guessed = not self._updates.happened() and accumulating is None
+                if not (accumulating or self._guessed):
+                    meter.end_step()
+                elif self._guessed and meter.batches_in_step > MAX_ACCUMULATION and not self._updates.ever:
+                    meter.end_step(batch_by_batch=True)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keeps validation, checkpoint saves and the like out of the step time."""
+        self.__enter__()
+        with self._session as meter:
+            if meter:
+                meter.pause()
+        try:
+            yield
+        finally:
+            with self._session as meter:
+                if meter:
+                    meter.resume()
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The latest logged `perf/` values. On an accelerator they are a step or two behind the loop."""
+        return self._latest
+
+    def summary(self) -> Summary:
+        """The steady-state figures so far. Before the end, this waits for the device."""
+        return self._session.summary()
+
+    def close(self) -> None:
+        """Log what is still on its way, and end the run log. Leaving the `with` block does this."""
+        self._closed = True
+        with self._session as meter:
+            if meter and self._updates:
+                self._updates.happened()
+                # A loop that never updates its weights is not accumulating: each batch was a step.
+                meter.end_step(batch_by_batch=self._guessed and not self._updates.ever)
+        self._session.close()
+        if self._updates:
+            self._updates.close()

@@ -1,0 +1,101 @@
+"""What a step did and how long it took, and the metrics that follow from the two."""
+
+from __future__ import annotations
+
+from math import nan
+from operator import add
+from typing import NamedTuple
+
+STEADY, WARM_UP, WATCHED, COMPILE = "steady", "warm-up", "watched", "compile"
+
+
+class Work(NamedTuple):
+    """Everything that adds up over batches, steps and ranks. NaN is "not known", and stays so in a sum."""
+
+    flops: float = nan
+    peak_s: float = nan  # the ideal time of the model FLOPs at the theoretical peak
+    mamf_s: float = nan  # and at MAMF
+    hardware_s: float = nan  # the ideal time of model FLOPs and recomputation at the theoretical peak
+    other_peak_s: float = nan  # `peak_s` under the other attention convention
+    other_flops: float = nan
+    incomplete: float = 0.0  # batches whose count lacks something
+    samples: float = nan
+    tokens: float = nan
+    real_tokens: float = nan
+    seconds: float = 0.0
+    wait_s: float = 0.0
+
+    def plus(self, other: Work) -> Work:
+        return Work._make(map(add, self, other))
+
+
+class StepRecord(NamedTuple):
+    step: int
+    kind: str
+    work: Work
+    devices: int = 1  # whose work is summed in `work`; its times are one device's
+    whole_job: bool = True
+
+
+def rates(work: Work, devices: int = 1, steps: int = 1, *, whole_job: bool = True) -> dict[str, float]:
+    """Summed work over summed time. What is not known is left out."""
+    seconds = work.seconds if work.seconds > 0 else nan
+    device_seconds = seconds * devices if work.flops else nan
+    values = {
+        "perf/mfu": work.peak_s / device_seconds,
+        "perf/mamfu": work.mamf_s / device_seconds,
+        "perf/hfu": work.hardware_s / device_seconds,
+        "perf/tflops": work.flops / device_seconds / 1e12,
+        "perf/peak_tflops": work.flops / (work.peak_s or nan) / 1e12,
+        "perf/step_time_s": work.seconds / steps,
+        "perf/data_wait_fraction": work.wait_s / seconds,
+        "perf/padding_fraction": 1 - work.real_tokens / (work.tokens or nan),
+    }
+    if whole_job:
+        values["perf/tokens_per_s"] = work.tokens / seconds
+        values["perf/samples_per_s"] = work.samples / seconds
+        values["perf/step_flops"] = (work.flops or nan) / steps
+        values["perf/step_tokens"] = work.tokens / steps
+        values["perf/step_real_tokens"] = work.real_tokens / steps
+    if work.incomplete:
+        values["perf/flops_incomplete"] = 1.0
+    return {key: value for key, value in values.items() if value == value}
+
+
+class Totals:
+    """Since the start of training, across resumes."""
+
+    VERSION = 1
+
+    def __init__(self, state: dict[str, float | None] | None = None) -> None:
+        state = (
+            {"version": self.VERSION, "tokens": 0.0, "samples": 0.0, "flops": 0.0} if state is None else state
+        )
+        if state["version"] != self.VERSION:
+            raise ValueError(f"their format version, {state['version']}, needs a newer mfu-monitor")
+        values = (state[key] for key in ("tokens", "samples", "flops"))
+        self.tokens, self.samples, self.flops = (nan if value is None else float(value) for value in values)
+
+    def add(self, record: StepRecord) -> None:
+        work = record.work
+        if not record.whole_job:
+            self.tokens = self.samples = self.flops = nan
+        # A batch without tokens has none, but a batch without a FLOP count leaves the total unknown.
+        self.tokens += work.tokens if work.tokens == work.tokens else 0
+        self.samples += work.samples if work.samples == work.samples else 0
+        self.flops += work.flops
+
+    def metrics(self) -> dict[str, float]:
+        values = {
+            "perf/total_tokens": self.tokens,
+            "perf/total_samples": self.samples,
+            "perf/total_flops": self.flops,
+        }
+        return {key: value for key, value in values.items() if value > 0}
+
+    def state(self) -> dict[str, float | None]:
+        values = {"tokens": self.tokens, "samples": self.samples, "flops": self.flops}
+        return {
+            "version": self.VERSION,
+            **{key: value if value == value else None for key, value in values.items()},
+        }

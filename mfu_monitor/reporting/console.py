@@ -1,0 +1,76 @@
+"""The summary as plain text."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mfu_monitor.summary import Summary
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+
+
+def percent(fraction: float) -> str:
+    return f"{fraction:.1%}" if fraction >= 0.01 else f"{fraction * 100:.2g}%"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.3f} s" if seconds >= 1 else f"{seconds * 1000:.4g} ms"
+
+
+def _figures(s: Summary) -> list[tuple[str, str]]:
+    rows = []
+    if s.tokens_per_s is not None:
+        padding = f" ({percent(s.padding_fraction)} of them padding)" if s.padding_fraction else ""
+        rows.append(("tokens/s", number(s.tokens_per_s) + padding))
+    if s.samples_per_s is not None:
+        rows.append(("samples/s", number(s.samples_per_s)))
+    for label, value in (("MFU", s.mfu), ("MAMFU", s.mamfu)):
+        rows.append((label, "not known: see below" if value is None else percent(value)))
+    if s.hfu is not None and s.hfu != s.mfu:
+        rows.append(("HFU", f"{percent(s.hfu)} (with recomputation)"))
+    if s.tflops is not None:
+        rows.append(("TFLOP/s", f"{number(s.tflops)} per device"))
+    if len(s.tflops_by_attention) > 1:
+        shown = {label: f"{number(value)} TFLOP/s" for label, value in s.tflops_by_attention.items()}
+        shown |= {label: f"MFU {percent(value)}" for label, value in s.mfu_by_attention.items()}
+        other = next(label for label in shown if label != s.attention)
+        differs = (
+            f"; counted as {other}: {shown[other]}"
+            if shown[other] != shown[s.attention]
+            else f", same as {other}"
+        )
+        rows.append(("attention", s.attention + differs))
+    if s.step_time_median_s is not None and s.step_time_p10_s is not None and s.step_time_p90_s is not None:
+        spread = f"p10 to p90: {duration(s.step_time_p10_s)} to {duration(s.step_time_p90_s)}"
+        rows.append(("step time", f"median {duration(s.step_time_median_s)} ({spread})"))
+    if s.data_wait_fraction is not None:
+        rows.append(("data wait", f"{s.data_wait_fraction:.1%} of step time"))
+    return rows
+
+
+def summary_text(s: Summary) -> str:
+    title = f"mfu-monitor: {s.steady_steps:,} steady steps of {s.steps:,}"
+    if s.device:
+        title += f" on {f'{s.devices} x ' if s.devices > 1 else ''}{s.device}"
+    rows = _figures(s) if s.steady_steps else [("rates", "none: the run ended before its first steady step")]
+    if s.peak_memory_gib is not None:
+        rows.append(("peak memory", f"{s.peak_memory_gib:.2f} GiB"))
+    if s.left_out:
+        rows.append(("left out", ", ".join(f"{steps} {kind}" for kind, steps in s.left_out.items())))
+    if s.flops_source:
+        rows.append(("FLOP count", s.flops_source))
+    if s.missing:
+        rows.append(("incomplete", "not counted: " + "; ".join(s.missing)))
+    for peak in s.peaks:
+        for label, tflops, source in (
+            ("peak", peak.theoretical_tflops, peak.theoretical_source),
+            ("MAMF", peak.mamf_tflops, peak.mamf_source),
+        ):
+            rows.append(
+                (f"{peak.dtype} {label}", f"{f'{number(tflops)} TFLOP/s' if tflops else 'unknown'}; {source}")
+            )
+    rows += [("warning", message) for message in s.warnings]
+    return "\n".join([title, *(f"  {label:<12} {text}" for label, text in rows)])

@@ -1,0 +1,67 @@
+"""The run log: JSON Lines, appended to as the run goes on. docs/formats.md describes it."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import os
+import platform
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mfu_monitor._version import __version__
+
+FORMAT = "mfu-monitor-run-log"
+VERSION = 1
+FILE_NAME = "mfu_run.jsonl"
+
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+def environment() -> dict[str, str]:
+    versions = {
+        "mfu_monitor": __version__,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "hip": torch.version.hip,
+    }
+    for package in ("lightning", "pytorch_lightning", "transformers"):
+        versions[package] = getattr(sys.modules.get(package), "__version__", None)
+    return {name: version for name, version in versions.items() if version}
+
+
+class RunLogWriter:
+    """Never overwrites: a second run, or a resumed one, adds its own header and steps."""
+
+    def __init__(self, path: Path, header: Mapping[str, Any]) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = path.open("a+b", buffering=0)  # unbuffered, so that a killed run loses nothing
+        try:
+            self._end_torn_line()
+            started = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+            self.write("header", {"format": FORMAT, "version": VERSION, "started": started, **header})
+        except BaseException:
+            self.close()
+            raise
+
+    def _end_torn_line(self) -> None:
+        if self._file.seekable() and self._file.seek(0, os.SEEK_END):
+            self._file.seek(-1, os.SEEK_END)
+            if self._file.read(1) != b"\n":
+                self._file.write(b"\n")
+
+    def write(self, kind: str, fields: Mapping[str, Any]) -> None:
+        self._file.write(f"{_encode({'type': kind, **fields})}\n".encode())
+
+    def write_step(self, step: int, kind: str, metrics: Mapping[str, float]) -> None:
+        self.write("step", {"step": step, "kind": kind, "time": round(time.time(), 3), **metrics})
+
+    def close(self) -> None:
+        self._file.close()

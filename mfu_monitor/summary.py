@@ -1,0 +1,101 @@
+"""A run's steady-state figures, kept in bounded memory."""
+
+from __future__ import annotations
+
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mfu_monitor.hardware.peaks import DevicePeak
+from mfu_monitor.records import STEADY, StepRecord, Work, rates
+
+MAX_STEP_TIMES = 8192
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """Rates are over steady steps only. What is not known is None. `print` it for the text form."""
+
+    steps: int = 0
+    steady_steps: int = 0
+    left_out: dict[str, int] = field(default_factory=dict)
+    device: str = ""
+    devices: int = 1
+    tokens_per_s: float | None = None
+    samples_per_s: float | None = None
+    tflops: float | None = None
+    mfu: float | None = None
+    mamfu: float | None = None
+    hfu: float | None = None
+    attention: str = "full"
+    mfu_by_attention: dict[str, float] = field(default_factory=dict)
+    tflops_by_attention: dict[str, float] = field(default_factory=dict)
+    step_time_median_s: float | None = None
+    step_time_p10_s: float | None = None
+    step_time_p90_s: float | None = None
+    data_wait_fraction: float | None = None
+    padding_fraction: float | None = None
+    peak_memory_gib: float | None = None
+    flops_source: str = ""
+    missing: tuple[str, ...] = ()
+    peaks: tuple[DevicePeak, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        from mfu_monitor.reporting.console import summary_text
+
+        return summary_text(self)
+
+
+class SteadyState:
+    def __init__(self) -> None:
+        self.kinds: Counter[str] = Counter()
+        self._sum: StepRecord | None = None
+        self._times: list[float] = []
+        self._random = random.Random(0)
+
+    def add(self, record: StepRecord) -> None:
+        self.kinds[record.kind] += 1
+        if record.kind != STEADY:
+            return
+        if self._sum is None:
+            self._sum = record
+        elif record.devices == self._sum.devices:
+            self._sum = StepRecord(record.step, STEADY, self._sum.work.plus(record.work), *record[3:])
+        if len(self._times) < MAX_STEP_TIMES:
+            self._times.append(record.work.seconds)
+        elif (slot := int(self._random.random() * self.kinds[STEADY])) < MAX_STEP_TIMES:  # a uniform sample
+            self._times[slot] = record.work.seconds
+
+    def figures(self, attention: str) -> dict[str, object]:
+        """The measured fields of a `Summary`."""
+        figures: dict[str, object] = {
+            "steps": self.kinds.total(),
+            "steady_steps": self.kinds[STEADY],
+            "left_out": {kind: steps for kind, steps in self.kinds.items() if kind != STEADY},
+            "attention": attention,
+        }
+        if self._sum is None:
+            return figures
+        _, _, work, devices, whole_job = self._sum
+        own = rates(work, devices, whole_job=whole_job)
+        for name in ("tokens_per_s", "samples_per_s", "tflops", "mfu", "mamfu", "hfu"):
+            figures[name] = own.get(f"perf/{name}")
+        for name in ("data_wait_fraction", "padding_fraction"):
+            figures[name] = own.get(f"perf/{name}")
+        other = rates(Work(work.other_flops, work.other_peak_s, seconds=work.seconds), devices)
+        both = {attention: own, "masked" if attention == "full" else "full": other}
+        for name in ("mfu", "tflops"):
+            key = f"perf/{name}"
+            figures[f"{name}_by_attention"] = {
+                label: found[key] for label, found in both.items() if key in found
+            }
+        p10, median, p90 = map(float, np.quantile(self._times, [0.1, 0.5, 0.9]))
+        return figures | {
+            "devices": devices,
+            "step_time_p10_s": p10,
+            "step_time_median_s": median,
+            "step_time_p90_s": p90,
+        }

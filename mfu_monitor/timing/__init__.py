@@ -1,0 +1,1 @@
+"""Clocks for live steps and for benchmarks."""

@@ -1,0 +1,1 @@
+"""Searches that measure the hardware."""

@@ -1,0 +1,59 @@
+import os
+import tempfile
+
+# Set before anything imports these libraries. Subprocesses inherit it.
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_SILENT="true",
+    TOKENIZERS_PARALLELISM="false",
+    OMP_NUM_THREADS="1",
+)
+_home = tempfile.TemporaryDirectory()
+os.environ["MFU_MONITOR_HOME"] = _home.name
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+from helpers import FakeTime  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+from mfu_monitor.hardware.devices import Identity  # noqa: E402
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_seed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty calibration folder."""
+    monkeypatch.setenv("MFU_MONITOR_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Steps take exactly the time that the test advances."""
+    fake = FakeTime()
+    monkeypatch.setattr("mfu_monitor.timing.clock.time", fake)
+    return fake
+
+
+@pytest.fixture
+def pretend_device(monkeypatch, home):
+    """Train on the CPU, but look the peaks up under another device's name."""
+
+    def pretend(name, units=None):
+        monkeypatch.setattr("mfu_monitor.pricing.identify", lambda device: Identity("cuda", name, units))
+
+    return pretend

@@ -1,0 +1,84 @@
+import dataclasses
+import math
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import torch
+from helpers import ids
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.utils.rnn import pack_sequence
+from transformers import BatchEncoding
+
+from mfu_monitor.batches import count_unpadded, inspect
+
+
+@dataclasses.dataclass(slots=True)
+class Fields:
+    labels: torch.Tensor
+    input_ids: torch.Tensor
+
+
+class Plain:
+    def __init__(self):
+        self.src, self.tgt = ids(), ids(4, 5)
+
+
+Pair = namedtuple("Pair", "target source")
+classes = torch.randint(10, (4,))
+images = torch.randn(4, 3, 8, 8)
+
+BATCHES = {
+    "tensor": (ids(), 4, 32),
+    "numpy": (ids().numpy(), 4, 32),
+    "inputs and targets": ((ids(), ids()), 4, 32),
+    "labels first": ([classes, ids()], 4, 32),
+    "dict": ({"labels": ids(), "input_ids": ids(), "position_ids": ids(), "token_type_ids": ids()}, 4, 32),
+    "dict with own names": ({"y": ids(4, 3), "x": ids()}, 4, 32),
+    "named tuple": (Pair(ids(4, 3), ids()), 4, 32),
+    "dataclass": (Fields(classes, ids()), 4, 32),
+    "object": (Plain(), 4, 32),
+    "BatchEncoding": (BatchEncoding({"input_ids": ids(), "attention_mask": torch.ones(4, 8)}), 4, 32),
+    "multiple choice": ({"input_ids": torch.ones(4, 3, 8, dtype=torch.long)}, 4, 96),
+    "preference pairs": ({"chosen_input_ids": ids(), "rejected_input_ids": ids(4, 6)}, 4, 56),
+    "prompt beside its text": ({"prompt_input_ids": ids(4, 3), "input_ids": ids()}, 4, 32),
+    "combined loaders": ({"a": {"input_ids": ids()}, "b": {"input_ids": ids(2, 8)}}, 6, 48),
+    "packed": ({"input_ids": ids()[0], "cu_seqlens": torch.tensor([0, 3, 5, 8])}, 3, 8),
+    "PackedSequence": (pack_sequence([ids()[0], ids()[0, :3]]), 2, 11),
+    "encoder-decoder": ({"input_ids": ids(), "decoder_input_ids": ids(4, 3)}, 4, 32),
+    "images and text": ({"pixel_values": torch.randn(9, 3, 8, 8), "input_ids": ids()}, 4, 32),
+    "images": ((images, classes), 4, None),
+    "byte images": ((torch.zeros(4, 64, dtype=torch.uint8), classes), 4, None),
+    "segmentation": ((images, torch.zeros(4, 8, 8, dtype=torch.long)), 4, None),
+    "labels in a column": ({"label": classes[:, None], "image": images}, 4, None),
+    "multi-label features": ((torch.randn(4, 7), ids()), 4, None),
+    "list of images": (
+        ([torch.randn(3, 8, 9), torch.randn(3, 5, 6)], [{"boxes": torch.ones(7, 4)}] * 2),
+        2,
+        None,
+    ),
+    "graphs": ({"edge_index": ids(2, 30), "x": torch.randn(11, 5), "ptr": torch.tensor([0, 4, 11])}, 2, None),
+    "classes alone": (classes, 4, None),
+    "strings": (["a", "b", "c"], 3, None),
+    "nothing": (None, None, None),
+}
+
+
+@pytest.mark.parametrize("case", BATCHES)
+def test_samples_and_tokens(case):
+    batch, samples, tokens = BATCHES[case]
+    info, _ = inspect(batch)
+    assert [None if math.isnan(n) else n for n in (info.samples, info.tokens)] == [samples, tokens]
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=6), st.sampled_from([bool, np.int64, np.float32]))
+def test_unpadded_tokens_are_the_sum_of_the_lengths(lengths, dtype):
+    mask = torch.from_numpy((np.arange(9) < np.array(lengths)[:, None]).astype(dtype))
+    info, masks = inspect({"input_ids": ids(len(lengths), 9), "attention_mask": mask})
+    assert (info.tokens, float(count_unpadded(masks))) == (9 * len(lengths), sum(lengths))
+
+
+def test_a_square_mask_is_not_padding():
+    _, masks = inspect({"input_ids": ids(), "attention_mask": torch.ones(4, 1, 8, 8)})
+    assert masks == []

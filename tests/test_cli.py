@@ -1,0 +1,51 @@
+import json
+import re
+
+import pytest
+from helpers import ROOT, cli, python, read_log
+
+
+def test_help_does_not_import_torch():
+    result = python("-X", "importtime", "-m", "mfu_monitor", "--help")
+    assert result.returncode == 0 and "demo" in result.stdout
+    assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["nonsense"], "No such command"),
+        (["demo", "--steps", "0"], "--steps"),
+        (["devices", "NVIDIA A16"], "not in the device table"),
+        (["devices", "--dtype", "fp7"], "unknown dtype"),
+        (["devices", "cuda:99"], "no device"),
+    ],
+)
+def test_a_mistake_is_one_line_and_status_2(capsys, args, cause):
+    status, out, err = cli(capsys, *args)
+    assert (status, out, err.count("\n")) == (2, "", 1) and cause in err
+
+
+def test_demo():
+    result = python("-m", "mfu_monitor", "demo", "--cpu", "--steps", "4", "--json")
+    summary = json.loads(result.stdout)
+    assert 0 < summary["mfu"] <= summary["mamfu"] and summary["tokens_per_s"] > 0
+    assert "mamfu=" in result.stderr
+    # 3 layers of width 192 on 8 x 128 bytes: 6N + 12LHQT for each token.
+    per_token = 6 * (3 * 12 * 192**2 + 256 * 192) + 12 * 3 * 192 * 128
+    assert read_log(summary["run_log"])[1]["perf/step_flops"] == 8 * 128 * per_token
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        ["lightning_trainer.py"],
+        ["plain_loop.py"],
+        ["lightning_cli.py", "fit", "--config", ROOT / "callbacks/lightning_cli.yaml"],
+    ],
+    ids=lambda recipe: recipe[0],
+)
+def test_recipes(recipe):
+    result = python(ROOT / "callbacks" / recipe[0], *recipe[1:])
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"MAMFU +[\d.]+%", result.stdout)

@@ -1,0 +1,212 @@
+import csv
+import json
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import FIXTURES, cli, ids, monitored, tiny_net
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mfu_monitor import MonitorWarning, device_peak
+from mfu_monitor.hardware import calibration, cpu, table
+from mfu_monitor.hardware.devices import Identity, identify
+from mfu_monitor.tuning.quick import measure_quickly
+
+NAMES = list(csv.reader((FIXTURES / "device_names.csv").read_text().splitlines()))[1:]
+UNSET = {"peak_tflops": None, "mamf_tflops": None}
+
+
+def test_every_reported_name_finds_its_own_row_or_none():
+    found = [[name, getattr(table.match(name).row, "name", "")] for name, _ in NAMES]
+    assert found == NAMES
+
+
+@pytest.mark.parametrize(
+    ("name", "tflops"),
+    {
+        "L4": 121,
+        "L40": 181.05,
+        "L40S": 362.05,
+        "A10": 125,
+        "A10G": 70,
+        "A100": None,
+        "A1000": None,
+        "H20": 148,
+        "H200": 989.4,
+        "B300": 2250,
+        "GB300": 2500,
+        "AMD Instinct MI250X": 191.5,
+        " nvidia h100 80gb hbm3 ": 989.4,
+    }.items(),
+)
+def test_near_misses(name, tflops):
+    assert device_peak(name, torch.bfloat16).theoretical_tflops == tflops
+
+
+@given(
+    st.sampled_from([name for name, device in NAMES if device]),
+    st.sampled_from(["Laptop GPU", "SUPER", "8Q"]),
+)
+def test_an_unknown_suffix_is_an_unknown_device(name, suffix):
+    assert device_peak(f"{name} {suffix}").theoretical_tflops is None
+
+
+def test_every_row_is_sourced_and_no_measurement_beats_its_peak():
+    for row in table.rows():
+        assert row.sources and row.tflops
+        assert all(m.source and m.tflops < row.tflops[m.dtype] for m in row.measurements)
+
+
+def test_dtypes():
+    dtypes = (torch.float16, torch.float32, "TF32", torch.float8_e5m2)
+    assert [device_peak("NVIDIA H200", d).theoretical_tflops for d in dtypes] == [989.4, 67, 494.7, 1978.9]
+    turing = device_peak("Tesla T4", torch.bfloat16)
+    assert turing.theoretical_tflops is None and "no bf16 peak" in turing.theoretical_source
+    with pytest.raises(ValueError, match="unknown dtype"):
+        device_peak("Tesla T4", torch.bool)
+
+
+def test_mamf_is_a_mean_and_never_the_burst_figure():
+    peak = device_peak("NVIDIA B200")
+    assert peak.mamf_tflops == 1745 and "mean, stas00/ml-engineering" in peak.mamf_source
+
+
+@pytest.mark.parametrize(
+    ("name", "units", "tflops"),
+    [
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", 14, 312 * 14 / 108),
+        ("NVIDIA H100 80GB HBM3 MIG 3g.40gb", 60, 989.4 * 60 / 132),
+        ("AMD Instinct MI300X", 38, 1307.4 / 8),
+        ("AMD Instinct MI250X/MI250", 110, 191.5),
+        ("AMD Instinct MI250X / MI250", 104, 181),
+        ("Intel(R) Data Center GPU Max 1550", 56, 419.4 * 56 / 64),
+    ],
+)
+def test_slices_and_shared_names_go_by_their_units(name, units, tflops):
+    peak = device_peak(name, sm_count=units)
+    assert peak.theoretical_tflops == pytest.approx(tflops)
+    assert peak.mamf_tflops is None
+
+
+def test_the_peak_is_of_the_device_asked_for(monkeypatch):
+    cards = [("NVIDIA H100 NVL", 132), ("NVIDIA A100-SXM4-80GB", 108), ("NVIDIA H200 MIG 3g.71gb", 60)]
+    cards = [SimpleNamespace(name=name, multi_processor_count=units) for name, units in cards]
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: cards[device.index])
+    found = [device_peak(torch.device("cuda", index)).theoretical_tflops for index in range(3)]
+    assert found == pytest.approx([835.5, 312, 989.4 * 60 / 132])
+
+
+@pytest.mark.parametrize("name", ["NVIDIA H100 80GB HBM3", "NVIDIA H200"])
+def test_400_tflops_on_hopper_is_40_percent(name, pretend_device, clock):
+    pretend_device(name)
+    net = tiny_net().bfloat16()
+    rows, _ = monitored(
+        net, [ids()] * 3, lambda b: (net(b), clock.advance(1)), flops_per_batch=400e12, **UNSET
+    )
+    assert rows.values("perf/mfu") == pytest.approx([400 / 989.4] * 3)
+    assert rows.values("perf/mamfu") == pytest.approx([400 / 794.5] * 3)
+
+
+def test_an_unknown_device_has_mamfu_but_no_mfu_and_one_warning(pretend_device):
+    pretend_device("Acme Z9000")
+    net = tiny_net()
+    with pytest.warns(MonitorWarning) as caught:
+        rows, summary = monitored(net, [ids()] * 4, net, **UNSET)
+    assert len(caught) == 1 and "peak_tflops=" in str(caught[0].message)
+    assert [len(rows.values(f"perf/{key}")) for key in ("mfu", "mamfu", "tflops", "tokens_per_s")] == [
+        0,
+        4,
+        4,
+        4,
+    ]
+    assert "not in the device table" in str(summary)
+
+
+def test_mfu_above_100_percent_is_flagged_and_not_clipped(clock):
+    with pytest.warns(MonitorWarning, match="MFU is above 100%.*peak_tflops"):
+        rows, _ = monitored(
+            tiny_net(), [ids()], lambda _: clock.advance(1), flops_per_batch=3e12, peak_tflops=2
+        )
+    assert rows.values("perf/mfu") == [1.5]
+
+
+@pytest.mark.parametrize(
+    ("flags", "dtype", "per_cycle"),
+    [({"avx2"}, "fp32", 32), ({"avx512f"}, "fp64", 32), ({"avx512f", "amx_bf16"}, "bf16", 1024)],
+)
+def test_cpu_estimate(monkeypatch, flags, dtype, per_cycle):
+    monkeypatch.setattr(
+        cpu, "processor", lambda: cpu.Processor(name="x", cores=8, ghz=2.5, flags=frozenset(flags))
+    )
+    tflops, source = cpu.estimate(8, dtype)
+    assert tflops == pytest.approx(8 * 2.5e9 * per_cycle / 1e12) and source.startswith("estimate")
+
+
+def test_a_cpu_is_measured_once_and_its_peak_is_never_below_that(home, monkeypatch):
+    monkeypatch.setattr(
+        cpu, "processor", lambda: cpu.Processor(name="x", cores=1, ghz=0.001, flags=frozenset())
+    )
+    net = tiny_net()
+    assert device_peak("cpu", torch.float32).mamf_tflops is None
+    first = monitored(net, [ids()], net, **UNSET)[1].peaks[0]
+    assert first.theoretical_tflops >= first.mamf_tflops > 0
+    assert "estimate" in first.theoretical_source and "quick measurement" in first.mamf_source
+    assert monitored(net, [ids()], net, **UNSET)[1].peaks[0] == first == device_peak("cpu", torch.float32)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
+def test_the_quick_measurement_is_short_and_draws_no_random_number(dtype):
+    device, state, start = torch.device("cpu"), torch.get_rng_state(), time.process_time()
+    measured = measure_quickly(device, identify(device), dtype)
+    assert time.process_time() - start < 2 * torch.get_num_threads()
+    assert torch.equal(state, torch.get_rng_state())
+    assert measured.burst_tflops >= measured.mamf_tflops > 0
+
+
+def test_an_unwritable_home_costs_one_warning(home):
+    home.write_text("a file where the folder should be")
+    net = tiny_net()
+    with pytest.warns(MonitorWarning, match="could not be saved") as caught:
+        rows, _ = monitored(net, [ids()] * 2, net, **UNSET)
+    assert len(caught) == 1 and len(rows.values("perf/mamfu")) == 2
+
+
+def saved(content):
+    path = calibration.path_for("Acme Z9000", 12, "bf16", calibration.software())
+    path.parent.mkdir(parents=True)
+    path.write_bytes(content)
+    return path, Identity("cuda", "Acme Z9000", 12)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_version_1_calibration_opens(home, encoding):
+    text = (FIXTURES / "calibration_v1.json").read_text().replace("\n", "\r\n")
+    loaded = calibration.load(saved(text.encode(encoding))[1], "bf16")
+    assert (loaded.mamf_tflops, loaded.burst_tflops, loaded.shape) == (650.0, 900.0, "4224x4096x8192")
+
+
+@pytest.mark.parametrize(
+    "damage", [b"", b'{"format": "mfu-monitor-cal', b"[1]", b"\xff\xfe\xfd", b" " * 2**21]
+)
+def test_a_damaged_calibration_is_set_aside(home, damage):
+    path, identity = saved(damage)
+    with pytest.warns(MonitorWarning, match="set aside"):
+        assert calibration.load(identity, "bf16") is None
+    assert [file.read_bytes() for file in path.parent.glob("*.damaged")] == [damage]
+
+
+def test_a_newer_calibration_is_left_where_it_is(home):
+    path, identity = saved(b'{"format": "mfu-monitor-calibration", "version": 99}')
+    with pytest.warns(MonitorWarning, match="newer mfu-monitor"):
+        assert calibration.load(identity, "bf16") is None
+    assert path.exists()
+
+
+def test_devices_command(capsys):
+    status, out, _ = cli(capsys, "devices")
+    assert status == 0 and any(line.split()[:3] == ["H100", "SXM", "989.4"] for line in out.splitlines())
+    assert len(json.loads(cli(capsys, "devices", "--json")[1])["devices"]) == len({d for _, d in NAMES if d})
+    one = json.loads(cli(capsys, "devices", "NVIDIA L40S", "--dtype", "fp8", "--json")[1])
+    assert [peak["theoretical_tflops"] for peak in one["peaks"]] == [733]

@@ -1,0 +1,79 @@
+import time
+
+import lightning
+import pytest
+import torch
+from helpers import FLOPS_PER_TOKEN, Rows, Tiny, fit, ids, monitored, tiny_net
+from lightning.pytorch.callbacks import LambdaCallback
+
+from mfu_monitor import MFUCallback, Monitor, device_peak
+from mfu_monitor.hardware.devices import identify
+from mfu_monitor.tuning.quick import measure_quickly
+
+pytestmark = pytest.mark.gpu
+CUDA = torch.device("cuda", 0)
+
+
+def test_steady_steps_do_not_sync_and_padding_still_arrives():
+    class Quiet(Tiny):
+        def log(self, *args, **kwargs):
+            pass
+
+    def strict(trainer, module, outputs, batch, index):
+        torch.cuda.set_sync_debug_mode("error" if 2 <= index < 419 else "default")
+
+    mask = (torch.arange(8) < torch.tensor([[8], [2]])).long()
+    batches = [{"input_ids": ids(2).cuda(), "attention_mask": mask.cuda()}] * 420  # past the first re-check
+    callback = MFUCallback()
+    try:
+        rows = fit(callback, Quiet(), batches, LambdaCallback(on_train_batch_end=strict), accelerator="cuda")
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert rows.values("perf/step_real_tokens") == [10] * 420
+    assert rows.values("perf/step_flops") == [16 * FLOPS_PER_TOKEN] * 420
+    assert callback.summary().warnings == ()
+    assert min(rows.values("perf/power_w")) > 5 and min(rows.values("perf/sm_clock_mhz")) > 100
+
+
+def test_weights_and_random_state_are_bit_identical(home):
+    def run(callback):
+        lightning.seed_everything(1, verbose=False)
+        module = Tiny()
+        fit(callback, module, [ids()] * 5, accelerator="cuda", precision="16-mixed")
+        return module.state_dict(), torch.cuda.get_rng_state(), torch.get_rng_state()
+
+    torch.testing.assert_close(run(MFUCallback()), run(lightning.Callback()), rtol=0, atol=0)
+
+
+def test_peak_memory_is_not_reset():
+    torch.empty(2**31, dtype=torch.uint8, device=CUDA)
+    before, net = torch.cuda.max_memory_allocated(), tiny_net().cuda()
+    _, summary = monitored(net, [ids().cuda()] * 3, net)
+    assert torch.cuda.max_memory_allocated() == before == summary.peak_memory_gib * 2**30
+
+
+def test_logged_time_is_the_devices():
+    net, rows = torch.nn.Linear(8192, 8192, device=CUDA, dtype=torch.bfloat16), Rows()
+    x = torch.randn(16384, 8192, device=CUDA, dtype=torch.bfloat16)
+    marks = []
+    with Monitor(net, log=rows.log_metrics) as monitor:
+        for step in range(42):
+            with monitor.step(x, accumulating=False):
+                net(x)
+            if step in (1, 41):
+                torch.cuda.synchronize()
+                marks.append(time.perf_counter())
+    assert sum(rows.values("perf/step_time_s")[2:]) == pytest.approx(marks[1] - marks[0], rel=0.02)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "tf32", "fp32", "fp8"])
+def test_the_quick_measurement_is_plausible_and_gives_memory_back(dtype):
+    peak = device_peak(CUDA, dtype).theoretical_tflops
+    if peak is None:
+        pytest.skip(f"no {dtype} peak for this card")
+    measure_quickly(CUDA, identify(CUDA), dtype)  # cuBLAS keeps a workspace from its first call on
+    before = torch.cuda.memory_reserved(), torch.cuda.get_rng_state(), torch.get_float32_matmul_precision()
+    measured = measure_quickly(CUDA, identify(CUDA), dtype)
+    assert 0.5 * peak < measured.mamf_tflops < 1.1 * peak
+    assert torch.cuda.memory_reserved() <= before[0] and torch.equal(torch.cuda.get_rng_state(), before[1])
+    assert torch.get_float32_matmul_precision() == before[2]
