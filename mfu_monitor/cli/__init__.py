@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from mfu_monitor._version import __version__
-from mfu_monitor.cli import demo, devices
+from mfu_monitor.cli import demo, devices, flops
 
 app = typer.Typer(
     add_completion=False,
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(devices.devices)
+app.command()(flops.flops)
 
 
 @app.callback(invoke_without_command=True)
