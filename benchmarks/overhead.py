@@ -75,7 +75,7 @@ class TimedCallback(MFUCallback):
 
 
 VARIANTS = {
-    "none": lambda: [],
+    "none": list,
     "MFUCallback": lambda: [TimedCallback()],
     "ThroughputMonitor": lambda: [ThroughputMonitor(batch_size_fn=lambda batch: len(batch["input_ids"]))],
 }

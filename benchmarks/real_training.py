@@ -110,12 +110,8 @@ def main():
     peak = summary.peaks[0].theoretical_tflops * 1e12
     expected = reference.flops / (reference.marks[1] - reference.marks[0]) / peak
     first, last = (torch.stack(part).mean() for part in (reference.losses[:5], reference.losses[-5:]))
-    print(
-        f"{model.num_parameters():,} parameters; loss {first:.2f} over the first 5 steps, {last:.2f} over the last"
-    )
-    print(
-        f"MFU logged {summary.mfu:.4%}, worked out separately {expected:.4%}: {summary.mfu / expected - 1:+.3%}"
-    )
+    print(f"{model.num_parameters():,} parameters; loss {first:.2f} at first, {last:.2f} at the end")
+    print(f"MFU logged {summary.mfu:.4%}, by the formula {expected:.4%}: {summary.mfu / expected - 1:+.3%}")
 
 
 if __name__ == "__main__":

@@ -8,19 +8,34 @@ from typing import TYPE_CHECKING, Any
 from mfu_monitor._version import __version__
 
 if TYPE_CHECKING:
+    from mfu_monitor.flops.config import config_flops
+    from mfu_monitor.flops.one_step import count_flops
+    from mfu_monitor.flops.registry import register_flops
     from mfu_monitor.hardware.peaks import device_peak
     from mfu_monitor.integrations.lightning import MFUCallback
     from mfu_monitor.monitor import Monitor
     from mfu_monitor.notices import MonitorWarning
 
-__all__ = ["MFUCallback", "Monitor", "MonitorWarning", "__version__", "device_peak"]
+__all__ = [
+    "MFUCallback",
+    "Monitor",
+    "MonitorWarning",
+    "__version__",
+    "config_flops",
+    "count_flops",
+    "device_peak",
+    "register_flops",
+]
 
 # Imported on first use, so that `mfu-monitor --help` does not wait for torch.
 _HOMES = {
     "MFUCallback": "integrations.lightning",
     "Monitor": "monitor",
     "MonitorWarning": "notices",
+    "config_flops": "flops.config",
+    "count_flops": "flops.one_step",
     "device_peak": "hardware.peaks",
+    "register_flops": "flops.registry",
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,6 +27,7 @@ from mfu_monitor.timing.clock import clock_for
 from mfu_monitor.timing.timeline import Span, Timeline
 
 WARM_UP_STEPS = 2
+POLL_INTERVAL_S = 0.25  # several steps are booked at once, since the first pays for the cold CPU caches
 _UNREADABLE = batches.inspect(None)[0]
 
 
@@ -65,6 +67,7 @@ class Meter:
             self._pricer.prepare(expected)
         self._estimator = Estimator(model, device, options, notices, expected)
         self._steps = 0
+        self._is_synchronous, self._next_poll = device.type == "cpu", 0.0
         self._graphs = graphs_compiled()
         self._open: tuple[bool, float, float, Any] | None = None
         self._batches: list[_Batch] = []
@@ -140,6 +143,7 @@ class Meter:
 
     def pause(self) -> None:
         self._timeline.pause()
+        self.poll()
         self._estimator.pause(True)
 
     def resume(self) -> None:
@@ -154,6 +158,12 @@ class Meter:
         for group in [[batch] for batch in ended] if batch_by_batch else [ended] * bool(ended):
             self._queue.append((self._steps if step is None else step, group, self._steps < WARM_UP_STEPS))
             self._steps += 1
+        if self._is_synchronous or time.monotonic() >= self._next_poll:
+            self.poll()
+
+    def poll(self) -> None:
+        """Book the steps that the device has finished, without waiting for any."""
+        self._next_poll = time.monotonic() + POLL_INTERVAL_S
         is_ready = self._timeline.clock.is_ready
         while self._queue and is_ready(self._queue[0][1][-1].span.end):
             self._ledger.add(self._record(*self._queue.popleft()))

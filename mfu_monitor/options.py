@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import math
 import numbers
 import os
@@ -13,7 +14,8 @@ from typing import Any
 PerBatch = float | Callable[[Any], float]
 RunLog = str | os.PathLike[str] | bool | None
 
-ESTIMATORS = ("auto", "operators", "formula", "thop", "fvcore")
+PEERS = ("thop", "fvcore")
+ESTIMATORS = ("auto", "operators", "formula", *PEERS)
 CONVENTIONS = ("full", "masked")
 
 
@@ -28,6 +30,13 @@ def check_positive(name: str, value: Any, *, whole: bool = False, hint: str = ""
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def require_peer(estimator: str) -> None:
+    if estimator in PEERS and importlib.util.find_spec(estimator) is None:
+        raise ModuleNotFoundError(
+            f'estimator="{estimator}" needs an extra: pip install "mfu-monitor[counters]"'
+        )
 
 
 def per_batch(given: PerBatch, batch: Any) -> float:
@@ -60,6 +69,7 @@ class Options:
                 if value >= 1e9:
                     raise ValueError(f"{name} is in TFLOP/s: for {value:g} FLOP/s pass {value / 1e12:g}")
         check_choice("estimator", self.estimator, ESTIMATORS)
+        require_peer(self.estimator)
         check_choice("attention", self.attention, CONVENTIONS)
         check_positive("log_every_n_steps", self.log_every_n_steps, whole=True)
         if not isinstance(self.run_log, str | os.PathLike | bool | None):

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.loggers import Logger
 from torch import nn
 
-from mfu_monitor import Monitor
+from mfu_monitor import Monitor, count_flops
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -149,3 +149,8 @@ def cli(capsys, *args):
         return exit.code, *capsys.readouterr()
     finally:
         sys.argv = argv
+
+
+def flops_of(compute, **options):
+    """The count of a function of nothing, and of backward from whatever it returns."""
+    return count_flops(nn.Module(), step=lambda _: compute(), **options)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.util
 from collections.abc import Hashable
 from operator import attrgetter
 from typing import Any
@@ -11,15 +12,32 @@ import torch
 from torch import nn
 
 from mfu_monitor.batches import BatchInfo
+from mfu_monitor.flops import peers
 from mfu_monitor.flops.cache import CountCache
 from mfu_monitor.flops.count import Count, count_of
+from mfu_monitor.flops.from_config import ConfigCounter
 from mfu_monitor.flops.internals import next_node_number
-from mfu_monitor.flops.step import WatchedBatch
+from mfu_monitor.flops.step import HIDDEN, WatchedBatch
 from mfu_monitor.notices import Notices, describe
-from mfu_monitor.options import Options, per_batch
+from mfu_monitor.options import PEERS, Options, per_batch, require_peer
 
 _requires_grad = attrgetter("requires_grad")
 _GIVE_A_COUNT = "Pass flops_per_batch= to give the count yourself."
+
+
+def methods_for(estimator: str) -> list[str]:
+    """In the order in which they are tried."""
+    if estimator == "auto":
+        return ["operators", "formula", *filter(importlib.util.find_spec, PEERS)]
+    require_peer(estimator)
+    return [estimator]
+
+
+def missing_message(missing: tuple[str, ...]) -> str:
+    return (
+        f"the FLOP count is incomplete: it lacks {'; '.join(missing)}. "
+        "Give an operator a formula with mfu_monitor.register_flops, or pass flops_per_batch=."
+    )
 
 
 class Estimator:
@@ -27,115 +45,166 @@ class Estimator:
         self, model: nn.Module, device: torch.device, options: Options, notices: Notices, precision: str
     ) -> None:
         self._model, self._device, self._options, self._notices = model, device, options, notices
+        self._methods = methods_for(options.estimator)
         self._cache = CountCache(options.attention)
+        self._config: ConfigCounter | None = None
         self._parameters = list(model.parameters())
-        # A count that comes from elsewhere is spread over the precisions that one watched batch ran in.
+        # A count that is not made of operators is spread over the precisions that one watched batch ran in.
         self._mix = {precision: 1.0}
         self._needs_mix = options.peak_tflops is None or options.mamf_tflops is None
-        self._broken = False
-        self._watch: WatchedBatch | None = None
-        self._key: Hashable = None
-        self._dims: tuple[int, ...] = ()
-        self._first_node = 0
-        self._count: Count | None = None
-        self._given: Any = None
+        self._last_spread: tuple[Any, Count] | None = None
+        self._probe: WatchedBatch | peers.PeerBatch | None = None
         self._batch: Any = None
-        self._last_given: tuple[float, Count] | None = None
+        self._info: BatchInfo
+        self._key: Hashable = None  # None while the cache is not in use
+        self._first_node = 0
+        self._cached: Count | None = None
 
-    def begin(self, batch: Any, info: BatchInfo) -> bool:
-        """Returns whether this batch is watched, which makes it slower."""
-        self._count, self._given = None, self._given_flops()
-        if self._given is not None:
-            self._batch = batch
-            watch, read_masks = self._needs_mix, False
-        else:
-            trainable = bytes(map(_requires_grad, self._parameters))
-            self._key = (info.structure, trainable, self._model.training, torch.is_grad_enabled())
-            self._dims, self._first_node = info.dims, next_node_number()
-            self._count, watch = self._cache.next_batch(self._key, info.dims)
-            # Reading a mask waits for the device, which a mere re-check of the full count need not do.
-            read_masks = watch and (
-                self._count is None or self._options.attention == "masked" or self._cache.varies(self._key)
-            )
-            if self._count is None and not watch:
-                message = (
-                    f"batches change too often to watch them all, so some have no FLOP count. {_GIVE_A_COUNT}"
-                )
-                self._notices.once("uncounted", message)
-        if not watch or self._broken:
-            return False
-        self._watch = WatchedBatch(self._model, self._device, read_masks=read_masks)
-        self._watch.start()
-        return True
-
-    def _given_flops(self) -> Any:
+    def _given(self) -> Any:
         given = self._options.flops_per_batch
         return getattr(self._model, "flops_per_batch", None) if given is None else given
 
+    def begin(self, batch: Any, info: BatchInfo) -> bool:
+        """Returns whether this batch is watched, which makes it slower."""
+        self._batch, self._info, self._key, self._cached = batch, info, None, None
+        method = self._methods[0] if self._methods else None
+        if self._given() is not None or method == "formula":
+            if self._needs_mix:
+                self._probe = WatchedBatch(self._model, self._device, read_masks=False)
+        elif method:
+            self._consult_cache(method, info)
+        if self._probe is None:
+            return False
+        try:
+            self._probe.start()
+        except Exception as error:
+            self.abort()
+            self._fall_back(error)
+        return True
+
+    def _consult_cache(self, method: str, info: BatchInfo) -> None:
+        trainable = bytes(map(_requires_grad, self._parameters))
+        self._key = (info.structure, trainable, self._model.training, torch.is_grad_enabled())
+        self._first_node = next_node_number()
+        self._cached, watch = self._cache.next_batch(self._key, info.dims)
+        if watch and method in PEERS:
+            self._probe = peers.PeerBatch(self._model, method)
+        elif watch:
+            # Reading a mask waits for the device, which a mere re-check of the full count need not do.
+            read = (
+                self._cached is None or self._options.attention == "masked" or self._cache.varies(self._key)
+            )
+            self._probe = WatchedBatch(self._model, self._device, read_masks=read)
+        elif self._cached is None:
+            message = "batches change too often to watch them all, so some have no FLOP count."
+            self._notices.once("uncounted", f"{message} {_GIVE_A_COUNT}")
+
     def pause(self, paused: bool) -> None:
-        if self._watch:
-            self._watch.pause(paused)
+        if self._probe:
+            self._probe.pause(paused)
 
     def abort(self) -> None:
-        watch, self._watch, self._batch = self._watch, None, None
-        if watch:
-            watch.stop()
+        probe, self._probe, self._batch = self._probe, None, None
+        if probe:
+            probe.stop()
 
     def end(self) -> Count | None:
-        watch, batch = self._watch, self._batch
+        probe, batch = self._probe, self._batch
+        if probe is None and self._cached is not None:  # the path of a steady step
+            self._batch = None
+            self._cache.see_graph(self._key, self._info.dims, next_node_number() - self._first_node)
+            return self._cached
         self.abort()
-        if watch:
+        count = None
+        try:
+            count = self._learn(probe) if probe else None
+        except Exception as error:
+            self._fall_back(error)
+        if (given := self._given()) is not None:  # a module may have set it during this very step
+            return self._given_count(given, batch)
+        if self._methods[:1] == ["formula"]:
             try:
-                self._learn(watch)
+                return self._formula_count()
             except Exception as error:
-                self._broken = True
-                self._notices.once(
-                    "watch", f"operators could not be counted ({describe(error)}). {_GIVE_A_COUNT}"
-                )
-            self._given = self._given_flops()  # a module may have set it during its first step
-        elif self._given is None:
-            self._cache.see_graph(self._key, self._dims, next_node_number() - self._first_node)
-        return self._count if self._given is None else self._given_count(batch)
+                self._drop_method(describe(error))
+        return count
 
-    def _learn(self, watch: WatchedBatch) -> None:
+    def _learn(self, probe: WatchedBatch | peers.PeerBatch) -> Count | None:
         self._parameters = list(self._model.parameters())
-        trace = watch.result(replay=self._given is None)
-        how = "a watched step" + (", with compiled code replayed on fake tensors" if watch.replayed else "")
-        count = count_of(trace, f"operator formulas on {how}")
+        if isinstance(probe, peers.PeerBatch):
+            count, replay_s = count_of(probe.result(), peers.source(self._methods[0])), 0.0
+        else:
+            trace = probe.result(replay=self._key is not None)
+            replayed = ", with compiled code replayed on fake tensors" * probe.replayed
+            count, replay_s = (
+                count_of(trace, f"operator formulas on a watched step{replayed}"),
+                probe.replay_s,
+            )
         if total := count.total("full"):
             self._mix = {precision: flops / total for precision, flops in count.by_precision("full").items()}
-        self._needs_mix, self._last_given = False, None
-        if self._given is None:
-            self._count = count
-            self._cache.learn(self._key, self._dims, count, watch.replay_s)
-            self._report(count)
+        self._needs_mix, self._last_spread = False, None
+        if self._key is None or self._given() is not None:
+            return None
+        if any(gap.startswith(HIDDEN) for gap in count.missing):
+            if self._formula_is_next():
+                self._methods.pop(0)
+                return None
+            if self._cached and self._cached.total("full") > total:  # CUDA graphs now hide what was once seen
+                count = self._cached
+        self._cache.learn(self._key, self._info.dims, count, replay_s)
+        if not count.missing and not total:
+            message = f"a batch ran no matmul, convolution or attention on {self._device}, so it has no MFU."
+            self._notices.once("empty", f"{message} {_GIVE_A_COUNT}")
+        return self._reported(count)
 
-    def _report(self, count: Count) -> None:
+    def _reported(self, count: Count) -> Count:
         if count.missing:
-            self._notices.once(
-                "missing " + " ".join(count.missing),
-                f"the FLOP count is incomplete: it lacks {'; '.join(count.missing)}. "
-                "Give an operator a formula with mfu_monitor.register_flops, or pass flops_per_batch=.",
-            )
-        elif not count.total("full"):
-            self._notices.once(
-                "empty",
-                f"a batch ran no matmul, convolution or attention on {self._device}, so it has no MFU. "
-                + _GIVE_A_COUNT,
-            )
+            self._notices.once(" ".join(count.missing), missing_message(count.missing))
+        return count
 
-    def _given_count(self, batch: Any) -> Count | None:
+    def _formula_is_next(self) -> bool:
         try:
-            flops = per_batch(self._given, batch)
+            return self._methods[1:2] == ["formula"] and bool(self._formula_count())
+        except ValueError:
+            return False
+
+    def _fall_back(self, error: Exception) -> None:
+        self._needs_mix = False
+        if self._key is None:
+            message = f"the step's dtype could not be seen ({describe(error)})"
+            self._notices.once("mix", f"{message}, so it is taken to be {', '.join(self._mix)}")
+        else:
+            if self._methods[1:2] == ["formula"] and not self._formula_is_next():
+                del self._methods[1]
+            self._drop_method(describe(error))
+
+    def _drop_method(self, reason: str) -> None:
+        failed = self._methods.pop(0)
+        self._cache = CountCache(self._options.attention)
+        sequel = f'estimator="{self._methods[0]}" takes over.' if self._methods else _GIVE_A_COUNT
+        self._notices.once(failed, f'estimator="{failed}" could not count FLOPs ({reason}). {sequel}')
+
+    def _formula_count(self) -> Count:
+        self._config = self._config or ConfigCounter(self._model)
+        count = self._config.count(self._info.token_shapes)
+        if self._last_spread is None or self._last_spread[0] is not count:
+            self._last_spread = count, self._spread(self._reported(count))
+        return self._last_spread[1]
+
+    def _given_count(self, given: Any, batch: Any) -> Count | None:
+        try:
+            flops = per_batch(given, batch)
         except Exception as error:
             self._notices.once("flops_per_batch", f"flops_per_batch gave no count ({describe(error)})")
             return None
-        if self._last_given is None or self._last_given[0] != flops:
-            mine = self._options.flops_per_batch is not None
-            source = "flops_per_batch argument" if mine else "the module's flops_per_batch attribute"
-            count = Count({(self._options.attention, False, ""): flops}, source)
-            self._last_given = flops, self._spread(count)
-        return self._last_given[1]
+        if self._last_spread is None or self._last_spread[0] != flops:
+            is_argument = self._options.flops_per_batch is not None
+            source = "flops_per_batch argument" if is_argument else "the module's flops_per_batch attribute"
+            self._last_spread = (
+                flops,
+                self._spread(Count({(self._options.attention, False, ""): flops}, source)),
+            )
+        return self._last_spread[1]
 
     def _spread(self, count: Count) -> Count:
         parts = {

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch._dynamo
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -32,6 +33,11 @@ class PassiveMode(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
+
+
+def dispatches_itself(kind: Any) -> bool:
+    """Whether a tensor type turns operators into others, as DTensor does and Parameter does not."""
+    return kind is not FakeTensor and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
@@ -154,6 +160,11 @@ def _replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[Non
         setattr(owner, name, original)
 
 
+def _is_compiler_at_work() -> bool:
+    """It calls backward and compiled functions of its own while it traces."""
+    return torch._guards.CompileContext.try_get() is not None or get_proxy_mode() is not None
+
+
 def on_backward(notify: Callable[[tuple[Any, ...]], None]) -> Any:
     """A context in which `notify` gets the roots of each backward pass, just before it runs."""
 
@@ -165,7 +176,11 @@ def on_backward(notify: Callable[[tuple[Any, ...]], None]) -> Any:
         torch._dynamo.eval_frame.skip_code(run_backward.__code__)  # or a compiled caller would compile it
         return run_backward
 
-    tell = torch.compiler.disable(notify)
+    @torch.compiler.disable
+    def tell(roots: tuple[Any, ...]) -> None:
+        if not _is_compiler_at_work():
+            notify(roots)
+
     return _replaced(torch.autograd, "_engine_run_backward", wrap)
 
 
@@ -187,7 +202,8 @@ def on_compiled_call(notify: Callable[[CompiledCall], None]) -> Any:
         def callback_from_stance(callback: Any) -> Any:
             chosen = original(callback)
             scope = sys._getframe(1).f_locals
-            if chosen is not None and {"fn", "args", "kwargs", "cleanups"} <= scope.keys():
+            is_wrapper = {"fn", "args", "kwargs", "cleanups"} <= scope.keys()
+            if is_wrapper and chosen is not None and not _is_compiler_at_work():
                 config = getattr(scope.get("self"), "compiler_config", None) or {}
                 hides = any(config.get(k) for k in ("triton.cudagraphs", "max_autotune", "max_autotune_gemm"))
                 notify(

@@ -47,6 +47,17 @@ def map_leaves(value: Any, kind: type, convert: Callable[[Any], Any], depth: int
     return duplicate
 
 
+def tensors_within(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_leaves(value, torch.Tensor, note)
+    return found
+
+
 class _Snapshot:
     """The contents of the containers that a forward pass can reach without going far."""
 

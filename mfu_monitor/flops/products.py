@@ -60,7 +60,7 @@ def _linear_backward(call: Call) -> int:
     return 2 * x.numel() * grad.shape[-1] * sum(call.named["output_mask"][:2])
 
 
-@formula("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
+@formula("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2", "transformers::grouped_mm_fallback")
 def _grouped(call: Call) -> float:
     a, b = call.args[:2]
     offsets = call.get("offs")
@@ -71,6 +71,12 @@ def _grouped(call: Call) -> float:
     if offsets is not None and split and call.can_read(offsets):
         return flops * int(offsets[-1]) / split  # rows past the last group are not computed
     return flops
+
+
+@formula("transformers::grouped_mm_fallback_backward")
+def _grouped_backward(call: Call) -> int:
+    x, weight = call.named["input"], call.named["weight"]
+    return _product(x, weight) * ((x.requires_grad + weight.requires_grad) or 2)  # a compiler detaches both
 
 
 @formula("_trilinear")

@@ -19,7 +19,7 @@ from mfu_monitor.flops import internals
 from mfu_monitor.flops.calls import FORMULAS
 from mfu_monitor.flops.count import Trace
 from mfu_monitor.flops.internals import FakeTensor, FakeTensorMode
-from mfu_monitor.flops.isolation import isolated, map_leaves
+from mfu_monitor.flops.isolation import isolated, map_leaves, tensors_within
 from mfu_monitor.flops.watcher import Watcher
 
 _SMALL = 1 << 12
@@ -89,6 +89,9 @@ class _Shield(internals.PassiveMode):
         self._fake_mode = fake_mode
         self._ours: set[int] = set()  # addresses of the storages made during the replay
 
+    def _fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if isinstance(tensor, FakeTensor) else self._fake_mode.from_tensor(tensor.detach())
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = internals.operator_name(func)
@@ -107,7 +110,11 @@ class _Shield(internals.PassiveMode):
             or kwargs.get("generator") is not None
             or any(_address(t) not in self._ours for t in written)
         ):
+            if written:  # left to itself, the fake mode does scalar arithmetic on the real tensor
+                args, kwargs = map_leaves((args, kwargs), torch.Tensor, self._fake)
             with self._fake_mode:
+                if name == "aten::_grouped_mm":  # its fake kernel takes bf16 only, unlike the real ones
+                    return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
                 return func(*args, **kwargs)
         out = func(*args, **kwargs)
         given = set() if name == "aten::lift_fresh" else {_address(t) for t in tensors}
@@ -159,9 +166,7 @@ def replaying(
             args, kwargs = map_leaves(recording.arguments, _Argument, activation)
             with autocast:
                 result = _without_data_parallel(recording.function)(*args, **kwargs)
-            outputs: list[torch.Tensor] = []
-            map_leaves(result, torch.Tensor, lambda t: outputs.append(t) or t)  # type: ignore[func-returns-value]
-            if outputs := [t for t in outputs if t.requires_grad]:
+            if outputs := [t for t in tensors_within(result) if t.requires_grad]:
                 torch.autograd.backward(outputs, [torch.ones_like(t) for t in outputs])
         if watcher.error:
             raise watcher.error

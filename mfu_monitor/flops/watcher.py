@@ -59,7 +59,7 @@ class Watcher(internals.PassiveMode):
         self._origins: dict[int, Entry] = {}  # the forward entry of each autograd node
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types and any(kind not in (torch.Tensor, internals.FakeTensor) for kind in types):
+        if types and any(map(internals.dispatches_itself, types)):
             return NotImplemented  # a subclass such as DTensor goes first, and we see its plain operators
         kwargs = kwargs or {}
         kind = self._kinds.get(func) or self._classify(func)

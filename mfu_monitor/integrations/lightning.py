@@ -165,6 +165,11 @@ class MFUCallback(internals.EitherCallback):
             if meter:
                 meter.skip_gap()
 
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        with self._session as meter:
+            if meter:
+                meter.poll()
+
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._skip_gap()
 

@@ -1,0 +1,56 @@
+"""Applies the config formulas to a live model and its batches."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import Any
+
+from torch import nn
+
+from mfu_monitor.flops.count import Count
+
+
+class ConfigCounter:
+    """Raises ValueError, with the reason, where the formula would not describe the model or the batch."""
+
+    def __init__(self, model: nn.Module) -> None:
+        configured = [m for m in model.modules() if hasattr(vars(m).get("config"), "to_dict")]
+        if not configured:
+            raise ValueError("the model has no Hugging Face `config`")
+        self._owner: Any = configured[0]
+        inside = {id(p) for p in self._owner.parameters()}
+        self._outside = tuple(
+            f"{name} (outside the config)"
+            for name, p in model.named_parameters()
+            if p.ndim > 1 and id(p) not in inside
+        )
+        classes = (
+            c.__name__ for c in type(self._owner).__mro__ if c.__module__.startswith("transformers.models.")
+        )
+        self._class = next(classes, None)
+        self._weights = [p for p in self._owner.parameters() if p.ndim > 1]
+        self._by_shapes = lru_cache(maxsize=512)(self._count)
+
+    def count(self, token_shapes: tuple[tuple[int, ...], ...]) -> Count:
+        if not all(weight.requires_grad for weight in self._weights):
+            raise ValueError("the formula assumes that every weight is trained, and some are frozen")
+        if not token_shapes:
+            raise ValueError("the batch has no token ids")
+        return self._by_shapes(token_shapes)
+
+    def _count(self, token_shapes: tuple[tuple[int, ...], ...]) -> Count:
+        from mfu_monitor.flops.config import config_flops
+
+        config = self._owner.config
+        parts = {
+            (attention, False, ""): sum(
+                math.prod(shape)
+                * config_flops(
+                    config, shape[-1], attention=attention, model_class=self._class
+                ).flops_per_token
+                for shape in token_shapes
+            )
+            for attention in ("full", "masked")
+        }
+        return Count(parts, f"formula from the {config.to_dict()['model_type']} config", self._outside)

@@ -1,0 +1,188 @@
+"""`count_flops`: one training step's FLOPs, outside any trainer."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from mfu_monitor import batches
+from mfu_monitor.flops import peers
+from mfu_monitor.flops.count import BACKWARD, FORWARD, RECOMPUTE, Entry, Trace
+from mfu_monitor.flops.estimator import methods_for, missing_message
+from mfu_monitor.flops.from_config import ConfigCounter
+from mfu_monitor.flops.internals import on_backward
+from mfu_monitor.flops.isolation import isolated, map_leaves, scratch_copy, tensors_within
+from mfu_monitor.flops.step import WatchedBatch
+from mfu_monitor.notices import describe, warn
+from mfu_monitor.options import CONVENTIONS, ESTIMATORS, PEERS, check_choice
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlopCount:
+    """Model FLOPs at 2 per multiply-add. `total` and the breakdowns leave recomputation out."""
+
+    total: int
+    forward: int
+    backward: int
+    recomputed: int
+    attention: str
+    by_attention: dict[str, int]
+    by_operator: dict[str, int]
+    by_module: dict[str, int]  # each with its submodules; "" is the model
+    by_dtype: dict[str, int]
+    source: str
+    missing: tuple[str, ...]
+
+    @property
+    def complete(self) -> bool:
+        return not self.missing
+
+    def __int__(self) -> int:
+        return self.total
+
+    def __str__(self) -> str:
+        rows = [("forward", self.forward), ("backward", self.backward), *self.by_operator.items()]
+        rows += [
+            (f"in {name}", flops) for name, flops in self.by_module.items() if name and name.count(".") < 2
+        ]
+        rows += [("recomputed, not in the total", self.recomputed)] * bool(self.recomputed)
+        width = max(len(label) for label, _ in rows)
+        lines = [f"{self.total:,} FLOPs ({self.attention} attention; {self.source})"]
+        lines += [
+            f"  {label:<{width}} {flops:>22,} {flops / (self.total or 1):7.1%}" for label, flops in rows
+        ]
+        return "\n".join(lines + [f"  not counted: {gap}" for gap in self.missing])
+
+
+class _CounterError(Exception):
+    """The estimator failed, not the user's step."""
+
+
+def count_flops(
+    model: nn.Module,
+    batch: Any = None,
+    *,
+    step: Callable[[Any], Any] | None = None,
+    backward: bool = True,
+    estimator: str = "auto",
+    attention: str = "full",
+) -> FlopCount:
+    """Run one step and count it. Gradients, buffers, attributes and random state are left as they were.
+
+    Args:
+        batch: A mapping is passed as `model(**batch)`, a tuple or list as `model(*batch)`, and anything else
+            as `model(batch)`. A LightningModule gets `training_step(batch, 0)`.
+        step: Called as `step(batch)` instead. It returns the loss, or runs backward itself.
+        backward: False counts the forward pass alone.
+        estimator, attention: As for `MFUCallback`.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    check_choice("estimator", estimator, ESTIMATORS)
+    check_choice("attention", attention, CONVENTIONS)
+    run = partial(_run, step or partial(_call, model), batch, backward)
+    failures = []
+    for method in methods_for(estimator):
+        try:
+            trace, source = (
+                _by_formula(model, batch) if method == "formula" else _by_running(model, run, method)
+            )
+        except _CounterError as error:
+            failures.append(f'estimator="{method}" could not count FLOPs ({error})')
+            continue
+        if attention == "masked" and not trace.masks_read:
+            trace.missing.add("the attention mask, so all pairs are counted")
+        for message in failures + [missing_message(tuple(sorted(trace.missing)))] * bool(trace.missing):
+            warn(message)
+        return _report([e for e in trace.entries if backward or e.phase == FORWARD], trace, source, attention)
+    raise ValueError("; ".join(failures))
+
+
+def _call(model: Any, batch: Any) -> Any:
+    if hasattr(model, "training_step"):
+        return model.training_step(batch, 0)
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    return model(*batch) if type(batch) in (tuple, list) else model(batch)
+
+
+def _run(step: Callable[[Any], Any], batch: Any, backward: bool) -> None:
+    passes: list[Any] = []
+    with on_backward(lambda _: passes.append(None)):
+        output = step(map_leaves(batch, torch.Tensor, lambda t: t.detach().requires_grad_(t.requires_grad)))
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    roots = [t for t in tensors_within(output if loss is None else loss) if t.requires_grad]
+    if backward and roots and not passes:
+        torch.autograd.backward(roots, [torch.ones_like(t) for t in roots])
+
+
+def _by_running(model: nn.Module, run: Callable[[], None], method: str) -> tuple[Trace, str]:
+    names = {
+        id(module): name.replace("_orig_mod.", "").removesuffix("_orig_mod").rstrip(".")
+        for name, module in model.named_modules()
+    }
+    probe = (
+        peers.PeerBatch(model, method) if method in PEERS else WatchedBatch(model, None, module_names=names)
+    )
+    with torch.compiler.set_stance("force_eager"), isolated([model], scratch_copy):
+        probe.start()
+        try:
+            run()
+        finally:
+            probe.stop()
+    try:
+        return probe.result(), peers.source(
+            method
+        ) if method in PEERS else "operator formulas on a watched step"
+    except Exception as error:
+        raise _CounterError(describe(error)) from error
+
+
+def _by_formula(model: nn.Module, batch: Any) -> tuple[Trace, str]:
+    try:
+        count = ConfigCounter(model).count(batches.inspect(batch)[0].token_shapes)
+    except ValueError as error:
+        raise _CounterError(str(error)) from error
+    full = count.total("full")
+    shares = ((FORWARD, 1 / 3), (BACKWARD, 2 / 3))
+    entries = [
+        Entry("formula", phase, "", full * share, count.total("masked") / full) for phase, share in shares
+    ]
+    return Trace(entries, set(count.missing)), count.source
+
+
+def _report(entries: list[Entry], trace: Trace, source: str, attention: str) -> FlopCount:
+    counted = [entry for entry in entries if entry.phase != RECOMPUTE]
+
+    def grouped(keys: Callable[[Entry], list[str]], among: list[Entry] = counted) -> dict[str, int]:
+        sums: Counter[str] = Counter()
+        for entry in among:
+            for key in keys(entry):
+                sums[key] += round(entry.under(attention))
+        return dict(sums)
+
+    def lineage(entry: Entry) -> list[str]:
+        path = entry.module.split(".") if entry.module else []
+        return [".".join(path[:depth]) for depth in range(len(path) + 1)]
+
+    phases = grouped(lambda entry: [entry.phase], entries)
+    conventions = CONVENTIONS if trace.masks_read else (attention,)
+    return FlopCount(
+        total=phases.get(FORWARD, 0) + phases.get(BACKWARD, 0),
+        forward=phases.get(FORWARD, 0),
+        backward=phases.get(BACKWARD, 0),
+        recomputed=phases.get(RECOMPUTE, 0),
+        attention=attention,
+        by_attention={name: sum(round(entry.under(name)) for entry in counted) for name in conventions},
+        by_operator=grouped(lambda entry: [entry.operator]),
+        by_module=grouped(lineage),
+        by_dtype=grouped(lambda entry: [entry.precision] * bool(entry.precision)),
+        source=source,
+        missing=tuple(sorted(trace.missing)),
+    )

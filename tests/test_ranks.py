@@ -1,0 +1,38 @@
+import json
+
+import pytest
+from helpers import FLOPS_PER_TOKEN, ROOT, python, read_log
+
+
+def launch(scenario):
+    result = python(
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        ROOT / "tests/two_ranks.py",
+        scenario,
+    )
+    assert result.returncode == 0, result.stderr
+    with open("result.json") as file:
+        return json.load(file), result.stderr
+
+
+def test_two_lightning_ranks_add_up_what_each_really_did():
+    rows, _ = launch("lightning")
+    assert [row["perf/step_tokens"] for row in rows] == [27] * 4
+    assert rows[-1]["perf/total_flops"] == 4 * 27 * FLOPS_PER_TOKEN
+    assert rows[-1]["perf/mfu"] == pytest.approx(
+        27 * FLOPS_PER_TOKEN / rows[-1]["perf/step_time_s"] / (2 * 1000e12)
+    )
+    assert [line["type"] for line in read_log("mfu_run.jsonl")] == ["header", *["step"] * 4, "summary"]
+
+
+def test_other_layouts_and_a_rank_that_stops_reporting_give_one_device_and_say_so():
+    (unwrapped, uneven), errors = launch("plain")
+    assert len(unwrapped) == 4 and all(
+        "perf/mfu" in row and "perf/tokens_per_s" not in row for row in unwrapped
+    )
+    assert [row.get("perf/step_tokens") for row in uneven] == [27, 27, None, None]
+    assert errors.count("only data parallelism") == errors.count("rank 1 stopped reporting") == 1
