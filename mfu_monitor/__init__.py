@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     from mfu_monitor.integrations.lightning import MFUCallback
     from mfu_monitor.monitor import Monitor
     from mfu_monitor.notices import MonitorWarning
+    from mfu_monitor.tuning.benchmark import benchmark
 
 __all__ = [
     "MFUCallback",
     "Monitor",
     "MonitorWarning",
     "__version__",
+    "benchmark",
     "config_flops",
     "count_flops",
     "device_peak",
@@ -32,6 +34,7 @@ _HOMES = {
     "MFUCallback": "integrations.lightning",
     "Monitor": "monitor",
     "MonitorWarning": "notices",
+    "benchmark": "tuning.benchmark",
     "config_flops": "flops.config",
     "count_flops": "flops.one_step",
     "device_peak": "hardware.peaks",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import psutil
@@ -64,6 +65,12 @@ def peak_memory_bytes(device: torch.device) -> int | None:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def selected(device: torch.device) -> AbstractContextManager[object]:
+    """Makes it the current device, on whose stream work is launched and captured."""
+    select = getattr(getattr(torch, device.type, None), "device", None)
+    return select(device) if select and device.index is not None else nullcontext()
 
 
 def release_cached_memory(device: torch.device) -> None:

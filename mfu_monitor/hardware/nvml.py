@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +56,16 @@ class Sensors:
             None if bits is None else tuple(name for name, mask in THROTTLE_BITS.items() if bits & mask),
         )
 
+    def is_shared(self) -> bool:
+        """Whether another process uses the card. Ours must have a context on it, and be idle."""
+        # Counted, not compared by id: a container sees the host's process ids, or none at all.
+        processes = self._ask(self._nvml.nvmlDeviceGetComputeRunningProcesses)
+        if processes:
+            return len(processes) > 1
+        time.sleep(0.3)  # for our own work to leave the utilisation figure
+        use = self._ask(self._nvml.nvmlDeviceGetUtilizationRates)
+        return use is not None and use.gpu > 20
+
     def close(self) -> None:
         with contextlib.suppress(self._nvml.NVMLError):
             self._nvml.nvmlShutdown()
@@ -62,3 +73,16 @@ class Sensors:
 
 def has_nvml(device: torch.device) -> bool:
     return device.type == "cuda" and torch.version.hip is None
+
+
+@contextlib.contextmanager
+def open_sensors(device: torch.device) -> Iterator[Sensors | None]:
+    """None where there is no NVML."""
+    sensors = None
+    with contextlib.suppress(Exception):
+        sensors = Sensors(device) if has_nvml(device) else None
+    try:
+        yield sensors
+    finally:
+        if sensors:
+            sensors.close()

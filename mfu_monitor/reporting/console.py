@@ -17,7 +17,8 @@ def percent(fraction: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds:.3f} s" if seconds >= 1 else f"{seconds * 1000:.4g} ms"
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:.4g} {unit}"
 
 
 def _figures(s: Summary) -> list[tuple[str, str]]:

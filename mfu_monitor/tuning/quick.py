@@ -36,11 +36,12 @@ def _measure(device: torch.device, identity: Identity, precision: str) -> tuple[
     for shape in _ladder(identity):
         if rates and (shape.flops / max(rates.values()) > LONGEST_RUN_S or time.perf_counter() > scout_until):
             break
-        seconds = min(time_runs(random_matmul(shape, device, precision), device, 4, flush))
+        seconds = min(time_runs(random_matmul(shape, device, precision), device, 4, flush=flush).seconds)
         rates[shape] = shape.flops / seconds
     shape = max(rates, key=rates.__getitem__)
     runs = max(3, min(150, int(BUDGET_S / 2 * rates[shape] / shape.flops)))
-    return shape, time_runs(random_matmul(shape, device, precision), device, runs, flush)[runs // 3 :]
+    matmul, warmup = random_matmul(shape, device, precision), runs // 3
+    return shape, time_runs(matmul, device, runs - warmup, warmup=warmup, flush=flush).seconds
 
 
 def measure_quickly(device: torch.device, identity: Identity, precision: str) -> Calibration:
