@@ -168,8 +168,12 @@ class Training:
                 torch.compiler.reset()
                 self._compiled_for = batch["input_ids"].shape
         mixed = torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16-mixed")
-        with torch.set_grad_enabled(not self.forward_only), mixed:
-            output = model(**batch)
+        try:
+            with torch.set_grad_enabled(not self.forward_only), mixed:
+                output = model(**batch)
+        finally:
+            # Only the outermost autocast drops its casts of the weights, and that one is `context`'s.
+            torch.clear_autocast_cache()
         return output if isinstance(output, torch.Tensor) else output["loss"]
 
     def step(self, batch: Batch, phase: Phases = nullcontext) -> torch.Tensor:

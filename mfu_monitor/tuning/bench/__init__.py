@@ -1,0 +1,1 @@
+"""The sweeps of `mfu-monitor bench`: whole models, attention and matmuls."""
