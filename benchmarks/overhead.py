@@ -41,10 +41,15 @@ class WallClock(lightning.Callback):
                 torch.cuda.synchronize()
             self.marks.append(time.perf_counter())
 
+    def on_train_end(self, trainer, pl_module):
+        # Spares each run the copy of the weights and the optimizer's state to the host and back.
+        trainer.optimizers[0].state.clear()
+        pl_module.cpu = lambda: pl_module
+
 
 class TimedLogger(CSVLogger):
     def __init__(self, folder):
-        super().__init__(folder)
+        super().__init__(folder, flush_logs_every_n_steps=50)
         self.seconds, self.step_times = 0.0, {}
 
     def log_metrics(self, metrics, step=None):
@@ -129,9 +134,10 @@ def main():
     print(f"{device}, torch {torch.__version__}, {ARGS.rounds} rounds of {ARGS.steps} steps")
     for name, runs in results.items():
         ratios = [ours[0] / base[0] - 1 for ours, base in zip(runs, results["none"], strict=True)]
+        low, _, high = statistics.quantiles(ratios)
         print(
             f"{name:<18} {statistics.median(r[0] for r in runs) * 1000:7.3f} ms"
-            f"  {statistics.median(ratios):+.2%} (rounds: {min(ratios):+.2%} to {max(ratios):+.2%})"
+            f"  {statistics.median(ratios):+.2%} (quartiles {low:+.2%} and {high:+.2%})"
         )
     host = [seconds * 1e6 for _, times, _ in results["MFUCallback"] for seconds in times]
     print(
@@ -145,8 +151,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--rounds", type=int, default=6)
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--log-loss", action="store_true", help="log the loss too, which syncs every step")

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mfu_monitor.monitor import Monitor
     from mfu_monitor.notices import MonitorWarning
     from mfu_monitor.tuning.benchmark import benchmark
+    from mfu_monitor.tuning.mamf import find_mamf
 
 __all__ = [
     "MFUCallback",
@@ -26,6 +27,7 @@ __all__ = [
     "config_flops",
     "count_flops",
     "device_peak",
+    "find_mamf",
     "register_flops",
 ]
 
@@ -38,6 +40,7 @@ _HOMES = {
     "config_flops": "flops.config",
     "count_flops": "flops.one_step",
     "device_peak": "hardware.peaks",
+    "find_mamf": "tuning.mamf",
     "register_flops": "flops.registry",
 }
 

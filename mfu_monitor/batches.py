@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 Path = tuple[Any, ...]
 Leaf = tuple[Path, Any, tuple[int, ...]]  # where it is, its dtype, its shape
 
+UNSEEN = object()  # stands for a batch that the step fetches itself
 MAX_DEPTH = 5
 _TOKENS = re.compile(r"(^|_)(input_ids|token_ids|tokens|input_tokens)$")
 _MASK = re.compile(r"(^|_)(attention_mask|attn_mask)$")
@@ -34,8 +35,9 @@ class BatchInfo(NamedTuple):
     tokens: float
     token_shapes: tuple[tuple[int, ...], ...]
     masks: tuple[int, ...]  # which leaves are padding masks
-    structure: tuple[Any, ...]  # all that must be equal for two batches to be the same kind
+    structure: str  # all that must be equal for two batches to be the same kind
     dims: tuple[int, ...]  # every size of every array
+    opaque: bool  # it has no array whose shape would tell the work, only text, say
 
 
 def _collect(value: Any, path: Path, leaves: list[Leaf], arrays: list[Any]) -> None:
@@ -45,9 +47,12 @@ def _collect(value: Any, path: Path, leaves: list[Leaf], arrays: list[Any]) -> N
         else:
             leaves.append((path, value.dtype, value.shape))
         arrays.append(value)
+    elif value is UNSEEN:
+        leaves.append((path, None, ()))
+        arrays.append(value)
     elif isinstance(value, _SCALARS) or len(path) >= MAX_DEPTH:
         return
-    elif isinstance(value, Mapping):
+    elif type(value) is dict or isinstance(value, Mapping):
         for key, item in value.items():
             _collect(item, (*path, key), leaves, arrays)
     elif isinstance(value, PackedSequence):
@@ -137,8 +142,9 @@ def _understand(leaves: tuple[Leaf, ...]) -> BatchInfo:
         tokens=float(count) if tokens else math.nan,
         token_shapes=tuple(shapes),
         masks=tuple(masks) if len(masks) == len(tokens) else (),
-        structure=tuple((path, dtype, len(shape)) for path, dtype, shape in leaves),
+        structure=str([(path, dtype, len(shape)) for path, dtype, shape in leaves]),
         dims=tuple(int(size) for _, _, shape in leaves for size in shape),
+        opaque=bool(leaves) and all(dtype is None for _, dtype, _ in leaves),
     )
 
 
@@ -152,9 +158,7 @@ def inspect(batch: Any) -> tuple[BatchInfo, list[Any]]:
 
 
 def count_unpadded(masks: list[Any]) -> Any:
-    """A number, or a host tensor that holds it once the device has reached the next mark."""
-    if not masks:
-        return math.nan
+    """A host tensor that holds the number once the device has reached the next mark."""
     counts = [torch.count_nonzero(torch.as_tensor(mask)) for mask in masks]
     total = sum(counts[1:], counts[0])
     return total.to("cpu", non_blocking=True)

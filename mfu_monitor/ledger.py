@@ -55,7 +55,7 @@ class Ledger:
                 notices.once("ranks", f"the ranks' work is not added up ({reason}). {ranks.ONE_DEVICE_ONLY}")
 
     def note_count(self, count: Count | None) -> None:
-        if count is not None and count is not self._last_count:
+        if count is not None:
             self._last_count = count
             self._missing.update(count.missing)
             # A longer label is the same source with a qualifier, and says it all.
@@ -72,11 +72,11 @@ class Ledger:
         self._exchange.put(record)
         if self._rank:
             self._steady.add(record._replace(whole_job=False))
-        self.collect(wait=False)
 
     def collect(self, *, wait: bool) -> None:
         for record in self._exchange.finished(wait=wait) if self._exchange else ():
             self._book(record)
+        self._publisher.write_out()
 
     def _book(self, record: StepRecord) -> None:
         self.totals.add(record)
@@ -94,7 +94,7 @@ class Ledger:
         if (options.peak_tflops if name == "mfu" else options.mamf_tflops) is not None:
             causes.append(f"the {'peak' if name == 'mfu' else 'mamf'}_tflops that was given is too low")
         elif name == "mamfu":
-            causes.append("the MAMF figure is below this device's best")
+            causes.append("the MAMF figure is below this device's best (`mfu-monitor mamf` measures it anew)")
         else:
             causes.append("the device runs faster than the clock that its peak assumes")
         count = self._last_count

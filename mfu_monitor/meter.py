@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from mfu_monitor import batches
+from mfu_monitor.flops.count import Count
 from mfu_monitor.flops.estimator import Estimator
 from mfu_monitor.flops.internals import graphs_compiled
 from mfu_monitor.flops.registry import precision_of
@@ -27,7 +28,7 @@ from mfu_monitor.timing.clock import clock_for
 from mfu_monitor.timing.timeline import Span, Timeline
 
 WARM_UP_STEPS = 2
-POLL_INTERVAL_S = 0.25  # several steps are booked at once, since the first pays for the cold CPU caches
+POLL_INTERVAL_S = 0.5  # several steps are booked at once, since the first pays for the cold CPU caches
 _UNREADABLE = batches.inspect(None)[0]
 
 
@@ -67,6 +68,8 @@ class Meter:
             self._pricer.prepare(expected)
         self._estimator = Estimator(model, device, options, notices, expected)
         self._steps = 0
+        self._count: Count | None = None
+        self._priced = Work()
         self._is_synchronous, self._next_poll = device.type == "cpu", 0.0
         self._graphs = graphs_compiled()
         self._open: tuple[bool, float, float, Any] | None = None
@@ -91,11 +94,12 @@ class Meter:
         return len(self._batches)
 
     def start_batch(self, batch: Any) -> None:
-        self.abandon_batch()
+        if self._open is not None:
+            self.abandon_batch()
         self._timeline.start_batch()
         try:
             info, masks = batches.inspect(batch)
-            unpadded = batches.count_unpadded(masks)
+            unpadded = batches.count_unpadded(masks) if masks else math.nan
         except Exception as error:
             self._notices.once(
                 "batch", f"the batch could not be read ({describe(error)}). Pass tokens_per_batch=."
@@ -121,11 +125,17 @@ class Meter:
         (watched, samples, tokens, unpadded), self._open = self._open, None
         count = self._estimator.end()
         span = self._timeline.end_batch()
-        graphs, measurements = graphs_compiled(), self._pricer.measurements
+        graphs = graphs_compiled()
         kind = COMPILE if graphs != self._graphs else WATCHED if watched else STEADY
         self._graphs = graphs
+        if count is not self._count:
+            self._price(count)
+        self._batches.append(_Batch(span, kind, self._priced, samples, tokens, unpadded))
+
+    def _price(self, count: Count | None) -> None:
+        measurements = self._pricer.measurements
+        self._count, self._priced = count, self._pricer.price(count)
         self._ledger.note_count(count)
-        self._batches.append(_Batch(span, kind, self._pricer.price(count), samples, tokens, unpadded))
         if self._pricer.measurements != measurements:  # the step ran in a precision that had no MAMF yet
             self._timeline.skip_gap()
 
@@ -167,6 +177,7 @@ class Meter:
         is_ready = self._timeline.clock.is_ready
         while self._queue and is_ready(self._queue[0][1][-1].span.end):
             self._ledger.add(self._record(*self._queue.popleft()))
+        self._ledger.collect(wait=False)
 
     def _record(self, step: int, group: list[_Batch], warming_up: bool) -> StepRecord:
         total, kind = None, WARM_UP if warming_up else STEADY
@@ -205,5 +216,5 @@ class Meter:
 
 
 def _weight_precision(model: nn.Module) -> str:
-    weights = [p for p in model.parameters() if p.is_floating_point()]
+    weights = [p for p in model.parameters() if p.is_floating_point() and not nn.parameter.is_lazy(p)]
     return precision_of("aten::mm", max(weights, key=torch.Tensor.numel)) if weights else "fp32"

@@ -29,7 +29,6 @@ class Pricer:
         self.measurements = 0
         self._device, self._options, self._notices = device, options, notices
         self._peaks: dict[str, DevicePeak] = {}
-        self._last: tuple[Count | None, Work] = None, Work()
 
     def prepare(self, precision: str) -> DevicePeak:
         if precision not in self._peaks:
@@ -62,7 +61,8 @@ class Pricer:
             self._notices.once("mamf", f"{message} Pass mamf_tflops= to give the figure.")
             return None
         try:
-            calibration.save(measured)
+            if measured.mamf_tflops > measured.burst_tflops / 4:  # or else other work held it up, this time
+                calibration.save(measured)
         except OSError as error:
             message = f"the measured matmul peak could not be saved ({describe(error)})."
             self._notices.once("save", f"{message} Set MFU_MONITOR_HOME to a folder that can be written.")
@@ -82,11 +82,8 @@ class Pricer:
         return at_peak, at_mamf
 
     def price(self, count: Count | None) -> Work:
-        if count is not self._last[0]:
-            self._last = count, Work() if count is None else self._price(count)
-        return self._last[1]
-
-    def _price(self, count: Count) -> Work:
+        if count is None:
+            return Work()
         attention = self._options.attention
         model = count.by_precision(attention)
         total = sum(model.values())

@@ -88,7 +88,7 @@ def test_work_that_is_no_polynomial_is_not_guessed(seed, chunk):
 
 def test_the_cache_and_the_watching_are_bounded():
     _, watched, counts = simulate([(8, t) for t in range(1, 5000)], text)
-    assert watched < 30 and len(counts._kinds["kind"]._predicted) <= cache.MAX_SHAPES
+    assert watched < 30 and len(counts._kinds["kind"]._predicted) <= 512
     for key in range(2000):
         if counts.next_batch(key, ())[1]:
             watched += 1
@@ -124,11 +124,13 @@ def layered(depths):
     return rows.values("perf/step_flops"), [6 * 4 * 64 * depth for depth in depths], summary, sum(watched)
 
 
-@pytest.mark.parametrize("cycle", [[1, 3], [1, 1, 1, 1, 4], [2, 2, 5]])
+@pytest.mark.parametrize(
+    "cycle", [[1, 3], [1, 1, 1, 1, 4], [2, 2, 5], [1] * 9 + [5], [1] * 4 + [5] + [1] * 15, [5] + [1] * 14]
+)
 def test_alternating_updates_are_labelled_as_an_average(cycle):
     logged, true, summary, watched = layered(cycle * (600 // len(cycle)))
-    assert logged[-1] == pytest.approx(sum(true) / 600, rel=1e-3)
-    assert "average" in summary.flops_source and watched <= 30
+    assert logged[60:] == true[60:]
+    assert "average" in summary.flops_source and watched <= 40
 
 
 def test_layer_drop_is_labelled_as_an_average():
@@ -138,6 +140,25 @@ def test_layer_drop_is_labelled_as_an_average():
     )
     assert sum(logged) == pytest.approx(sum(true), rel=0.03)
     assert "average" in summary.flops_source and watched <= 40
+
+
+def test_a_cycle_with_one_graph_gives_its_mean():
+    layer, steps = nn.Linear(8, 8, bias=False), iter(range(60))
+    rows, summary = monitored(layer, [torch.randn(5, 8)] * 60, lambda x: layer(x[: 1 + next(steps) % 5]))
+    assert rows.values("perf/step_flops")[-1] == 3 * 2 * 64 and "average" in summary.flops_source
+
+
+def test_text_that_is_padded_inside_the_step_is_sampled():
+    layer = nn.Linear(8, 8, bias=False)
+    texts = [["a" * length] for length in [9] * 4 + [3, 9] * 20]
+    rows, summary = monitored(layer, texts, lambda text: layer(torch.ones(len(text[0]), 8)))
+    assert rows.values("perf/step_flops")[-1] == 6 * 2 * 64 and "average" in summary.flops_source
+
+
+def test_rounding_by_a_stride_is_not_fitted_away():
+    multiples = [(side,) for side in [*range(64, 257, 32), *range(65, 200, 7)]]
+    assert simulate(multiples, lambda side: 1e6 * (-(-side // 32)) ** 2)[0] == 0
+    assert simulate([(length,) for length in range(16, 100)], lambda length: 1e6 * (length // 16))[0] == 0
 
 
 def test_a_lasting_change_is_followed_exactly():

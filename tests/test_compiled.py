@@ -331,3 +331,13 @@ def check_on_the_gpu(model, call, batch, flops, checkpointed):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         train(model, call, batch, steps=1, watch=False)
     assert any("CompiledFunction" in event.name for event in profile.events())
+
+
+@pytest.mark.parametrize("used", [0, 1])
+@pytest.mark.parametrize("width", [8, 6])
+def test_an_output_that_the_loss_ignores_has_no_backward(used, width):
+    heads = nn.ModuleList([nn.Linear(8, 8, bias=False), nn.Linear(4, width, bias=False)])
+    both = torch.compile(lambda x: (heads[0](x), heads[1](x[:, :4])), backend="aot_eager")
+    rows, _ = monitored(heads, [torch.randn(3, 8)] * 3, lambda x: both(x)[used].sum().backward())
+    forward = [2 * 3 * 8 * 8, 2 * 3 * 4 * width]
+    assert rows.values("perf/step_flops") == [sum(forward) + forward[used]] * 3

@@ -41,6 +41,22 @@ def test_a_lightning_module_is_counted_by_its_training_step():
     assert count_flops(Tiny(), ids()).total == 32 * FLOPS_PER_TOKEN
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("convert", [torch.jit.script, lambda net: torch.jit.trace(net, torch.ones(3, 5))])
+def test_torchscript(convert):
+    net = convert(nn.Sequential(nn.Linear(5, 7)))
+    weight = next(net.parameters())
+    assert count_flops(net, torch.ones(3, 5)).total == 2 * 2 * 3 * 5 * 7
+    assert next(net.parameters()) is weight and weight.grad is None
+
+
+def test_lazy_modules():
+    net = nn.LazyLinear(7)
+    with pytest.raises(ValueError, match="lazy modules"):
+        count_flops(net, torch.ones(3, 5))
+    assert monitored(net, [torch.ones(3, 5)] * 3, net)[0].values("perf/step_flops") == [2 * 3 * 5 * 7] * 3
+
+
 class Fragile(nn.Module):
     def __init__(self):
         super().__init__()

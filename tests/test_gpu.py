@@ -1,3 +1,4 @@
+import operator
 import time
 
 import lightning
@@ -64,6 +65,26 @@ def test_logged_time_is_the_devices():
                 torch.cuda.synchronize()
                 marks.append(time.perf_counter())
     assert sum(rows.values("perf/step_time_s")[2:]) == pytest.approx(marks[1] - marks[0], rel=0.02)
+
+
+@pytest.mark.parametrize("loading_s", [0.001, 0.03])
+def test_data_wait_is_what_the_device_waited(loading_s):
+    net = torch.nn.Linear(8192, 8192, device=CUDA, dtype=torch.bfloat16)
+    x = torch.randn(4 * 16384, 8192, device=CUDA, dtype=torch.bfloat16)
+    starts, ends = ([torch.cuda.Event(enable_timing=True) for _ in range(100)] for _ in range(2))
+
+    def batches():
+        for index in range(100):
+            time.sleep(loading_s)
+            starts[index].record()
+            yield x
+            ends[index].record()
+
+    rows, _ = monitored(net, batches(), net)
+    torch.cuda.synchronize()
+    waited = [end.elapsed_time(start) / 1000 for end, start in zip(ends[59:], starts[60:], strict=False)]
+    fractions, seconds = (rows.values(f"perf/{key}")[60:] for key in ("data_wait_fraction", "step_time_s"))
+    assert sum(map(operator.mul, fractions, seconds)) / 40 == pytest.approx(sum(waited) / 40, abs=3e-4)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "tf32", "fp32", "fp8"])

@@ -227,6 +227,27 @@ def test_a_batch_that_the_module_skips_leaves_nothing_behind():
     assert rows.values("perf/total_tokens") == [32, 64] and not is_watched()
 
 
+def test_a_step_that_fetches_its_own_batches_has_no_guessed_tokens():
+    class Fetches(Tiny):
+        def training_step(self, dataloader_iter):
+            return sum(self.net(next(dataloader_iter)[0]).mean() for _ in range(2))
+
+    with pytest.warns(MonitorWarning, match="dataloader_iter"):
+        rows = fit(MFUCallback(**PEAKS), Fetches(), [ids()] * 6)
+    assert rows.values("perf/step_flops") == [2 * BATCH_FLOPS] * 3 and not rows.values("perf/step_tokens")
+
+
+def test_the_statistics_epoch_of_weight_averaging_is_no_step():
+    module = Tiny()
+    module.net.append(torch.nn.BatchNorm1d(8))
+    module.each_step = module.each_validation = list  # it is deep-copied
+    averaging = lightning.pytorch.callbacks.StochasticWeightAveraging(
+        0.01, swa_epoch_start=1, annealing_epochs=1
+    )
+    rows = fit(MFUCallback(**PEAKS), module, [ids()] * 3, averaging, max_epochs=2)
+    assert rows.values("perf/step_flops") == [BATCH_FLOPS] * 6
+
+
 def test_our_own_interval_sums_work_and_time(clock):
     durations = iter([1, 1, 4, 2, 2, 2, 8])
     module = Tiny(lambda: clock.advance(next(durations)))

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from mfu_monitor import Monitor, MonitorWarning
 from mfu_monitor.hardware.telemetry import Telemetry
 from mfu_monitor.notices import Notices
+from mfu_monitor.timing.clock import Clock
 
 
 @pytest.mark.parametrize("style", ["inside", "outside", "said", "fused", "by hand"])
@@ -96,7 +97,7 @@ def test_steady_state_leaves_out_warm_up_and_watched_steps(clock):
     assert (summary.step_time_p10_s, summary.step_time_median_s, summary.step_time_p90_s) == (1, 2, 3)
 
 
-class SlowDevice:
+class SlowDevice(Clock):
     """Takes 1 ms to be given a step and 100 ms to do it."""
 
     def __init__(self):

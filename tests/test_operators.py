@@ -143,10 +143,34 @@ def test_a_gradient_penalty_is_model_work():
 
     def step(x):
         (gradient,) = torch.autograd.grad(net(x).sum(), x, create_graph=True)
-        gradient.square().sum().backward()
+        return gradient.square().sum()
 
     count = count_flops(net, r(4, 8, requires_grad=True), step=step)
     assert (count.total, count.recomputed) == (3 * 2 * 4 * 8 * 6, 0)
+
+
+def test_a_functional_gradient_is_no_recomputation():
+    net = nn.Linear(8, 6, bias=False)
+    count = count_flops(
+        net, r(4, 8), step=lambda x: torch.func.grad(lambda x: net(x).sum())(x).square().sum()
+    )
+    assert (count.total, count.recomputed) == (3 * 2 * 4 * 8 * 6, 0)
+
+
+def test_jagged_rows_in_backward():
+    net = nn.Linear(5, 7, bias=False)
+    x = torch.nested.nested_tensor([r(2, 5), r(4, 5)], layout=torch.jagged, requires_grad=True)
+    count = count_flops(net, step=lambda _: net(x).values())
+    assert (count.total, count.complete) == (3 * 2 * 6 * 35, True)
+
+
+def test_a_quantiser_of_weights_hides_no_product():
+    class Round(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, weight, scale: (weight / scale).round() * scale)
+        backward = staticmethod(lambda ctx, gradient: (gradient, None))
+
+    net = nn.Linear(5, 7)
+    assert count_flops(net, r(3, 5), step=lambda x: x @ Round.apply(net.weight, r(7, 1)).T).complete
 
 
 def test_muon_is_not_model_work_but_a_teacher_inside_its_closure_is():
@@ -245,6 +269,19 @@ def test_a_kernel_that_passes_no_dispatcher_is_named():
     net = nn.Linear(5, 5)
     with pytest.warns(MonitorWarning, match="autograd function Opaque"):
         assert not count_flops(net, r(3, 5), step=lambda x: Opaque.apply(x, net.weight)).complete
+
+
+@pytest.mark.parametrize("function", [torch.prod, torch.cumprod])
+def test_watching_changes_no_bit_of_gradients_that_torch_computes_otherwise_under_a_mode(function):
+    net, x = nn.Linear(30, 30), r(50, 30)
+    gradients = []
+
+    def step(x):
+        gradients.append(torch.autograd.grad(function(net(x).sigmoid() + 0.5, 1).sum(), net.weight)[0])
+
+    rows, _ = monitored(net, [x] * 3, step)
+    assert torch.equal(gradients[0], gradients[2])
+    assert rows.values("perf/step_flops") == [2 * 2 * 50 * 30 * 30] * 3
 
 
 def test_registering_something_else_is_refused():

@@ -57,10 +57,11 @@ def test_a_node_has_the_number_that_was_next_when_it_was_made():
     number, roots = internals.next_node_number(), []
     y = torch.ones(1, 1, requires_grad=True) @ torch.ones(1, 1)
     with (
-        internals.on_backward(roots.extend),
+        internals.on_backward(lambda found, _: roots.extend(found)),
         Notes(lambda: internals.node_number(internals.running_node())) as notes,
     ):
         y.backward()
+    assert internals.output_shapes(y.grad_fn) == [(1, 1)]
     assert notes.seen == [number] and roots == [y] and not internals.is_custom_node(y.grad_fn)
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from mfu_monitor._version import __version__
-from mfu_monitor.cli import demo, devices, flops
+from mfu_monitor.cli import bench, demo, devices, flops, mamf
 
 app = typer.Typer(
     add_completion=False,
@@ -18,6 +18,8 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(devices.devices)
 app.command()(flops.flops)
+app.add_typer(bench.app, name="bench")
+app.command()(mamf.mamf)
 
 
 @app.callback(invoke_without_command=True)
@@ -36,7 +38,8 @@ def _root(
 def main() -> None:
     """A user's mistake is one line on stderr and exit status 2."""
     try:
-        status = app(prog_name="mfu-monitor", standalone_mode=False)
+        args = mamf.spread_values(sys.argv[1:]) if sys.argv[1:2] == ["mamf"] else sys.argv[1:]
+        status = app(args, prog_name="mfu-monitor", standalone_mode=False)
     except typer.Abort:
         status = 130
     except Exception as error:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
 from rich import box
 from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -27,11 +28,32 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, text_c
         table.add_column(Text(header), justify="left" if index < text_columns else "right", overflow="fold")
     for row in rows:
         table.add_row(*map(Text, row))  # Text: a name with brackets is not markup
-    Console(width=None if sys.stdout.isatty() else 250).print(table)
+    Console(width=1000).print(table)  # a line that the terminal wraps reads better than folded numbers
+
+
+def fields_text(rows: Iterable[tuple[str, str]]) -> str:
+    rows = list(rows)
+    width = max(len(label) for label, _ in rows)
+    return "\n".join(f"{label:<{width}}  {text}" for label, text in rows)
 
 
 def print_fields(rows: Iterable[tuple[str, str]]) -> None:
-    rows = list(rows)
-    width = max(len(label) for label, _ in rows)
-    for label, text in rows:
-        print(f"{label:<{width}}  {text}")
+    print(fields_text(rows))
+
+
+@contextmanager
+def progress_bar(text: str, *, enabled: bool = True) -> Iterator[Callable[[str, float | None], None]]:
+    """Gives a function of the new text and the fraction done. The bar is on stderr, and goes when it ends."""
+    columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    console = Console(stderr=True)
+    with Progress(
+        *columns,
+        console=console,
+        transient=True,
+        disable=not (enabled and console.is_terminal),
+        refresh_per_second=4,
+    ) as bar:
+        task = bar.add_task(text, total=None)
+        yield lambda text, done: bar.update(
+            task, description=text, completed=done, total=None if done is None else 1
+        )

@@ -7,13 +7,12 @@ import random
 import time
 from collections import deque
 from collections.abc import Hashable
-from typing import Any
 
 from mfu_monitor.flops.count import Count
 from mfu_monitor.flops.fit import CONFIRMED_WITHIN, Dims, Fit, Sample, best_fit
+from mfu_monitor.flops.graph_sizes import GraphSizes, put
 
 MAX_KINDS = 32
-MAX_SHAPES = 512
 MAX_SAMPLES = 128
 BURST = 16  # consecutive batches watched once work is seen to vary
 PROBE = 8  # and to find out whether it does, when the autograd graph's size has changed
@@ -26,27 +25,23 @@ _SAMPLING_GAP = (20, 60)
 _WATCH_ALLOWANCE, _BATCHES_PER_WATCH = 256, 100
 
 
-def _put(table: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
-    table[key] = value
-    if len(table) > limit:
-        del table[next(iter(table))]
-
-
 class _Kind:
     """What is known of the batches that differ in their sizes only."""
 
-    def __init__(self, attention: str) -> None:
+    def __init__(self, attention: str, opaque: bool) -> None:
         self._attention = attention
         self._watched: dict[Dims, Count] = {}
         self._predicted: dict[Dims, Count] = {}
         self._samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)
         self._fit: Fit | None = None
         self._strays = 0
-        self._graph_sizes: dict[Dims, int] = {}
+        self.graphs = GraphSizes()
         self.may_probe = True
         self.varies = False
         self.cyclic = False
-        self.owed = 2  # batches still to be watched in a row; the first may have initialised something
+        self.owed = (
+            PROBE if opaque else 2
+        )  # batches still to be watched in a row; the first may have initialised something
 
     @property
     def wants_samples(self) -> bool:
@@ -69,16 +64,22 @@ class _Kind:
         if parts is None:
             return None
         count = dataclasses.replace(latest, parts=parts, source=f"{latest.source}, {label}")
-        _put(self._predicted, dims, count, MAX_SHAPES)
+        put(self._predicted, dims, count)
         return count
 
-    def see_graph(self, dims: Dims, nodes: int) -> None:
-        """An unwatched batch's autograd graph: its size comes free, and changes with most changes of work."""
-        before = self._graph_sizes.get(dims)
-        if before is None:
-            _put(self._graph_sizes, dims, nodes, MAX_SHAPES)
-        elif before != nodes and self.may_probe and not self.varies:
-            self.owed, self.may_probe = PROBE, False
+    def see_graph(self, dims: Dims, nodes: int, batch: int) -> Count | None:
+        """After an unwatched batch: its count, if its graph tells it from the others of its shape."""
+        if not self.varies and self.graphs.is_usual(dims, nodes):
+            return None
+        known = self.graphs.count_for(dims, nodes)
+        if self.varies:
+            return known
+        if known is None:
+            self.graphs.expect_again(dims, nodes, batch)
+            if self.may_probe:
+                self.owed, self.may_probe = PROBE, False
+        watched = self._watched.get(dims)
+        return known if known and watched and not self.agrees(known, watched) else None
 
     def agrees(self, a: Count, b: Count) -> bool:
         convention = self._attention if a.masks_read and b.masks_read else "full"
@@ -97,7 +98,7 @@ class _Kind:
         if self.cyclic or (not self.varies and before and not self.agrees(before, count)):
             self.varies, self.cyclic, self.owed = True, False, BURST
             self.may_probe = True
-            self._graph_sizes.clear()
+            self.graphs.forget_usual()
             self._samples.clear()
             self._watched.clear()
             self._predicted.clear()
@@ -107,7 +108,7 @@ class _Kind:
             if count.masks_read or not before.masks_read:
                 self._watched[dims] = count
             return
-        _put(self._watched, dims, count, MAX_SHAPES)
+        put(self._watched, dims, count)
         self._samples.append((dims, count))
         if in_burst and self.owed == 0:
             self._end_burst()
@@ -147,7 +148,7 @@ class CountCache:
         self._batches += 1
         kind = self._kinds.get(key)
         count = kind.lookup(dims) if kind else None
-        if kind and count and not kind.owed and not self._recheck_is_due():
+        if kind and count and not (kind.owed or kind.graphs.due == self._batches or self._recheck_is_due()):
             return count, False
         if self._watches >= _WATCH_ALLOWANCE + self._batches / _BATCHES_PER_WATCH:
             return (kind.lookup(dims, loosely=True) if kind else None), False
@@ -157,15 +158,27 @@ class CountCache:
     def _recheck_is_due(self) -> bool:
         return self._batches >= self._recheck_at and time.monotonic() >= self._no_recheck_before
 
-    def see_graph(self, key: Hashable, dims: Dims, nodes: int) -> None:
-        if kind := self._kinds.get(key):
-            kind.see_graph(dims, nodes)
+    def see_graph(self, key: Hashable, dims: Dims, nodes: int) -> Count | None:
+        return self._kinds[key].see_graph(dims, nodes, self._batches)
 
-    def learn(self, key: Hashable, dims: Dims, count: Count, replay_s: float = 0.0) -> None:
+    def learn(
+        self,
+        key: Hashable,
+        dims: Dims,
+        count: Count,
+        *,
+        nodes: int = 0,
+        replay_s: float = 0.0,
+        opaque: bool = False,
+    ) -> None:
         if key not in self._kinds:
-            _put(self._kinds, key, _Kind(self._attention), MAX_KINDS)
+            put(self._kinds, key, _Kind(self._attention, opaque), MAX_KINDS)
         kind = self._kinds[key]
-        kind.learn(dims, count)
+        kind.graphs.learn(dims, nodes, count, kind.agrees)
+        if (
+            kind.graphs.due != self._batches or kind.owed
+        ):  # a rare step that came as expected changes nothing else
+            kind.learn(dims, count)
         now = self._batches
         if now >= self._recheck_at:
             self._recheck_at = now + self._random.randint(*_RECHECK_GAP)

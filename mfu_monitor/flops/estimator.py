@@ -48,7 +48,7 @@ class Estimator:
         self._methods = methods_for(options.estimator)
         self._cache = CountCache(options.attention)
         self._config: ConfigCounter | None = None
-        self._parameters = list(model.parameters())
+        self._look_at_model()
         # A count that is not made of operators is spread over the precisions that one watched batch ran in.
         self._mix = {precision: 1.0}
         self._needs_mix = options.peak_tflops is None or options.mamf_tflops is None
@@ -60,9 +60,18 @@ class Estimator:
         self._first_node = 0
         self._cached: Count | None = None
 
+    def _look_at_model(self) -> None:
+        # Checked at every batch, so kept short. Freezing only a bias or a norm shows in the graph's size instead.
+        parameters = list(self._model.parameters())
+        matrices = [p for p in parameters if nn.parameter.is_lazy(p) or p.ndim > 1]
+        self._weights = parameters if self._device.type == "cpu" else matrices
+        self._has_own_count = hasattr(self._model, "flops_per_batch")
+
     def _given(self) -> Any:
         given = self._options.flops_per_batch
-        return getattr(self._model, "flops_per_batch", None) if given is None else given
+        if given is None and (self._has_own_count or "flops_per_batch" in self._model.__dict__):
+            return getattr(self._model, "flops_per_batch", None)
+        return given
 
     def begin(self, batch: Any, info: BatchInfo) -> bool:
         """Returns whether this batch is watched, which makes it slower."""
@@ -83,7 +92,7 @@ class Estimator:
         return True
 
     def _consult_cache(self, method: str, info: BatchInfo) -> None:
-        trainable = bytes(map(_requires_grad, self._parameters))
+        trainable = bytes(map(_requires_grad, self._weights))
         self._key = (info.structure, trainable, self._model.training, torch.is_grad_enabled())
         self._first_node = next_node_number()
         self._cached, watch = self._cache.next_batch(self._key, info.dims)
@@ -112,8 +121,8 @@ class Estimator:
         probe, batch = self._probe, self._batch
         if probe is None and self._cached is not None:  # the path of a steady step
             self._batch = None
-            self._cache.see_graph(self._key, self._info.dims, next_node_number() - self._first_node)
-            return self._cached
+            nodes = next_node_number() - self._first_node
+            return self._cache.see_graph(self._key, self._info.dims, nodes) or self._cached
         self.abort()
         count = None
         try:
@@ -130,7 +139,8 @@ class Estimator:
         return count
 
     def _learn(self, probe: WatchedBatch | peers.PeerBatch) -> Count | None:
-        self._parameters = list(self._model.parameters())
+        nodes = next_node_number() - self._first_node
+        self._look_at_model()
         if isinstance(probe, peers.PeerBatch):
             count, replay_s = count_of(probe.result(), peers.source(self._methods[0])), 0.0
         else:
@@ -151,7 +161,9 @@ class Estimator:
                 return None
             if self._cached and self._cached.total("full") > total:  # CUDA graphs now hide what was once seen
                 count = self._cached
-        self._cache.learn(self._key, self._info.dims, count, replay_s)
+        self._cache.learn(
+            self._key, self._info.dims, count, nodes=nodes, replay_s=replay_s, opaque=self._info.opaque
+        )
         if not count.missing and not total:
             message = f"a batch ran no matmul, convolution or attention on {self._device}, so it has no MFU."
             self._notices.once("empty", f"{message} {_GIVE_A_COUNT}")

@@ -28,6 +28,7 @@ class Fit:
     twins: np.ndarray  # for each size, the first that has always equalled it
     low: np.ndarray
     high: np.ndarray
+    step: np.ndarray  # what all watched sizes are apart by a multiple of; a stride may round those between
     powers: np.ndarray
     span: np.ndarray  # an orthonormal basis of the terms that confirmed samples have pinned down
     parts: list[Part]
@@ -42,11 +43,23 @@ class Fit:
             return None
         if (sizes != sizes[self.twins]).any():
             return None
-        terms = _terms(sizes[None, self.columns] / self.high[self.columns], self.powers)[0]
+        if not loosely and ((sizes - self.low) % self.step).any():
+            return None
+        terms = self._terms_at(sizes)
         if np.linalg.norm(terms - terms @ self.span.T @ self.span) > 1e-7 * np.linalg.norm(terms):
             return None
-        values = terms @ self.weights
+        values, nearest = terms @ self.weights, sizes.clip(self.low, self.high)
+        # A count that has not moved with a size may only be between two steps of it.
+        if (
+            not loosely
+            and (nearest != sizes).any()
+            and np.allclose(values, self._terms_at(nearest) @ self.weights, 1e-9)
+        ):
+            return None
         return {part: float(max(round(value), 0)) for part, value in zip(self.parts, values, strict=True)}
+
+    def _terms_at(self, sizes: np.ndarray) -> np.ndarray:
+        return _terms(sizes[None, self.columns] / self.high[self.columns], self.powers)[0]
 
 
 def _terms(variables: np.ndarray, powers: np.ndarray) -> np.ndarray:
@@ -97,6 +110,7 @@ def best_fit(samples: Sequence[Sample], attention: str) -> Fit | None:
     values = np.array([[count.parts.get(part, 0.0) for part in parts] for _, count in samples])
     totals = np.array([count.total(attention) for _, count in samples], dtype=float)
 
+    step = np.maximum(np.gcd.reduce((sizes - low).astype(int), axis=0), 1)
     best: Fit | None = None
     for candidate in _candidates(len(columns)):
         powers = np.array(candidate).reshape(len(candidate), len(columns))
@@ -111,7 +125,16 @@ def best_fit(samples: Sequence[Sample], attention: str) -> Fit | None:
         if best is None or error < best.error / 2:
             weights = np.linalg.lstsq(terms, values, rcond=1e-10)[0]
             best = Fit(
-                error, columns, twins, low, high, powers, _decompose(terms[confirmed])[1], parts, weights
+                error,
+                columns,
+                twins,
+                low,
+                high,
+                step,
+                powers,
+                _decompose(terms[confirmed])[1],
+                parts,
+                weights,
             )
         if best.error < _EXACT:
             break

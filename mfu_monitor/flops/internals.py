@@ -23,6 +23,7 @@ _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
 _CHECKPOINT_FILE = torch.utils.checkpoint.__file__
 _OPTIMIZER_FILE = sys.modules[torch.optim.Optimizer.__module__].__file__
+_creates_graph: list[bool] = []  # of each backward pass that is running under `on_backward`
 
 
 class PassiveMode(TorchDispatchMode):
@@ -98,6 +99,11 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def output_shapes(node: Any) -> list[tuple[int, ...]]:
+    """Of the forward operation that the node belongs to."""
+    return [() if meta.is_nested_tensor else tuple(meta.shape) for meta in node._input_metadata]
+
+
 def running_node() -> Any:
     return torch._C._current_autograd_node()
 
@@ -106,6 +112,16 @@ def is_custom_node(node: Any) -> bool:
     """Whether the node belongs to a `torch.autograd.Function` from outside torch."""
     function = getattr(node, "_forward_cls", None)
     return function is not None and not function.__module__.startswith("torch.")
+
+
+def run_unwatched(node: Any, mode: TorchDispatchMode) -> None:
+    """Take the mode off for one backward node. The engine restores its thread's state after each."""
+
+    def step_aside(_: Any) -> None:
+        if torch.utils._python_dispatch._get_current_dispatch_mode() is mode:
+            torch._C._pop_torch_dispatch_stack(None)
+
+    node.register_prehook(step_aside)
 
 
 def _frames() -> Iterator[FrameType]:
@@ -130,9 +146,8 @@ def current_phase() -> str:
             return OPTIMIZER
     if not in_backward:
         return FORWARD
-    # Gradients are on in backward either to recompute or, with the graph kept, for a second derivative.
-    keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
-    return RECOMPUTE if torch.is_grad_enabled() and not keeps_graph else BACKWARD
+    # Gradients are on in backward either to recompute, or for a second derivative.
+    return RECOMPUTE if torch.is_grad_enabled() and not any(_creates_graph[-1:]) else BACKWARD
 
 
 def current_module() -> torch.nn.Module | None:
@@ -165,21 +180,25 @@ def _is_compiler_at_work() -> bool:
     return torch._guards.CompileContext.try_get() is not None or get_proxy_mode() is not None
 
 
-def on_backward(notify: Callable[[tuple[Any, ...]], None]) -> Any:
-    """A context in which `notify` gets the roots of each backward pass, just before it runs."""
+def on_backward(notify: Callable[[tuple[Any, ...], bool], None]) -> Any:
+    """A context in which `notify` gets each backward pass's roots, and whether it fills `.grad`."""
 
     def wrap(original: Any) -> Any:
         def run_backward(roots: tuple[Any, ...], *args: Any, **kwargs: Any) -> Any:
-            tell(roots)
-            return original(roots, *args, **kwargs)
+            tell(roots, kwargs.get("accumulate_grad", False))
+            _creates_graph.append(len(args) > 2 and args[2])
+            try:
+                return original(roots, *args, **kwargs)
+            finally:
+                _creates_graph.pop()
 
         torch._dynamo.eval_frame.skip_code(run_backward.__code__)  # or a compiled caller would compile it
         return run_backward
 
     @torch.compiler.disable
-    def tell(roots: tuple[Any, ...]) -> None:
+    def tell(roots: tuple[Any, ...], accumulates: bool) -> None:
         if not _is_compiler_at_work():
-            notify(roots)
+            notify(roots, accumulates)
 
     return _replaced(torch.autograd, "_engine_run_backward", wrap)
 

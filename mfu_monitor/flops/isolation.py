@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import inspect
 import random
 import sys
 import types
@@ -178,22 +179,23 @@ def isolated(
     snapshot = _Snapshot()
     for module in modules:
         snapshot.add(vars(module), 4)
-        snapshot.add(type(module).forward, 3)
+        snapshot.add(inspect.getattr_static(type(module), "forward"), 3)
     for function in functions:
         snapshot.add(function, 3)
 
     stand_ins: dict[int, torch.Tensor] = {}  # tied weights stay tied
     devices = {device} if device else set()
-    generators = []
+    generators, swapped = [], []
     try:
         for module in modules:
-            own = vars(module)
-            for holder in (own["_parameters"], own["_buffers"], own):
+            holders: list[Any] = [module._parameters, module._buffers, vars(module)]
+            for holder in holders:
                 for name, value in list(holder.items()):
                     if isinstance(value, torch.Tensor):
                         if id(value) not in stand_ins:
                             stand_ins[id(value)] = stand_in(value)
                             devices.add(value.device)
+                        swapped.append((holder, name, value))
                         holder[name] = stand_ins[id(value)]
                     elif isinstance(value, torch.Generator):
                         generators.append((value, value.get_state()))
@@ -201,6 +203,8 @@ def isolated(
         with _same_randomness(devices):
             yield
     finally:
+        for holder, name, value in swapped:  # a scripted module keeps these where no snapshot sees them
+            holder[name] = value
         snapshot.restore()
         for generator, state in generators:
             generator.set_state(state)

@@ -84,6 +84,8 @@ def count_flops(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError("the model has lazy modules: run it once first, so that they have their shapes")
     check_choice("estimator", estimator, ESTIMATORS)
     check_choice("attention", attention, CONVENTIONS)
     run = partial(_run, step or partial(_call, model), batch, backward)
@@ -113,12 +115,12 @@ def _call(model: Any, batch: Any) -> Any:
 
 
 def _run(step: Callable[[Any], Any], batch: Any, backward: bool) -> None:
-    passes: list[Any] = []
-    with on_backward(lambda _: passes.append(None)):
+    accumulated: list[bool] = []
+    with on_backward(lambda _, accumulates: accumulated.append(accumulates)):
         output = step(map_leaves(batch, torch.Tensor, lambda t: t.detach().requires_grad_(t.requires_grad)))
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     roots = [t for t in tensors_within(output if loss is None else loss) if t.requires_grad]
-    if backward and roots and not passes:
+    if backward and roots and not any(accumulated):
         torch.autograd.backward(roots, [torch.ones_like(t) for t in roots])
 
 

@@ -40,9 +40,21 @@ def _onednn_layer_backward(call: Call) -> int:
     )
 
 
-@formula("_cudnn_rnn", "miopen_rnn", "_lstm_mps")
+def _matrices(weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Of one layer and direction. By position, since autocast gives the biases two dimensions too."""
+    return [*weights[:2], *([weights[-1]] if len(weights) % 2 else [])]
+
+
+@formula("_lstm_mps")
+def _metal_stack(call: Call) -> int:
+    return 2 * _positions(call.args[0]) * sum(w.numel() for w in call.named["params"] if w.ndim == 2)
+
+
+@formula("_cudnn_rnn", "miopen_rnn")
 def _stack(call: Call) -> int:
-    return 2 * _positions(call.args[0]) * sum(w.numel() for w in call.get("weight", "params") if w.ndim == 2)
+    x, weights, stride = call.args[:3]
+    layers = (_matrices(weights[start : start + stride]) for start in range(0, len(weights), stride))
+    return 2 * _positions(x) * sum(matrix.numel() for layer in layers for matrix in layer)
 
 
 @formula("_cudnn_rnn_backward", "miopen_rnn_backward")
@@ -57,7 +69,7 @@ def _stack_backward(call: Call) -> int:
         for own in (
             (layer[:stride], layer[stride:])[:directions] if trained or input_wanted or state_wanted else ()
         ):
-            matrices = [w for w in own if w.ndim == 2]
+            matrices = _matrices(own)
             flops += _layer_backward(_positions(x), state.shape[1], matrices, input_wanted, state_wanted)
         input_wanted = input_wanted or state_wanted or trained
     return flops

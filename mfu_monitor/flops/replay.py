@@ -68,10 +68,31 @@ class Recording:
     def __init__(self, call: internals.CompiledCall, device: torch.device) -> None:
         self.function = call.function
         self.arguments = map_leaves((call.args, call.kwargs), torch.Tensor, _argument)
+        self._with_gradient: dict[tuple[int, int], tuple[tuple[int, ...], int, int]] = {}
         self.grad = torch.is_grad_enabled()
         self.autocast = (
             torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         )
+
+    def note_gradient(self, node: Any, index: int) -> None:
+        """The real backward reached this output of a node that was made inside the call."""
+        shapes = internals.output_shapes(node)
+        edge = internals.node_number(node), index
+        self._with_gradient[edge] = (
+            shapes[index],
+            shapes[:index].count(shapes[index]),
+            shapes.count(shapes[index]),
+        )
+
+    def used(self, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Those outputs that the loss depends on, matched by shape and order. In doubt, all."""
+        chosen = []
+        for shape, position, alike in self._with_gradient.values():
+            matching = [t for t in outputs if t.shape == shape]
+            if not matching:
+                return outputs
+            chosen += [matching[position]] if alike == len(matching) else matching
+        return list({id(t): t for t in chosen}.values())
 
     def modules(self) -> list[nn.Module]:
         inner = getattr(self.function, "__wrapped__", None)
@@ -166,7 +187,7 @@ def replaying(
             args, kwargs = map_leaves(recording.arguments, _Argument, activation)
             with autocast:
                 result = _without_data_parallel(recording.function)(*args, **kwargs)
-            if outputs := [t for t in tensors_within(result) if t.requires_grad]:
+            if outputs := recording.used([t for t in tensors_within(result) if t.requires_grad]):
                 torch.autograd.backward(outputs, [torch.ones_like(t) for t in outputs])
         if watcher.error:
             raise watcher.error

@@ -20,6 +20,10 @@ from mfu_monitor.flops.watcher import Watcher
 from mfu_monitor.notices import describe
 
 HIDDEN = "work hidden inside compiled code"
+_MODE_SENSITIVE = (
+    "ProdBackward",
+    "CumprodBackward",
+)  # under any mode these take a path that rounds otherwise
 
 
 @dataclass
@@ -106,15 +110,19 @@ class WatchedBatch:
             region = self._region_of(node)
         return region.seen if region else None
 
-    def _see_backward(self, roots: tuple[Any, ...]) -> None:
+    def _see_backward(self, roots: tuple[Any, ...], _: bool) -> None:
         try:
             if self._open is not None:  # a second run of it would step the optimizer or clear gradients
                 self._open.recording, self._open.obstacle = None, "it runs backward itself"
                 return
             reached = {}
-            for node in _graph(roots):
+            for child, node, index in _edges(roots):
                 if region := self._region_of(node):
                     reached[id(region)] = region
+                    if region.recording and (child is None or self._region_of(child) is not region):
+                        region.recording.note_gradient(node, index)
+                elif node.name().startswith(_MODE_SENSITIVE):
+                    internals.run_unwatched(node, self._watcher)
                 elif internals.is_custom_node(node) and _hides_product(node):
                     self._custom_nodes[internals.node_number(node)] = node.name().removesuffix("Backward")
             for region in reached.values():
@@ -186,20 +194,27 @@ def _may_hide_work(region: _Region) -> bool:
     return region.hides_kernels or recomputes or internals.template_kernels_loaded()
 
 
-def _graph(roots: tuple[Any, ...]) -> Iterator[Any]:
-    pending = [getattr(root, "grad_fn", None) or getattr(root, "node", None) for root in roots]
+def _edges(roots: tuple[Any, ...]) -> Iterator[tuple[Any, Any, int]]:
+    """Each way by which a gradient reaches a node: from where, the node, and for which of its outputs."""
+    pending = [
+        (None, getattr(root, "grad_fn", None) or getattr(root, "node", None), root.output_nr)
+        for root in roots
+    ]
     seen = set()
     while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            yield node
-            pending += [parent for parent, _ in node.next_functions]
+        child, node, index = pending.pop()
+        if node is not None:
+            yield child, node, index
+            if node not in seen:
+                seen.add(node)
+                pending += [(node, *edge) for edge in node.next_functions]
 
 
 def _hides_product(node: Any) -> bool:
     """A Triton or C++ kernel called from an autograd function passes no dispatch mode, so go by its looks."""
     name = node.name().removesuffix("Backward")
     inputs = [getattr(parent, "variable", None) for parent, _ in node.next_functions]
-    takes_weights = len(inputs) > 1 and any(isinstance(t, nn.Parameter) and t.ndim > 1 for t in inputs)
+    weights = [tuple(t.shape) for t in inputs if isinstance(t, nn.Parameter) and t.ndim > 1]
+    # One that returns the weight's own shape only transforms it, as a quantiser does.
+    takes_weights = len(inputs) > 1 and bool(set(weights) - set(internals.output_shapes(node)))
     return registry.sounds_heavy(name) or (takes_weights and not registry.sounds_light(name))

@@ -63,7 +63,7 @@ class Watcher(internals.PassiveMode):
             return NotImplemented  # a subclass such as DTensor goes first, and we see its plain operators
         kwargs = kwargs or {}
         kind = self._kinds.get(func) or self._classify(func)
-        if kind.composite and torch.is_inference_mode_enabled() and _all_dense(args):
+        if kind.composite and (kind.suspect or torch.is_inference_mode_enabled()) and _all_dense(args):
             with self:  # autograd, which is off, is what usually takes `linear` apart
                 return internals.run_composite(func, args, kwargs)
         out = func(*args, **kwargs)

@@ -99,7 +99,10 @@ def save(calibration: Calibration) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     text = json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(calibration)}, indent=2)
     with FileLock(path.parent / ".lock", timeout=5):
-        if calibration.method != "quick" or not path.exists():
+        saved = _load(path)
+        if saved is None and path.exists():
+            raise OSError(f"{path} is in the way, and is left as it is")
+        if calibration.method != "quick" or saved is None:
             draft = path.with_suffix(f".{uuid.uuid4().hex[:8]}.tmp")
             try:
                 draft.write_text(text + "\n", encoding="utf-8")

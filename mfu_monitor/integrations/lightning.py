@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from mfu_monitor.batches import UNSEEN
 from mfu_monitor.flops.registry import precision_of
 from mfu_monitor.integrations import lightning_internals as internals
 from mfu_monitor.meter import Meter
@@ -69,6 +71,7 @@ class MFUCallback(internals.EitherCallback):
         self._session = Session()
         self._totals: Any = None  # as a checkpoint holds them
         self._latest: dict[str, float] = {}
+        self._fetches_itself = False
         self._undo: list[Callable[[], None]] = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -88,6 +91,10 @@ class MFUCallback(internals.EitherCallback):
 
     def _build(self, trainer: Any, module: Any, notices: Notices) -> Meter:
         device = trainer.strategy.root_device
+        self._fetches_itself = "dataloader_iter" in inspect.signature(module.training_step).parameters
+        if self._fetches_itself and self._options.tokens_per_batch is None:
+            message = "a training_step that takes dataloader_iter fetches its own batches, so tokens are not counted."
+            notices.once("batch", f"{message} Pass tokens_per_batch= a number.")
         # Checkpoints are written after every hook of ours, and some call no hook at all.
         self._undo = [
             internals.after_each_call(trainer, "save_checkpoint", self._skip_gap),
@@ -148,8 +155,8 @@ class MFUCallback(internals.EitherCallback):
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         with self._session as meter:
-            if meter:
-                meter.start_batch(batch)
+            if meter and internals.is_training(trainer):
+                meter.start_batch(UNSEEN if self._fetches_itself else batch)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int

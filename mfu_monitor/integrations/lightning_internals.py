@@ -42,6 +42,11 @@ def is_accumulating(trainer: Any) -> bool:
     return trainer.fit_loop.epoch_loop._should_accumulate()
 
 
+def is_training(trainer: Any) -> bool:
+    """False in the epoch that weight averaging adds to update batch-norm statistics."""
+    return not trainer.fit_loop._skip_backward
+
+
 def live_metrics(trainer: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """The progress bar's values and `callback_metrics`. Their public getters can wait for the device."""
     connector = trainer._logger_connector

@@ -76,8 +76,13 @@ class Publisher:
             self._notices.once("run log", f"the run log {self._path} is not written ({describe(error)})")
             self._path = None
 
+    def write_out(self) -> None:
+        if self._writer:
+            self._write(RunLogWriter.flush)
+
     def close(self, summary: Mapping[str, Any]) -> None:
         if self._writer:
             self._write(lambda writer: writer.write("summary", summary))
+            self.write_out()
             self._writer.close()
         self._path = self._writer = None

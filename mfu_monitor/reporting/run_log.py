@@ -42,7 +42,8 @@ class RunLogWriter:
 
     def __init__(self, path: Path, header: Mapping[str, Any]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = path.open("a+b", buffering=0)  # unbuffered, so that a killed run loses nothing
+        self._file = path.open("a+b", buffering=0)
+        self._lines: list[str] = []
         try:
             self._end_torn_line()
             started = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
@@ -58,10 +59,15 @@ class RunLogWriter:
                 self._file.write(b"\n")
 
     def write(self, kind: str, fields: Mapping[str, Any]) -> None:
-        self._file.write(f"{_encode({'type': kind, **fields})}\n".encode())
+        self._lines.append(_encode({"type": kind, **fields}))
 
     def write_step(self, step: int, kind: str, metrics: Mapping[str, float]) -> None:
         self.write("step", {"step": step, "kind": kind, "time": round(time.time(), 3), **metrics})
+
+    def flush(self) -> None:
+        lines, self._lines = self._lines, []
+        if lines:
+            self._file.write("\n".join([*lines, ""]).encode())
 
     def close(self) -> None:
         self._file.close()

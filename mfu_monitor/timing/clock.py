@@ -3,39 +3,41 @@
 from __future__ import annotations
 
 import time
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
+_ANCHOR_REFRESH_S, _ANCHOR_LIFE_S, _ANCHOR_PATIENCE_S = 1.0, 10.0, 0.0003
 
-class Clock(Protocol):
+
+class Clock:
+    """The host's clock, for a device whose work is done when the call returns."""
+
     def mark(self) -> Any:
         """The moment at which the device finishes everything queued so far."""
-
-    def is_ready(self, mark: Any) -> bool: ...
-
-    def wait(self, mark: Any) -> None: ...
-
-    def seconds(self, start: Any, end: Any) -> float: ...
-
-
-class HostClock:
-    """For a device whose work is done when the call returns."""
-
-    def mark(self) -> float:
         return time.perf_counter()
 
-    def is_ready(self, mark: float) -> bool:
+    def is_ready(self, mark: Any) -> bool:
         return True
 
-    def wait(self, mark: float) -> None:
+    def wait(self, mark: Any) -> None:
         pass
 
-    def seconds(self, start: float, end: float) -> float:
+    def seconds(self, start: Any, end: Any) -> float:
         return end - start
 
+    def arrival(self) -> Any:
+        """The moment at which new work begins to be queued. It is only good for `idle_seconds`."""
+        return self.mark()
 
-class EventClock:
+    def idle_seconds(self, mark: Any, arrival: Any) -> float:
+        return self.seconds(mark, arrival)
+
+    def recycle(self, mark: Any) -> None:
+        """The mark will not be read again."""
+
+
+class EventClock(Clock):
     """Timed events on the current stream, through torch's device-module interface."""
 
     def __init__(self, device: torch.device) -> None:
@@ -61,7 +63,63 @@ class EventClock:
         return start.elapsed_time(end) / 1000
 
 
+class CudaClock(EventClock):
+    """The same with one driver call a step, since each costs tens of microseconds from cold CPU caches.
+
+    Events are reused, and an arrival is a host time. An anchor, which is an event on an idle stream together
+    with the host time of its completion, relates the two clocks.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._index = torch.cuda.current_device() if device.index is None else device.index
+        self._device = torch.device("cuda", self._index)
+        self._spare: list[torch.Event] = []
+        self._idle_stream: torch.Stream | None = None
+        self._anchor: Any = None
+        self._anchored_at = self._tried_at = -float("inf")
+
+    def mark(self) -> Any:
+        if self._spare:
+            event = self._spare.pop()
+            try:
+                event.record()
+                return event
+            except RuntimeError:  # another device is the current one
+                self._spare.clear()
+        event = torch.Event(self._device, enable_timing=True)
+        event.record(torch.accelerator.current_stream(self._index))
+        return event
+
+    def recycle(self, mark: Any) -> None:
+        self._spare.append(mark)
+
+    def arrival(self) -> Any:
+        now = time.perf_counter()
+        return now if now - self._anchored_at < _ANCHOR_LIFE_S else self.mark()
+
+    def idle_seconds(self, mark: Any, arrival: Any) -> float:
+        if time.perf_counter() - self._tried_at > _ANCHOR_REFRESH_S:
+            self._set_anchor()
+        if isinstance(arrival, float):
+            return arrival - (self._anchored_at - self.seconds(mark, self._anchor))
+        return self.seconds(mark, arrival)
+
+    def _set_anchor(self) -> None:
+        self._idle_stream = self._idle_stream or torch.Stream(self._device)
+        event = torch.Event(self._device, enable_timing=True)
+        event.record(self._idle_stream)
+        self._tried_at = time.perf_counter()
+        while True:  # it takes microseconds, unless the driver has queued it behind the training's work
+            done, now = event.query(), time.perf_counter()
+            if now - self._tried_at > _ANCHOR_PATIENCE_S:
+                return
+            if done:
+                self._anchor, self._anchored_at = event, now
+                return
+
+
 def clock_for(device: torch.device) -> Clock:
-    if device.type != "cpu" and hasattr(getattr(torch, device.type, None), "Event"):
-        return EventClock(device)
-    return HostClock()
+    if device.type == "cuda":
+        return CudaClock(device)
+    has_events = device.type != "cpu" and hasattr(getattr(torch, device.type, None), "Event")
+    return EventClock(device) if has_events else Clock()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from mfu_monitor.timing.clock import HostClock, clock_for
+from mfu_monitor.timing.clock import EventClock, clock_for
 
 _POLL_S = 0.001
 
@@ -48,7 +48,7 @@ def time_runs(
     clock.wait(marks[-1][1])
     seconds = [clock.seconds(start, end) for start, end in marks[warmup:]]
     waited = statistics.median(launches[warmup:]) > 0.25 * statistics.median(seconds)
-    return Runs(seconds, waited and not isinstance(clock, HostClock))
+    return Runs(seconds, waited and isinstance(clock, EventClock))
 
 
 def flush_buffer(device: torch.device) -> torch.Tensor | None:

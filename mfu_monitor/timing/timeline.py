@@ -30,7 +30,7 @@ class Timeline:
         return self._depth > 0
 
     def start_batch(self) -> None:
-        self._start = self.clock.mark()
+        self._start = self.clock.arrival()
 
     def end_batch(self) -> Span:
         span = Span(self._since, self._start, self.clock.mark(), tuple(self._pauses))
@@ -62,12 +62,13 @@ class Timeline:
             self._pauses.append((self._paused_at, self.clock.mark(), self._start is not None))
 
     def read(self, span: Span) -> tuple[float, float]:
-        """The time of a finished span, and how much of it passed before the batch started."""
+        """A finished span's time, and how much of it passed before the batch started. Read each once, in order."""
         seconds = self.clock.seconds
-        total, waited = seconds(span.since, span.end), seconds(span.since, span.start)
+        total, waited = seconds(span.since, span.end), self.clock.idle_seconds(span.since, span.start)
         for begin, end, in_batch in span.pauses:
             paused = seconds(begin, end)
             total -= paused
             if not in_batch:
                 waited -= paused
-        return total, max(waited, 0.0)
+        self.clock.recycle(span.since)
+        return total, min(max(waited, 0.0), total)

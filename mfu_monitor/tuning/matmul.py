@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
+
+from mfu_monitor.hardware.memory import free_host_bytes
+from mfu_monitor.options import check_positive
 
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -16,6 +19,8 @@ DTYPES = {
     "fp64": torch.float64,
     "fp8": torch.float8_e4m3fn,
 }
+
+ALWAYS_AFFORDABLE = 2 * 256**3  # FLOPs. The time of anything smaller is mostly latency, and predicts nothing
 
 
 class Shape(NamedTuple):
@@ -28,6 +33,14 @@ class Shape(NamedTuple):
     @property
     def flops(self) -> int:
         return 2 * self.m * self.n * self.k
+
+    @classmethod
+    def checked(cls, sizes: Sequence[int]) -> Shape:
+        if len(sizes) != 3:
+            raise ValueError(f"a shape is (M, N, K), not {sizes!r}")
+        for name, size in zip("MNK", sizes, strict=True):
+            check_positive(name, size, whole=True)
+        return cls(*map(int, sizes))
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}"
@@ -53,26 +66,46 @@ def exact_precision(device: torch.device, precision: str) -> Iterator[None]:
             matmul.fp32_precision = before
 
 
+class Matmuls:
+    """Matmuls of any shape over one pool of random numbers. Zeros would draw less power, and so run too fast."""
+
+    def __init__(self, device: torch.device, precision: str) -> None:
+        if precision not in DTYPES or (precision == "tf32" and device.type != "cuda"):
+            raise ValueError(f"a {precision} matmul cannot be measured on {device.type}")
+        self._device, self._dtype, self._is_fp8 = device, DTYPES[precision], precision == "fp8"
+        if (
+            self._is_fp8
+            and torch.version.hip
+            and "gfx94" in torch.cuda.get_device_properties(device).gcnArchName
+        ):
+            self._dtype = torch.float8_e4m3fnuz
+        self._wide = torch.bfloat16 if self._is_fp8 else self._dtype
+        self._pool: torch.Tensor | None = None
+
+    def release(self) -> None:
+        self._pool = None
+
+    def of(self, shape: Shape) -> Callable[[], object]:
+        m, n, k = shape
+        second = -(-m * k // 256) * 256  # aligned as a tensor of its own would be
+        size = second + n * k
+        need = (3 * size + m * n) * self._wide.itemsize
+        if need >= 2**62 or (self._device.type == "cpu" and need > free_host_bytes()):
+            raise MemoryError
+        if self._pool is None or len(self._pool) < size:
+            self.release()
+            generator = torch.Generator(self._device).manual_seed(0)
+            self._pool = torch.randn(size, dtype=self._wide, device=self._device, generator=generator).to(
+                self._dtype
+            )
+        # The layout of a Linear layer, and the only one that FP8 takes.
+        a, b = self._pool[: m * k].view(m, k), self._pool[second:size].view(n, k).t()
+        out = torch.empty(m, n, dtype=self._wide, device=self._device)
+        if self._is_fp8:
+            one = torch.ones((), dtype=torch.float32, device=self._device)
+            return lambda: torch._scaled_mm(a, b, one, one, out_dtype=out.dtype, out=out)
+        return lambda: torch.mm(a, b, out=out)
+
+
 def random_matmul(shape: Shape, device: torch.device, precision: str) -> Callable[[], object]:
-    """Zeros would draw less power and run faster than training data does."""
-    if precision not in DTYPES:
-        raise ValueError(f"a matmul in {precision} cannot be measured")
-    dtype = DTYPES[precision]
-    if (
-        precision == "fp8"
-        and torch.version.hip
-        and "gfx94" in torch.cuda.get_device_properties(device).gcnArchName
-    ):
-        dtype = torch.float8_e4m3fnuz
-    wide = torch.bfloat16 if precision == "fp8" else dtype
-    generator = torch.Generator(device).manual_seed(0)
-
-    def draw(rows: int) -> torch.Tensor:
-        return torch.randn(rows, shape.k, dtype=wide, device=device, generator=generator).to(dtype)
-
-    a, b = draw(shape.m), draw(shape.n).t()  # the layout of a Linear layer, and the only one that FP8 takes
-    out = torch.empty(shape.m, shape.n, dtype=wide, device=device)
-    if precision == "fp8":
-        one = torch.ones((), dtype=torch.float32, device=device)
-        return lambda: torch._scaled_mm(a, b, one, one, out_dtype=wide, out=out)
-    return lambda: torch.mm(a, b, out=out)
+    return Matmuls(device, precision).of(shape)

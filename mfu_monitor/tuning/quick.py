@@ -11,7 +11,7 @@ import torch
 from mfu_monitor.hardware.calibration import Calibration
 from mfu_monitor.hardware.devices import Identity, release_cached_memory, software
 from mfu_monitor.timing.runs import flush_buffer, time_runs
-from mfu_monitor.tuning.matmul import Shape, exact_precision, random_matmul
+from mfu_monitor.tuning.matmul import ALWAYS_AFFORDABLE, Shape, exact_precision, random_matmul
 
 BUDGET_S = 0.6
 LONGEST_RUN_S = 0.02  # leaves enough runs in the budget for a mean
@@ -34,7 +34,8 @@ def _measure(device: torch.device, identity: Identity, precision: str) -> tuple[
     # Each size is tried only if the last one's rate says that it is affordable: rates differ a hundredfold.
     rates: dict[Shape, float] = {}
     for shape in _ladder(identity):
-        if rates and (shape.flops / max(rates.values()) > LONGEST_RUN_S or time.perf_counter() > scout_until):
+        too_dear = rates and shape.flops > max(max(rates.values()) * LONGEST_RUN_S, ALWAYS_AFFORDABLE)
+        if too_dear or (rates and time.perf_counter() > scout_until):
             break
         seconds = min(time_runs(random_matmul(shape, device, precision), device, 4, flush=flush).seconds)
         rates[shape] = shape.flops / seconds

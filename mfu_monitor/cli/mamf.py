@@ -1,0 +1,205 @@
+"""`mfu-monitor mamf`. It takes the command lines of `mamf-finder.py` from stas00/ml-engineering as they are."""
+
+import contextlib
+import dataclasses
+import datetime
+import os
+import re
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
+
+import typer
+
+from mfu_monitor.cli.output import Json, fields_text, print_json, progress_bar
+from mfu_monitor.reporting.console import number, percent
+
+if TYPE_CHECKING:
+    from mfu_monitor.tuning.mamf import MamfResult, MatmulTrial
+
+_SEVERAL_VALUES = re.compile(r"--[mnk]([_-]range)?")
+
+
+def spread_values(args: Sequence[str]) -> list[str]:
+    """`--m 1 2` as `--m 1 --m 2`, since Typer gives an option one value at a time."""
+    spread: list[str] = []
+    option = None
+    for arg in args:
+        if option and not arg.startswith("--"):
+            spread += [arg] if spread[-1] == option else [option, arg]
+        else:
+            option = arg if _SEVERAL_VALUES.fullmatch(arg) else None
+            spread.append(arg)
+    return spread
+
+
+def _option(name: str, text: str, **settings: Any) -> Any:
+    return typer.Option(*dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}")), help=text, **settings)
+
+
+_RANGE = "START STOP STEP, where a start of 0 means one step."
+
+
+def mamf(
+    m: Annotated[list[int] | None, _option("m", "Rows of the result: one size or several.")] = None,
+    n: Annotated[list[int] | None, _option("n", "Columns of the result.")] = None,
+    k: Annotated[list[int] | None, _option("k", "The shared dimension.")] = None,
+    m_range: Annotated[list[int] | None, _option("m_range", _RANGE)] = None,
+    n_range: Annotated[list[int] | None, _option("n_range", _RANGE)] = None,
+    k_range: Annotated[list[int] | None, _option("k_range", _RANGE)] = None,
+    num_iterations: Annotated[int, _option("num_iterations", "Timed runs of a shape.", min=1)] = 100,
+    num_warmup_iterations: Annotated[
+        int, _option("num_warmup_iterations", "Untimed runs before.", min=0)
+    ] = 50,
+    dtype: Annotated[str, _option("dtype", "bf16, fp16, tf32, fp32 or fp8, or torch's name.")] = "bf16",
+    device: Annotated[
+        str | None, _option("device", "Such as cuda:1 or cpu. By default the accelerator.")
+    ] = None,
+    cuda_device: Annotated[int | None, _option("cuda_device", "The accelerator's index.", min=0)] = None,
+    output_file: Annotated[
+        Path | None, _option("output_file", "Write every trial here.", dir_okay=False)
+    ] = None,
+    notes: Annotated[str, _option("notes", "Text for the output file's header.")] = "",
+    verbose: Annotated[
+        bool, typer.Option(help="Show progress, and the result even with an output file.")
+    ] = True,
+    save: Annotated[
+        bool | None,
+        typer.Option("--save/--no-save", help="Keep as the calibration. By default a full search is."),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Measure the fastest matmul of a device, and save it for MAMFU."""
+    from mfu_monitor.hardware.devices import find_device, identify
+    from mfu_monitor.precisions import precision_name
+    from mfu_monitor.tuning import shapes
+    from mfu_monitor.tuning.mamf import find_mamf
+
+    axes = {"m": (m, m_range), "n": (n, n_range), "k": (k, k_range)}
+    grid = None
+    if any(sizes or bounds for sizes, bounds in axes.values()):
+        for name, (sizes, bounds) in axes.items():
+            if bool(sizes) == bool(bounds):
+                raise ValueError(
+                    f"give either --{name} or --{name}_range, or no sizes at all for the automatic search"
+                )
+        grid = shapes.grid(
+            *(sizes or shapes.span(f"--{name}_range", bounds or ()) for name, (sizes, bounds) in axes.items())
+        )
+    if device is not None and cuda_device is not None:
+        raise ValueError("give either --device or --cuda_device")
+    found, precision = find_device(device), precision_name(dtype)
+    if cuda_device is not None and (cuda_device or found.type != "cpu"):
+        found = find_device(f"{'cuda' if found.type == 'cpu' else found.type}:{cuda_device}")
+
+    with contextlib.ExitStack() as stack:
+        write = _output(stack, output_file, _header(f"{identify(found)} ({found})", precision, notes))
+        update = stack.enter_context(progress_bar("scout", enabled=verbose))
+        best: dict[bool, MatmulTrial] = {}  # by whether it is confirmed
+
+        def on_trial(trial: "MatmulTrial", done: float) -> None:
+            write(f"{trial.phase:<8}{trial.shape:<22} {_rates(trial)}")
+            confirmed = trial.phase == "confirm"
+            if trial.phase in ("scout", "confirm"):
+                best[confirmed] = max(best.get(confirmed, trial), trial, key=lambda t: t.mean_tflops)
+            leader = best[max(best)]
+            update(f"{trial.phase}: best {number(leader.mean_tflops)} TFLOP/s at {leader.shape}", done)
+
+        result = find_mamf(
+            found,
+            precision,
+            shapes=grid,
+            iterations=num_iterations,
+            warmup_iterations=num_warmup_iterations,
+            save=save,
+            progress=on_trial,
+        )
+        write(f"\n{_report(result)}")
+    if json:
+        print_json(dataclasses.asdict(result))
+    elif verbose or output_file is None:
+        print(_report(result))
+    if result.interrupted:
+        raise typer.Exit(130)
+
+
+def _output(stack: contextlib.ExitStack, path: Path | None, header: str) -> Callable[[str], None]:
+    """The file is opened at the first result, so that a refused search leaves an earlier one's file alone."""
+    if path is None:
+        return lambda _: None
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
+    files: list[TextIO] = []
+
+    def write(line: str) -> None:
+        if not files:
+            files.append(stack.enter_context(path.open("w", encoding="utf-8", errors="backslashreplace")))
+            print(header, file=files[0])
+        print(line, file=files[0], flush=True)
+
+    return write
+
+
+def _header(device: str, precision: str, notes: str) -> str:
+    from mfu_monitor.reporting.run_log import environment
+
+    versions = environment()
+    rows = [
+        ("command", shlex.join(["mfu-monitor", *sys.argv[1:]])),
+        ("platform", versions.pop("platform")),
+        ("device", device),
+        ("versions", ", ".join(f"{name} {version}" for name, version in versions.items())),
+        ("dtype", precision),
+        ("started", datetime.datetime.now().astimezone().isoformat(timespec="seconds")),
+        ("TunableOp", os.environ.get("PYTORCH_TUNABLEOP_ENABLED", "")),
+        ("notes", notes),
+    ]
+    return fields_text(row for row in rows if row[1]) + "\n\nTFLOP/s of each shape, M x N x K:"
+
+
+def _rates(trial: "MatmulTrial") -> str:
+    return f"mean {number(trial.mean_tflops):<8} median {number(trial.median_tflops):<8} max {number(trial.max_tflops)}"
+
+
+def _report(result: "MamfResult") -> str:
+    def figure(tflops: float | None, shape: str | None, meaning: str) -> str:
+        if tflops is None:
+            return "not measured"
+        share = (
+            f", {percent(tflops / result.theoretical_tflops)} of peak" if result.theoretical_tflops else ""
+        )
+        return f"{number(tflops)} TFLOP/s at {shape} ({meaning}{share})"
+
+    state = (
+        f" at {result.power_w:.0f} W and {result.sm_clock_mhz:.0f} MHz"
+        if result.power_w and result.sm_clock_mhz
+        else ""
+    )
+    shapes = len({trial.shape for trial in result.trials})
+    rows = [
+        ("device", f"{result.device}, {result.dtype}, {result.software}"),
+        ("MAMF", figure(result.mamf_tflops, result.mamf_shape, "mean")),
+        ("burst", figure(result.burst_tflops, result.burst_shape, "best single run")),
+        ("sustained", figure(result.sustained_tflops, result.sustained_shape, f"back to back{state}")),
+        (
+            "peak",
+            f"{number(result.theoretical_tflops)} TFLOP/s" if result.theoretical_tflops else "not known",
+        ),
+        (
+            "published",
+            f"{number(result.published_mamf_tflops)} TFLOP/s MAMF"
+            if result.published_mamf_tflops
+            else "none",
+        ),
+        (
+            "searched",
+            f"{shapes} shapes (M x N x K) in {result.seconds:.1f} s"
+            + ", then interrupted" * result.interrupted,
+        ),
+    ]
+    rows += [("saved", f"{result.saved_to}; MAMFU uses it from now on")] * bool(result.saved_to)
+    rows += [("skipped", text) for text in result.skipped[:10]]
+    rows += [("skipped", f"and {len(result.skipped) - 10} more")] * (len(result.skipped) > 10)
+    return fields_text(rows + [("note", text) for text in result.notes])
