@@ -13,12 +13,15 @@ if TYPE_CHECKING:
     from mfu_monitor.flops.registry import register_flops
     from mfu_monitor.hardware.peaks import device_peak
     from mfu_monitor.integrations.lightning import MFUCallback
+    from mfu_monitor.integrations.lightning_search import BatchSizeSearch
     from mfu_monitor.monitor import Monitor
     from mfu_monitor.notices import MonitorWarning
+    from mfu_monitor.tuning.batch_size.search import find_batch_size
     from mfu_monitor.tuning.benchmark import benchmark
     from mfu_monitor.tuning.mamf import find_mamf
 
 __all__ = [
+    "BatchSizeSearch",
     "MFUCallback",
     "Monitor",
     "MonitorWarning",
@@ -27,12 +30,14 @@ __all__ = [
     "config_flops",
     "count_flops",
     "device_peak",
+    "find_batch_size",
     "find_mamf",
     "register_flops",
 ]
 
 # Imported on first use, so that `mfu-monitor --help` does not wait for torch.
 _HOMES = {
+    "BatchSizeSearch": "integrations.lightning_search",
     "MFUCallback": "integrations.lightning",
     "Monitor": "monitor",
     "MonitorWarning": "notices",
@@ -40,6 +45,7 @@ _HOMES = {
     "config_flops": "flops.config",
     "count_flops": "flops.one_step",
     "device_peak": "hardware.peaks",
+    "find_batch_size": "tuning.batch_size.search",
     "find_mamf": "tuning.mamf",
     "register_flops": "flops.registry",
 }

@@ -36,3 +36,10 @@ def test_other_layouts_and_a_rank_that_stops_reporting_give_one_device_and_say_s
     )
     assert [row.get("perf/step_tokens") for row in uneven] == [27, 27, None, None]
     assert errors.count("only data parallelism") == errors.count("rank 1 stopped reporting") == 1
+
+
+def test_ranks_agree_on_a_batch_size_and_none_hangs():
+    (first, second), _ = launch("batch sizes")
+    assert first[:2] == [8, 8] and first[:4] == second[:4]
+    assert "failed on rank 1 (KeyError" in first[4] and "boom" in second[4]
+    assert "cannot be searched safely" in first[5] and first[5] == second[5]

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from mfu_monitor._version import __version__
-from mfu_monitor.cli import bench, demo, devices, flops, mamf
+from mfu_monitor.cli import batch_size, bench, demo, devices, flops, mamf
 
 app = typer.Typer(
     add_completion=False,
@@ -20,6 +20,7 @@ app.command()(devices.devices)
 app.command()(flops.flops)
 app.add_typer(bench.app, name="bench")
 app.command()(mamf.mamf)
+app.command("batch-size")(batch_size.batch_size)
 
 
 @app.callback(invoke_without_command=True)

@@ -158,6 +158,18 @@ def graphs_compiled() -> int:
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
+@contextmanager
+def fresh_compiler_afterwards() -> Iterator[None]:
+    """Graphs compiled inside neither hit the recompile limit nor count towards it later."""
+    before = graphs_compiled()
+    try:
+        with torch._dynamo.config.patch(recompile_limit=256, accumulated_recompile_limit=4096):
+            yield
+    finally:
+        if graphs_compiled() != before:
+            torch.compiler.reset()  # which also forgets that the batch size varied
+
+
 def template_kernels_loaded() -> bool:
     """Whether Inductor has made matmul or flex-attention kernels of its own, which no mode sees."""
     codecache = sys.modules.get("torch._inductor.codecache")

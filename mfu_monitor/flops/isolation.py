@@ -59,10 +59,14 @@ def tensors_within(value: Any) -> list[torch.Tensor]:
     return found
 
 
-class _Snapshot:
-    """The contents of the containers that a forward pass can reach without going far."""
+class Snapshot:
+    """The contents of the containers that a forward pass can reach without going far.
 
-    def __init__(self) -> None:
+    With `functions`, also of those that hooks and other functions close over or name as globals.
+    """
+
+    def __init__(self, *, functions: bool = False) -> None:
+        self._follows_functions = functions
         self._contents: dict[int, tuple[Any, list[Any]]] = {}
         self._seen: set[int] = set()
         self._cells: list[tuple[types.CellType, Any]] = []
@@ -70,6 +74,8 @@ class _Snapshot:
 
     def add(self, value: Any, depth: int) -> None:
         if depth == 0 or id(value) in self._seen or isinstance(value, (*_ATOMS, torch.Tensor)):
+            return
+        if isinstance(value, types.MethodType | types.FunctionType) and not self._follows_functions:
             return
         if isinstance(value, types.MethodType):
             self.add(value.__self__, depth)
@@ -155,7 +161,7 @@ def _mute(module: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def _same_randomness(devices: set[torch.device]) -> Iterator[None]:
+def same_randomness(devices: set[torch.device]) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     accelerators = [device for device in devices if device.type not in ("cpu", "meta")]
     kind = accelerators[0].type if accelerators else "cpu"
@@ -176,7 +182,7 @@ def isolated(
 ) -> Iterator[None]:
     """Swap the modules' tensors for stand-ins. Afterwards restore them, all attributes and the RNGs."""
     modules = list({id(module): module for root in roots for module in root.modules()}.values())
-    snapshot = _Snapshot()
+    snapshot = Snapshot(functions=True)
     for module in modules:
         snapshot.add(vars(module), 4)
         snapshot.add(inspect.getattr_static(type(module), "forward"), 3)
@@ -200,7 +206,7 @@ def isolated(
                     elif isinstance(value, torch.Generator):
                         generators.append((value, value.get_state()))
             _mute(module)
-        with _same_randomness(devices):
+        with same_randomness(devices):
             yield
     finally:
         for holder, name, value in swapped:  # a scripted module keeps these where no snapshot sees them

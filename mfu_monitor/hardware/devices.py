@@ -73,6 +73,12 @@ def selected(device: torch.device) -> AbstractContextManager[object]:
     return select(device) if select and device.index is not None else nullcontext()
 
 
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        with selected(device):
+            torch.get_device_module(device).synchronize()
+
+
 def release_cached_memory(device: torch.device) -> None:
     empty_cache = getattr(getattr(torch, device.type, None), "empty_cache", None)
     if empty_cache:

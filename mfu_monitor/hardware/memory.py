@@ -1,8 +1,12 @@
-"""Running out of memory, on any device."""
+"""How much memory there is and how much is used, and running out of it, on any device."""
 
 from __future__ import annotations
 
+import os
 import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -38,3 +42,51 @@ def free_host_bytes() -> int:
         except (OSError, ValueError):  # no such file, or a limit of "max"
             continue
     return max(free, 0)
+
+
+class PeakMemory:
+    """The most memory in use from now on. On an accelerator this resets torch's peak statistics."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._module = device, torch.get_device_module(device)
+        self._process, self._resident = psutil.Process(), 0
+        if hasattr(self._module, "reset_peak_memory_stats"):
+            self._module.reset_peak_memory_stats(device)
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """A CPU keeps no statistic that can be reset, so its use is sampled, and only inside this block."""
+        done = threading.Event()
+
+        def sample() -> None:
+            while self._device.type == "cpu":
+                self._resident = max(self._resident, self._process.memory_info().rss)
+                if done.wait(0.001):
+                    break
+
+        thread = threading.Thread(target=sample, name="mfu-monitor-memory", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def read(self) -> tuple[int | None, int | None]:
+        """The peak, and the most that this process could have, in bytes."""
+        device, module = self._device, self._module
+        if device.type == "cpu":
+            now = self._process.memory_info().rss
+            ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            return max(self._resident, now), now + free_host_bytes() // ranks_here
+        if not hasattr(module, "mem_get_info"):
+            return None, None
+        free, total = module.mem_get_info(device)
+        share = (
+            module.get_per_process_memory_fraction(device)
+            if hasattr(module, "get_per_process_memory_fraction")
+            else 1
+        )
+        return module.max_memory_allocated(device), min(
+            free + module.memory_reserved(device), int(share * total)
+        )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -91,7 +90,7 @@ class MFUCallback(internals.EitherCallback):
 
     def _build(self, trainer: Any, module: Any, notices: Notices) -> Meter:
         device = trainer.strategy.root_device
-        self._fetches_itself = "dataloader_iter" in inspect.signature(module.training_step).parameters
+        self._fetches_itself = internals.fetches_itself(module)
         if self._fetches_itself and self._options.tokens_per_batch is None:
             message = "a training_step that takes dataloader_iter fetches its own batches, so tokens are not counted."
             notices.once("batch", f"{message} Pass tokens_per_batch= a number.")

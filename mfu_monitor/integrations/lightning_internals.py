@@ -1,9 +1,15 @@
-"""Every private Lightning API that the callback relies on. tests/test_lightning.py checks each one."""
+"""Every private Lightning API that the callbacks rely on. Their tests, on real Lightning, use each one."""
 
 from __future__ import annotations
 
+import copy
+import importlib
+import inspect
 import sys
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lightning_utilities.core import rank_zero
@@ -53,15 +59,14 @@ def live_metrics(trainer: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     return connector._progress_bar_metrics, connector._callback_metrics
 
 
-def after_each_call(owner: Any, name: str, action: Callable[[], None]) -> Callable[[], None]:
-    """Run `action` after a method of one object, for lack of a hook there. Returns the undo."""
-    original, was_own = getattr(owner, name), name in vars(owner)
+def fetches_itself(module: Any) -> bool:
+    return "dataloader_iter" in inspect.signature(module.training_step).parameters
 
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(*args, **kwargs)
-        finally:
-            action()
+
+def _wrap_method(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Callable[[], None]:
+    """For one object, where Lightning has no hook. Returns the undo."""
+    original, was_own = getattr(owner, name), name in vars(owner)
+    wrapper = wrap(original)
 
     def undo() -> None:
         if vars(owner).get(name) is wrapper:
@@ -69,3 +74,101 @@ def after_each_call(owner: Any, name: str, action: Callable[[], None]) -> Callab
 
     setattr(owner, name, wrapper)
     return undo
+
+
+def after_each_call(owner: Any, name: str, action: Callable[[], None]) -> Callable[[], None]:
+    def call(original: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        finally:
+            action()
+
+    return _wrap_method(owner, name, lambda original: partial(call, original))
+
+
+def before_next_call(owner: Any, name: str, action: Callable[[], None]) -> None:
+    def call(original: Any, *args: Any, **kwargs: Any) -> Any:
+        undo()
+        action()
+        return original(*args, **kwargs)
+
+    undo = _wrap_method(owner, name, lambda original: partial(call, original))
+
+
+def _package(instance: Any) -> str:
+    uses_old_name = any(kind.__module__.startswith("pytorch_lightning.") for kind in type(instance).__mro__)
+    return "pytorch_lightning" if uses_old_name else "lightning.pytorch"
+
+
+def _from(instance: Any, module: str, name: str) -> Any:
+    """From the Lightning package that the trainer or module belongs to."""
+    return getattr(importlib.import_module(f"{_package(instance)}.{module}"), name)
+
+
+def has_setting(module: Any, name: str) -> bool:
+    """On the module, its hparams or the datamodule: where Lightning's own tuner looks."""
+    return _from(module, "utilities.parsing", "lightning_hasattr")(module, name)
+
+
+def set_setting(module: Any, name: str, value: Any) -> None:
+    _from(module, "utilities.parsing", "lightning_setattr")(module, name, value)
+
+
+def loads_data_itself(trainer: Any) -> bool:
+    return trainer.fit_loop._data_source.is_module()
+
+
+def train_loader(trainer: Any) -> Any:
+    """A new one, as a CombinedLoader."""
+    loader, combined = (
+        trainer.fit_loop._data_source.dataloader(),
+        _from(trainer, "utilities", "CombinedLoader"),
+    )
+    return loader if isinstance(loader, combined) else combined(loader, "max_size_cycle")
+
+
+@contextmanager
+def rehearsal(trainer: Any) -> Iterator[Callable[[Any], Any]]:
+    """Gives a function that trains on one batch as `fit` would, but out of sight of callbacks and loggers.
+
+    It has optimizers of its own and no DDP wrapper. The trainer is left as it was; the module is not.
+    """
+    module, strategy, fit_loop = trainer.lightning_module, trainer.strategy, trainer.fit_loop
+    loop = fit_loop.epoch_loop
+    automatic, manual = loop.automatic_optimization, loop.manual_optimization
+    owners = (trainer, strategy, fit_loop, loop, automatic, manual, trainer._data_connector)
+    before = [dict(vars(owner)) for owner in owners]
+
+    def step(batch: Any) -> Any:
+        batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+        batch = strategy.batch_to_device(batch)
+        module.on_train_batch_start(batch, 0)
+        arguments = loop._build_kwargs(OrderedDict(), batch, 0)
+        outputs = (
+            automatic.run(trainer.optimizers[0], 0, arguments)
+            if module.automatic_optimization
+            else manual.run(arguments)
+        )
+        module.on_train_batch_end(outputs, batch, 0)
+        return batch
+
+    try:
+        automatic.optim_progress = copy.deepcopy(automatic.optim_progress)
+        manual.optim_step_progress = copy.deepcopy(manual.optim_step_progress)
+        trainer.callbacks, trainer.accumulate_grad_batches = [], 1
+        trainer.loggers = [_from(trainer, "loggers.logger", "DummyLogger")()] if trainer.loggers else []
+        trainer.profiler = _from(trainer, "profilers", "PassThroughProfiler")()
+        strategy.model = module
+        vars(module).update(log=_ignore, log_dict=_ignore)
+        strategy.setup_optimizers(trainer)
+        module.on_train_start()
+        module.on_train_epoch_start()
+        yield step
+    finally:
+        for owner, attributes in zip(owners, before, strict=True):
+            vars(owner).clear()
+            vars(owner).update(attributes)
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    pass

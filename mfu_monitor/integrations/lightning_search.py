@@ -1,0 +1,194 @@
+"""`BatchSizeSearch`: finds the batch size before a `fit`, with the run's own data, precision and optimizer."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence, Sized
+from typing import Any
+
+import torch
+
+from mfu_monitor import batches
+from mfu_monitor.flops.isolation import Snapshot
+from mfu_monitor.hardware.devices import release_cached_memory
+from mfu_monitor.integrations import lightning_internals as internals
+from mfu_monitor.notices import warn
+from mfu_monitor.options import check_positive
+from mfu_monitor.tuning.batch_size import together
+from mfu_monitor.tuning.batch_size.preserve import Saved, preserved
+from mfu_monitor.tuning.batch_size.search import BatchSizeResult, Settings, search
+from mfu_monitor.tuning.batch_size.trials import OutOfDataError, Runner, Steps
+
+CHECKPOINT_KEY, CHECKPOINT_VERSION = "mfu_monitor_batch_size", 1
+_BATCHES_PER_TRIAL = 4
+
+
+class BatchSizeSearch(internals.EitherCallback):
+    """Sets `batch_size` on the module or datamodule to the smallest size within 1% of the best throughput.
+
+    Args:
+        global_batch_size: Hold this many samples per optimizer step over all devices, by choosing among its
+            divisors and setting the Trainer's gradient accumulation.
+        worst_case: A function of the batch size that gives the largest batch there can be, to check memory with.
+        attribute: The name of what the dataloader takes its batch size from.
+
+    The other arguments are those of `find_batch_size`. After `fit` has begun, `result` holds the trials.
+    """
+
+    def __init__(
+        self,
+        *,
+        min_size: int = 1,
+        max_size: int = 4096,
+        objective: str = "throughput",
+        headroom: float = 0.1,
+        budget_s: float | None = None,
+        global_batch_size: int | None = None,
+        worst_case: Callable[[int], Any] | None = None,
+        attribute: str = "batch_size",
+    ) -> None:
+        internals.accept_pytorch_lightning()
+        self._settings = Settings(
+            min_size=min_size, max_size=max_size, objective=objective, headroom=headroom, budget_s=budget_s
+        )
+        if global_batch_size is not None:
+            check_positive("global_batch_size", global_batch_size, whole=True)
+        if worst_case is not None and not callable(worst_case):
+            raise TypeError(
+                f"worst_case must be a function of the batch size that returns a batch, not {worst_case!r}"
+            )
+        self._global, self._worst_case, self._attribute = global_batch_size, worst_case, attribute
+        self._size: int | None = None
+        self.result: BatchSizeResult | None = None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage != "fit" or trainer.fast_dev_run:
+            return
+        internals.accept_pytorch_lightning()
+        if reason := self._obstacle(trainer, pl_module):
+            raise ValueError(f"BatchSizeSearch cannot be used here: {reason}")
+        self._size = None
+        # The model is on its device by then, and nothing has yet been derived from the batch size.
+        internals.before_next_call(
+            trainer.strategy, "setup_optimizers", lambda: self._choose(trainer, pl_module)
+        )
+
+    def _obstacle(self, trainer: Any, module: Any) -> str | None:
+        kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+        if not kinds & {"SingleDeviceStrategy", "DDPStrategy"} or kinds & {
+            "DeepSpeedStrategy",
+            "SingleDeviceXLAStrategy",
+            "XLAStrategy",
+        }:
+            name = type(trainer.strategy).__name__
+            return f"{name} communicates inside a step, so one rank out of memory would hang the others"
+        if not internals.loads_data_itself(trainer):
+            return "a dataloader passed to fit() has a fixed batch size, so define train_dataloader() instead"
+        if not internals.has_setting(module, self._attribute):
+            return f"neither the module, its hparams nor the datamodule has a `{self._attribute}` to set"
+        if internals.fetches_itself(module):
+            return "its training_step takes dataloader_iter"
+        if self._global and not module.automatic_optimization:
+            return "global_batch_size needs gradient accumulation, which manual optimisation does not have"
+        if self._global and not self._sizes(trainer, self._settings.max_size):
+            bounds = f"{self._settings.min_size} to {self._settings.max_size}"
+            return f"no size from {bounds} divides a global batch of {self._global} over {trainer.world_size} device(s)"
+        return None
+
+    def _sizes(self, trainer: Any, largest: int) -> Sequence[int]:
+        sizes = range(self._settings.min_size, min(largest, self._global or largest) + 1)
+        return (
+            [size for size in sizes if self._global % (size * trainer.world_size) == 0]
+            if self._global
+            else sizes
+        )
+
+    def _choose(self, trainer: Any, module: Any) -> None:
+        if self._size is None:  # or else a checkpoint gave it
+            self.result = self._search(trainer, module)
+            self._size = self.result.batch_size
+            if trainer.is_global_zero:
+                print(self.result, flush=True)
+        internals.set_setting(module, self._attribute, self._size)
+        if self._global:
+            accumulation, rest = divmod(self._global, self._size * trainer.world_size)
+            if rest:
+                raise ValueError(
+                    f"the checkpoint's batch size, {self._size}, does not divide global_batch_size on these devices"
+                )
+            trainer.accumulate_grad_batches = accumulation
+
+    def _search(self, trainer: Any, module: Any) -> BatchSizeResult:
+        together.refuse_unsafe(list(module.modules()))
+        device, data = trainer.strategy.root_device, Snapshot()
+        attributes = vars(trainer.datamodule) if trainer.datamodule else {}
+        data.add(attributes, 2)
+        generators = [value for value in attributes.values() if isinstance(value, torch.Generator)]
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        try:
+            with (
+                preserved([module, *generators, *([scaler] if scaler else [])], device),
+                internals.rehearsal(trainer) as step,
+            ):
+                largest = min(
+                    together.from_all_ranks(self._dataset_length(trainer, module) // trainer.world_size)
+                )
+                sizes = self._sizes(trainer, min(self._settings.max_size, largest))
+                if not sizes:
+                    raise ValueError("the training data does not fill one batch of the smallest size")
+                # What a failed trial is rolled back to: the module as its hooks have set it up, and new optimizers.
+                start = Saved([module, *trainer.optimizers, *([scaler] if scaler else [])], values=False)
+                runner = Runner(
+                    lambda size: self._steps(trainer, module, step, size), [module], device, start.tidy
+                )
+                result = search(runner, self._settings, sizes, device)
+        finally:
+            data.restore()
+            release_cached_memory(device)
+        if result.stopped_by == "max_size" and sizes[-1] < self._sizes(trainer, self._settings.max_size)[-1]:
+            return dataclasses.replace(result, stopped_by="dataset")
+        return result
+
+    def _dataset_length(self, trainer: Any, module: Any) -> int:
+        """Also checks that the loader follows the attribute."""
+        loaders = []
+        for size in (self._settings.min_size, self._settings.min_size + 1):
+            internals.set_setting(module, self._attribute, size)
+            loaders.append(internals.train_loader(trainer).flattened)
+        first, second = ([getattr(loader, "batch_size", None) for loader in each] for each in loaders)
+        if first == second and None not in first:
+            raise ValueError(f"train_dataloader() does not take its batch size from `{self._attribute}`")
+        datasets = [getattr(loader, "dataset", None) for loader in loaders[0]]
+        return max(len(dataset) if isinstance(dataset, Sized) else 2**62 for dataset in datasets)
+
+    def _steps(self, trainer: Any, module: Any, step: Callable[[Any], Any], size: int) -> Steps:
+        internals.set_setting(module, self._attribute, size)
+        loader = internals.train_loader(trainer)
+        generators = [each.generator for each in loader.flattened if getattr(each, "generator", None)]
+        states = [generator.get_state() for generator in generators]
+        try:
+            fetched = [batch for batch, *_ in itertools.islice(loader, _BATCHES_PER_TRIAL + 1)]
+        finally:
+            loader.reset()  # ends its workers
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+        if not fetched or (len(fetched) == 1 and batches.inspect(fetched[0])[0].samples < size):
+            raise OutOfDataError
+        turns, worst_case = (
+            itertools.cycle(fetched[:-1] or fetched),
+            self._worst_case,
+        )  # the last may be short
+        return Steps(lambda: step(next(turns)), (lambda: step(worst_case(size))) if worst_case else None)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._size is not None:
+            checkpoint[CHECKPOINT_KEY] = {"version": CHECKPOINT_VERSION, "batch_size": self._size}
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """A resumed run keeps its size: another would change what its step counts and schedules mean."""
+        state = checkpoint.get(CHECKPOINT_KEY)
+        if state and state["version"] == CHECKPOINT_VERSION:
+            self._size = state["batch_size"]
+        elif state:
+            warn("the checkpoint's batch size needs a newer mfu-monitor, so it is searched for again")

@@ -1,0 +1,1 @@
+"""The search for the batch size with the highest throughput."""

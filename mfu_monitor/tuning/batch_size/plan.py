@@ -1,0 +1,165 @@
+"""Which size to try next, and which to answer. It runs nothing, so equal trials give every rank equal choices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+MAX_TRIALS = 20
+NEAR_BEST, GOOD_ENOUGH = 0.99, 0.95
+OK, OUT_OF_MEMORY, OUT_OF_DATA = "ok", "out of memory", "out of data"
+_SMALL = 32  # up to here, sizes between the multiples of 8 matter
+_PLATEAU = 3  # doublings without a gain
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """One batch size, on one device. What is not known is None."""
+
+    batch_size: int
+    status: str = OK
+    step_time_s: float | None = None
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    mfu: float | None = None
+    mamfu: float | None = None
+    peak_memory_gib: float | None = None
+    memory_fraction: float | None = None  # of what this process can have
+
+
+class Plan:
+    """
+    Args:
+        sizes: Those that may be tried, ascending.
+        may_overflow: Whether trying too large a size is survivable. On a CPU it is not.
+    """
+
+    def __init__(self, sizes: Sequence[int], objective: str, headroom: float, *, may_overflow: bool) -> None:
+        self.trials: dict[int, Trial] = {}
+        self.limit: str | None = None  # what ended the growth
+        self._sizes, self._may_overflow = sizes, may_overflow
+        self._exact = objective == "largest"
+        self._fullest = 1.0 if self._exact and may_overflow else 1 - headroom
+
+    def add(self, trial: Trial) -> None:
+        self.trials[trial.batch_size] = trial
+
+    @property
+    def ran(self) -> list[int]:
+        return sorted(size for size, trial in self.trials.items() if trial.status == OK)
+
+    @property
+    def eligible(self) -> list[int]:
+        return [size for size in self.ran if (self.trials[size].memory_fraction or 0) <= self._fullest]
+
+    def _speed(self, size: int) -> float:
+        return self.trials[size].samples_per_s or 0.0
+
+    def smallest_within(self, share: float) -> int:
+        sizes = self.eligible or self.ran[:1]
+        best = max(map(self._speed, sizes))
+        return next(size for size in sizes if self._speed(size) >= share * best)
+
+    def answer(self) -> int:
+        return self.ran[-1] if self._exact else self.smallest_within(NEAR_BEST)
+
+    def next_size(self) -> int | None:
+        if not self.trials:
+            return self._sizes[0]
+        if not self.eligible:
+            self.limit = "memory"
+            return None
+        size = None if self.limit else self._grow()
+        if size is None and not self._exact:
+            size = self._refine()
+        if len(self.trials) >= MAX_TRIALS:
+            self.limit = self.limit or "memory"
+            return None
+        return size
+
+    def _grow(self) -> int | None:
+        top = self.eligible[-1]
+        too_large = min((size for size in self.trials if size > top), default=None)
+        fits = self._predicted_limit()
+        if too_large is None:
+            if top == self._sizes[-1]:
+                self.limit = "max_size"
+            elif not self._exact and self._has_levelled_off():
+                self.limit = "plateau"
+            elif size := self._larger(top, fits):
+                return size
+            else:
+                self.limit = "memory"
+            return None
+        target = (top + too_large) / 2
+        if top < fits < too_large:
+            target = fits
+        elif too_large <= fits < 1.25 * too_large:  # fragmentation took the rest, so the limit is close by
+            target = max(target, 0.92 * too_large)
+        # Where throughput has already peaked, the exact limit is of no use.
+        wanted = self._exact or (
+            too_large > 1.06 * top and self._speed(top) >= GOOD_ENOUGH * self._best_speed()
+        )
+        if wanted and (self._may_overflow or fits > top) and (size := self._between(top, too_large, target)):
+            return size
+        self.limit = "dataset" if self.trials[too_large].status == OUT_OF_DATA else "memory"
+        return None
+
+    def _larger(self, top: int, fits: float) -> int | None:
+        wanted = min(top * (4 if self._exact or top < 16 else 2), self._sizes[-1])
+        if wanted > fits:
+            if self._exact and self._may_overflow:
+                return self._between(top, math.inf, max(fits, 1.02 * top))
+            if len(self.ran) == 1 and self._may_overflow:  # one point cannot tell weights from activations
+                return self._between(top, math.inf, 2 * top)
+            return self._between(1.03 * top, math.floor(fits) + 1, fits)
+        return wanted if wanted == self._sizes[-1] else self._between(top, fits + 1, wanted, any_size=True)
+
+    def _predicted_limit(self) -> float:
+        """Memory is close to linear in the batch size."""
+        points = [(size, self.trials[size].memory_fraction or 0.0) for size in self.ran]
+        size, used = points[-1]
+        # Neighbouring sizes differ by less than the allocator's rounding, so reach further back.
+        far = [point for point in points if point[0] <= 0.75 * size] or points[:-1] or [(0, 0.0)]
+        slope = (used - far[-1][1]) / (size - far[-1][0])
+        return size + (self._fullest - used) / slope if slope > 0 else math.inf
+
+    def _best_speed(self) -> float:
+        return max(map(self._speed, self.eligible))
+
+    def _has_levelled_off(self) -> bool:
+        earlier, latest = self.ran[:-_PLATEAU], self.ran[-_PLATEAU:]
+        return bool(earlier) and max(map(self._speed, latest)) * NEAR_BEST <= max(map(self._speed, earlier))
+
+    def _refine(self) -> int | None:
+        """Look on both sides of the fastest size, then for the smallest that is as good."""
+        sizes, best = self.eligible, self._best_speed()
+        index = max(range(len(sizes)), key=lambda i: self._speed(sizes[i]))
+        gaps = []
+        for low, high in zip(
+            sizes[max(index - 1, 0) : index + 1], sizes[max(index, 1) : index + 2], strict=False
+        ):
+            steep = min(self._speed(low), self._speed(high)) < NEAR_BEST * best
+            if high > low * (1.1 if steep else 1.5):  # a peak can hide between two equal ends
+                gaps.append((low, high))
+        gaps.sort(key=lambda gap: gap[0] / gap[1])
+        for share, closeness in ((NEAR_BEST, 1.15), (GOOD_ENOUGH, 1.5)):
+            high = self.smallest_within(share)
+            gaps += [(low, high) for low in sizes[: sizes.index(high)][-1:] if high > closeness * low]
+        return next(
+            filter(None, (self._between(low, high, math.sqrt(low * high)) for low, high in gaps)), None
+        )
+
+    def _between(self, low: float, high: float, target: float, *, any_size: bool = False) -> int | None:
+        """The untried size nearest to `target`: a multiple of 8, where that is not too coarse."""
+        sizes = self._sizes
+        free = isinstance(sizes, range)
+        if free:  # it may be long
+            near = round(min(max(target, low, sizes[0]), high, sizes[-1]))
+            sizes = range(max(near - 16, sizes[0]), min(near + 16, sizes[-1]) + 1)
+        untried = [size for size in sizes if low < size < high and size not in self.trials]
+        if free and not self._exact and (target > 7 or not any_size):
+            round_ones = [size for size in untried if size % 8 == 0]
+            untried = round_ones or (untried if any_size or high <= _SMALL else [])
+        return min(untried, key=lambda size: abs(size - target), default=None)

@@ -1,0 +1,215 @@
+"""`find_batch_size`, and the search that the Lightning callback and the command share with it."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from mfu_monitor.flops.internals import fresh_compiler_afterwards
+from mfu_monitor.hardware.devices import find_device, release_cached_memory, selected
+from mfu_monitor.notices import describe, warn
+from mfu_monitor.options import check_choice, check_positive
+from mfu_monitor.reporting.console import number, percent
+from mfu_monitor.tuning.batch_size import together
+from mfu_monitor.tuning.batch_size.plan import GOOD_ENOUGH, OK, OUT_OF_DATA, Plan, Trial
+from mfu_monitor.tuning.batch_size.preserve import parts, preserved
+from mfu_monitor.tuning.batch_size.trials import Runner, Steps
+
+OBJECTIVES = ("throughput", "largest")
+Progress = Callable[[Trial], object]
+
+
+class DoesNotFitError(torch.OutOfMemoryError, ValueError):
+    """Even the smallest size runs out of memory."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    min_size: int = 1
+    max_size: int = 4096
+    objective: str = "throughput"
+    headroom: float = 0.1
+    budget_s: float | None = None
+
+    def __post_init__(self) -> None:
+        check_positive("min_size", self.min_size, whole=True)
+        check_positive("max_size", self.max_size, whole=True)
+        if self.min_size > self.max_size:
+            raise ValueError(f"min_size, {self.min_size}, is above max_size, {self.max_size}")
+        check_choice("objective", self.objective, OBJECTIVES)
+        if not isinstance(self.headroom, int | float) or not 0 <= self.headroom < 1:
+            raise ValueError(f"headroom must be a fraction from 0 to below 1, not {self.headroom!r}")
+        if self.budget_s is not None:
+            check_positive("budget_s", self.budget_s)
+
+    @property
+    def sizes(self) -> range:
+        return range(self.min_size, self.max_size + 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSizeResult:
+    batch_size: int
+    largest_fit: int
+    smallest_at_95_percent: int
+    stopped_by: str  # "memory", "max_size", "dataset", "time" or "plateau"
+    seconds: float
+    trials: tuple[Trial, ...]  # by size
+
+    def table(self) -> tuple[list[str], list[list[str]]]:
+        """Headers and cells. A column that no trial has is left out."""
+        columns: dict[str, tuple[str, Callable[[float], str]]] = {
+            "samples/s": ("samples_per_s", number),
+            "tokens/s": ("tokens_per_s", number),
+            "MFU": ("mfu", percent),
+            "MAMFU": ("mamfu", percent),
+            "peak GiB": ("peak_memory_gib", "{:.2f}".format),
+        }
+        columns = {k: v for k, v in columns.items() if any(getattr(t, v[0]) is not None for t in self.trials)}
+        rows = [
+            [
+                str(trial.batch_size),
+                *(
+                    "-" if getattr(trial, name) is None else show(getattr(trial, name))
+                    for name, show in columns.values()
+                ),
+                "chosen"
+                if trial.batch_size == self.batch_size
+                else ""
+                if trial.status == OK
+                else trial.status,
+            ]
+            for trial in self.trials
+        ]
+        return ["batch", *columns, ""], rows
+
+    def conclusion(self) -> str:
+        return (
+            f"batch size {self.batch_size}; {self.smallest_at_95_percent} reaches 95% of the best, and the largest "
+            f"that fit was {self.largest_fit}. Stopped by {self.stopped_by} after {self.seconds:.1f} s."
+        )
+
+    def __str__(self) -> str:
+        headers, rows = self.table()
+        lines = ("".join(f"{cell:>11}" for cell in row[:-1]) + f"  {row[-1]}" for row in [headers, *rows])
+        return "\n".join([f"mfu-monitor: {self.conclusion()}", *map(str.rstrip, lines)])
+
+
+def find_batch_size(
+    run_step: Callable[[int], Any],
+    min_size: int = 1,
+    max_size: int = 4096,
+    objective: str = "throughput",
+    preserve: Iterable[Any] = (),
+    *,
+    headroom: float = 0.1,
+    budget_s: float | None = None,
+    worst_case: Callable[[int], Any] | None = None,
+    device: str | torch.device | None = None,
+    progress: Progress | None = None,
+) -> BatchSizeResult:
+    """Find the smallest batch size that is within 1% of the highest throughput and leaves memory to spare.
+
+    Args:
+        run_step: `run_step(batch_size)` runs one whole training step. If it returns its batch, tokens are counted.
+        objective: Or "largest", for the largest size that fits.
+        preserve: The model, optimizer, scheduler, scaler and the like, to be put back as they were.
+        headroom: The share of memory that the answer leaves free.
+        budget_s: No trial starts after this many seconds.
+        worst_case: Like `run_step`, but on the longest data there is. It runs once at each size, for memory.
+        device: By default that of the preserved model, or else the machine's accelerator.
+        progress: Called with each trial.
+    """
+    settings = Settings(
+        min_size=min_size, max_size=max_size, objective=objective, headroom=headroom, budget_s=budget_s
+    )
+    if not callable(run_step) or not (worst_case is None or callable(worst_case)):
+        raise TypeError("run_step and worst_case must be functions of the batch size")
+    objects = (
+        list(preserve)
+        if isinstance(preserve, Iterable) and not hasattr(preserve, "state_dict")
+        else [preserve]
+    )
+    modules = [part for part in parts(objects) if isinstance(part, nn.Module)]
+    together.refuse_unsafe(modules)
+    weight = next((p for module in modules for p in module.parameters(recurse=False)), None)
+    found = find_device(weight.device if device is None and weight is not None else device)
+
+    def prepare(size: int) -> Steps:
+        return Steps(partial(run_step, size), partial(worst_case, size) if worst_case else None)
+
+    try:
+        with together.unsynchronised(modules), preserved(objects, found) as saved:
+            roots = [item for item in objects if isinstance(item, nn.Module)]
+            return search(
+                Runner(prepare, roots, found, saved.tidy), settings, settings.sizes, found, progress
+            )
+    finally:
+        release_cached_memory(found)
+
+
+def search(
+    runner: Runner,
+    settings: Settings,
+    sizes: Sequence[int],
+    device: torch.device,
+    progress: Progress | None = None,
+) -> BatchSizeResult:
+    plan = Plan(sizes, settings.objective, settings.headroom, may_overflow=device.type != "cpu")
+    started, stopped_by = time.monotonic(), None
+    with selected(device), fresh_compiler_afterwards():
+        while (size := plan.next_size()) is not None:
+            trial, seconds = _run_on_all_ranks(runner, size, started)
+            plan.add(trial)
+            if progress:
+                progress(trial)
+            if not plan.ran and trial.status == OUT_OF_DATA:
+                raise ValueError(f"the training data does not fill one batch of the smallest size, {size}")
+            if not plan.ran:
+                raise DoesNotFitError(
+                    f"even the smallest batch size, {size}, does not fit in the memory of {device}"
+                )
+            if settings.budget_s and seconds > settings.budget_s and plan.next_size() is not None:
+                stopped_by = "time"
+                break
+    if not plan.eligible:
+        warn(f"even a batch of {plan.ran[0]} leaves less than {settings.headroom:.0%} of the memory free")
+    if runner.shapes_varied:
+        warn("the trial batches varied in shape, so a longer one may not fit at this size. Pass worst_case=.")
+    return BatchSizeResult(
+        batch_size=plan.answer(),
+        largest_fit=plan.ran[-1],
+        smallest_at_95_percent=plan.smallest_within(GOOD_ENOUGH),
+        stopped_by=stopped_by or plan.limit or "memory",
+        seconds=time.monotonic() - started,
+        trials=tuple(plan.trials[size] for size in sorted(plan.trials)),
+    )
+
+
+def _run_on_all_ranks(runner: Runner, size: int, started: float) -> tuple[Trial, float]:
+    """The slowest rank's trial with the fullest rank's memory, and the longest that any has been searching."""
+    try:
+        outcome: Trial | str = runner.run(size)
+    except Exception as error:
+        together.from_all_ranks((describe(error), 0.0))  # the others are waiting for this rank's word
+        raise
+    reports = together.from_all_ranks((outcome, time.monotonic() - started))
+    trials = []
+    for rank, (report, _) in enumerate(reports):
+        if isinstance(report, str):
+            raise RuntimeError(f"the batch-size search failed on rank {rank} ({report})")
+        trials.append(report)
+    worst = min(trials, key=lambda trial: (trial.status == OK, trial.samples_per_s or 0))
+    if worst.status == OK:
+        fullest = max(trials, key=lambda trial: trial.memory_fraction or 0)
+        worst = dataclasses.replace(
+            worst, peak_memory_gib=fullest.peak_memory_gib, memory_fraction=fullest.memory_fraction
+        )
+    return worst, max(seconds for _, seconds in reports)

@@ -1,0 +1,64 @@
+"""Lets ranks search side by side. Trials never communicate, so a rank that fails leaves no other one waiting."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import nn
+
+from mfu_monitor.flops import internals
+from mfu_monitor.ranks import rank_and_world_size
+
+T = TypeVar("T")
+
+
+def from_all_ranks(value: T) -> list[T]:
+    world_size = rank_and_world_size()[1]
+    values = [value] * world_size
+    if world_size > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def refuse_unsafe(modules: Sequence[nn.Module]) -> None:
+    for module in modules:
+        sharded = any(type(p).__name__ == "DTensor" for p in module.parameters(recurse=False))
+        if sharded or "fsdp" in type(module).__module__:
+            raise ValueError(_refusal("a sharded model communicates inside forward and backward"))
+        if isinstance(module, nn.SyncBatchNorm) and rank_and_world_size()[1] > 1:
+            raise ValueError(_refusal("SyncBatchNorm communicates inside forward"))
+
+
+def _refusal(cause: str) -> str:
+    return (
+        f"the batch size cannot be searched safely: {cause}, so one rank out of memory would hang the others"
+    )
+
+
+class NoCollectives(internals.PassiveMode):
+    """For the first step: stops any collective before it starts, on every rank alike."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = internals.operator_name(func)
+        if "c10d" in name:
+            raise ValueError(f"{_refusal(f'the step calls {name}')}. A DDP model must be in preserve=")
+        return func(*args, **kwargs or {})
+
+
+@contextmanager
+def unsynchronised(modules: Sequence[nn.Module]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for module in modules:
+            if isinstance(module, nn.parallel.DistributedDataParallel):
+                # Its second forward ever agrees on a gradient order. Settle that now, with all ranks here.
+                if module.reducer._rebuild_buckets():
+                    module._has_rebuilt_buckets = True
+                stack.enter_context(module.no_sync())
+                stack.callback(
+                    setattr, module, "require_forward_param_sync", module.require_forward_param_sync
+                )
+                module.require_forward_param_sync = False  # the broadcast of buffers
+        yield

@@ -1,0 +1,194 @@
+import lightning
+import pytest
+import torch
+from helpers import FIXTURES, PEAKS, Rows, TinySteps, ids, loader, read_log, trainer
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from torch.utils.data import DataLoader
+
+from mfu_monitor import BatchSizeSearch, MFUCallback, MonitorWarning
+
+
+class SearchableSteps(TinySteps):
+    def __init__(self, batch_size=1, limit=6, rows=60):
+        super().__init__()
+        self.net.append(torch.nn.BatchNorm1d(8))
+        self.batch_size, self.limit, self.data, self.seen = batch_size, limit, ids(rows), []
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        self.seen.append(len(batch))
+        if len(batch) > self.limit:
+            raise torch.OutOfMemoryError
+        if self.logger:
+            self.logger.log_metrics({"own": 1.0})
+        return loss
+
+    def train_dataloader(self):
+        return DataLoader(self.data, self.batch_size, shuffle=True)
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        schedule = torch.optim.lr_scheduler.OneCycleLR(
+            optimizer, 0.01, self.trainer.estimated_stepping_batches
+        )
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+class Searchable(SearchableSteps, lightning.LightningModule):
+    pass
+
+
+class Manual(Searchable):
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch, batch_idx))
+        self.optimizers().step()
+
+
+def largest(**options):
+    return BatchSizeSearch(objective="largest", **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (Searchable, {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1}),
+        (Searchable, {"precision": "bf16-mixed"}),
+        (Manual, {}),
+    ],
+)
+def test_training_after_the_search_is_training_with_that_size_by_hand(kind, options):
+    def run(size, *search):
+        lightning.seed_everything(0, verbose=False)
+        module, rows, validated = kind(size), Rows(), []
+        counter = LambdaCallback(on_validation_batch_end=lambda *_: validated.append(1))
+        callbacks = (
+            *search,
+            counter,
+            MFUCallback(**PEAKS),
+            ModelCheckpoint(f"saved{size}", every_n_train_steps=5),
+        )
+        fitted = trainer(
+            *callbacks,
+            logger=rows,
+            max_epochs=2,
+            num_sanity_val_steps=0,
+            enable_checkpointing=True,
+            **options,
+        )
+        fitted.fit(module, val_dataloaders=loader([ids()] * 20))
+        assert (module.batch_size, len(validated)) == (6, 40)
+        logged = len(rows.rows), rows.values("loss"), rows.steps("loss"), rows.values("perf/total_tokens")
+        state = module.state_dict(), fitted.optimizers[0].state_dict()["state"], torch.get_rng_state()
+        return state, logged, module.seen, fitted.global_step, fitted.fit_loop.state_dict(), module.training
+
+    torch.testing.assert_close(run(1, largest()), run(6), rtol=0, atol=0)
+
+
+def test_a_datamodule_under_pytorch_lightning(capsys):
+    import pytorch_lightning as pl
+
+    class Data(pl.LightningDataModule):
+        def __init__(self, batch_size=1):
+            super().__init__()
+            self.save_hyperparameters()
+
+        def train_dataloader(self):
+            return DataLoader(ids(11), self.hparams.batch_size)
+
+    class Module(TinySteps, pl.LightningModule):
+        pass
+
+    search, data = largest(), Data()
+    trainer(search, package=pl).fit(Module(), datamodule=data)
+    assert (data.hparams.batch_size, search.result.stopped_by) == (11, "dataset")
+    assert search.result.trials[0].mfu > 0 and "batch size 11" in capsys.readouterr().out
+
+
+def test_an_iterable_dataset_ends_the_search_too():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(ids(5))
+
+    class Module(Searchable):
+        configure_optimizers = TinySteps.configure_optimizers
+
+        def train_dataloader(self):
+            return DataLoader(Stream(), self.batch_size)
+
+    search = largest()
+    trainer(search).fit(Module())
+    assert (search.result.batch_size, search.result.stopped_by) == (5, "dataset")
+
+
+def test_a_constant_global_batch():
+    search, module = largest(global_batch_size=20), Searchable()
+    fitted = trainer(search)
+    fitted.fit(module)
+    assert all(20 % trial.batch_size == 0 for trial in search.result.trials)
+    assert (module.batch_size, fitted.accumulate_grad_batches, fitted.global_step) == (5, 4, 3)
+
+
+def test_the_worst_case_sets_the_limit_and_varying_batches_warn_without_it():
+    class Ragged(Searchable):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            self.each_step = lambda: torch.empty(2**60) if batch.numel() > 40 else None
+            return batch[:, :8]
+
+    module = Ragged()
+    trainer(largest(worst_case=lambda size: ids(size, 20))).fit(module)
+    assert module.batch_size == 2
+
+    class Padded(Searchable):
+        def train_dataloader(self):
+            return DataLoader(
+                range(1, 61), self.batch_size, collate_fn=lambda lengths: ids(len(lengths), max(lengths))
+            )
+
+    module = Padded()
+    del module.net[-1]
+    with pytest.warns(MonitorWarning, match="varied in shape"):
+        trainer(largest(max_size=2)).fit(module)
+
+
+def test_an_error_in_a_trial_leaves_the_module_and_trainer_as_they_were():
+    module, search = Searchable(3), largest()
+    module.each_step = lambda: 1 / (len(module.seen) < 4)
+    fitted, weights = trainer(search), [p.clone() for p in module.parameters()]
+    with pytest.raises(ZeroDivisionError):
+        fitted.fit(module)
+    assert all(map(torch.equal, weights, module.parameters())) and "log" not in vars(module)
+    assert (module.batch_size, module.seen, fitted.global_step, fitted.callbacks) == (3, [], 0, [search])
+
+
+def test_a_resumed_run_keeps_its_size():
+    fitted = trainer(largest())
+    module = Searchable()
+    module.configure_optimizers = lambda: TinySteps.configure_optimizers(module)
+    fitted.fit(module)
+    fitted.save_checkpoint("last.ckpt")
+    stored = read_log(FIXTURES / "batch_size_state_v1.json")[0]
+    assert {key: torch.load("last.ckpt")[key] for key in stored} == stored
+    search, module.batch_size, module.limit = largest(), 1, 100
+    trainer(search, max_epochs=2).fit(module, ckpt_path="last.ckpt")
+    assert (module.batch_size, search.result) == (6, None)
+
+
+def test_what_cannot_be_searched_is_refused_with_the_reason():
+    class Fixed(Searchable):
+        def train_dataloader(self):
+            return DataLoader(self.data, 2)
+
+    with pytest.raises(ValueError, match="passed to fit"):
+        trainer(largest()).fit(Searchable(), loader([ids()]))
+    with pytest.raises(ValueError, match="`rows_per_batch`"):
+        trainer(largest(attribute="rows_per_batch")).fit(Searchable())
+    with pytest.raises(ValueError, match="does not take its batch size"):
+        trainer(largest()).fit(Fixed())
+    with pytest.raises(ValueError, match="manual optimisation"):
+        trainer(largest(global_batch_size=8)).fit(Manual())
+    sharded = trainer(strategy=lightning.pytorch.strategies.ModelParallelStrategy())
+    with pytest.raises(ValueError, match="ModelParallelStrategy communicates"):
+        largest().setup(sharded, Searchable(), "fit")
