@@ -67,6 +67,10 @@ class Meter:
         if precision or device.type == "cpu" or expected not in ("fp32", "tf32"):
             self._pricer.prepare(expected)
         self._estimator = Estimator(model, device, options, notices, expected)
+        self._nvtx = options.nvtx and device.type == "cuda"
+        self._range = 0
+        if options.nvtx and not self._nvtx:
+            notices.once("nvtx", f"NVTX ranges need a CUDA device, and training is on {device}")
         self._steps = 0
         self._count: Count | None = None
         self._priced = Work()
@@ -97,6 +101,8 @@ class Meter:
         if self._open is not None:
             self.abandon_batch()
         self._timeline.start_batch()
+        if self._nvtx:
+            self._range = torch.cuda.nvtx.range_start(f"step {self._steps} batch {len(self._batches)}")
         try:
             info, masks = batches.inspect(batch)
             unpadded = batches.count_unpadded(masks) if masks else math.nan
@@ -125,6 +131,8 @@ class Meter:
         (watched, samples, tokens, unpadded), self._open = self._open, None
         count = self._estimator.end()
         span = self._timeline.end_batch()
+        if self._nvtx:
+            torch.cuda.nvtx.range_end(self._range)
         graphs = graphs_compiled()
         kind = COMPILE if graphs != self._graphs else WATCHED if watched else STEADY
         self._graphs = graphs
@@ -144,6 +152,8 @@ class Meter:
             self._open = None
             self._estimator.abort()
             self._timeline.abandon_batch()
+            if self._nvtx:
+                torch.cuda.nvtx.range_end(self._range)
 
     def skip_gap(self) -> None:
         """Leave out what happened since the last batch, such as validation and anything compiled for it."""

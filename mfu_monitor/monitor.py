@@ -85,6 +85,7 @@ class Monitor:
         mamf_tflops: float | None = None,
         log_every_n_steps: int = 1,
         run_log: RunLog = None,
+        nvtx: bool = False,
         log: Callable[[dict[str, float], int], object] | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
@@ -100,6 +101,7 @@ class Monitor:
             mamf_tflops=mamf_tflops,
             log_every_n_steps=log_every_n_steps,
             run_log=run_log,
+            nvtx=nvtx,
         )
         self._model, self._log = model, log
         self._session = Session()

@@ -56,6 +56,7 @@ class Options:
     mamf_tflops: float | None = None
     log_every_n_steps: int = 1
     run_log: RunLog = None
+    nvtx: bool = False
 
     def __post_init__(self) -> None:
         for name in ("flops_per_batch", "tokens_per_batch"):
@@ -72,6 +73,8 @@ class Options:
         require_peer(self.estimator)
         check_choice("attention", self.attention, CONVENTIONS)
         check_positive("log_every_n_steps", self.log_every_n_steps, whole=True)
+        if not isinstance(self.nvtx, bool):
+            raise TypeError(f"nvtx must be True or False, not {self.nvtx!r}")
         if not isinstance(self.run_log, str | os.PathLike | bool | None):
             raise TypeError(f"run_log must be a path, or False for no run log, not {self.run_log!r}")
         if self.run_log == "":

@@ -98,3 +98,13 @@ def test_the_quick_measurement_is_plausible_and_gives_memory_back(dtype):
     assert 0.5 * peak < measured.mamf_tflops < 1.1 * peak
     assert torch.cuda.memory_reserved() <= before[0] and torch.equal(torch.cuda.get_rng_state(), before[1])
     assert torch.get_float32_matmul_precision() == before[2]
+
+
+def test_nvtx_ranges(monkeypatch):
+    names, start = [], torch.cuda.nvtx.range_start
+    monkeypatch.setattr(torch.cuda.nvtx, "range_start", lambda name: names.append(name) or start(name))
+    callback = MFUCallback(nvtx=True)
+    fit(callback, Tiny(), [ids()] * 3, accelerator="cuda", accumulate_grad_batches=2)
+    assert (
+        names == ["step 0 batch 0", "step 0 batch 1", "step 1 batch 0"] and callback.summary().warnings == ()
+    )

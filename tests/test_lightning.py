@@ -340,6 +340,7 @@ def test_a_broken_clock_stops_only_the_monitor_even_where_warnings_are_errors(cl
         {"log_every_n_steps": 0},
         {"log_every_n_steps": 1.5},
         {"run_log": 3},
+        {"nvtx": "yes"},
         {"run_log": "."},
     ],
     ids=str,

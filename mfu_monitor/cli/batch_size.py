@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from mfu_monitor.cli.output import Json, print_json, print_table, progress_bar
+from mfu_monitor.cli.output import Json, print_json, print_table
 from mfu_monitor.reporting.console import number
+from mfu_monitor.reporting.progress import progress_bar
 
 
 def batch_size(
@@ -76,7 +77,7 @@ def batch_size(
         speed = f"{number(trial.tokens_per_s)} tokens/s" if trial.tokens_per_s else trial.status
         update(f"batch {trial.batch_size}: {speed}", None)
 
-    with training.context(), progress_bar(f"batch {min_size}") as update:
+    with training.context(), progress_bar() as update:
         # The model is ours and thrown away, but a failed trial's leftovers must be cleared from it.
         result = find_batch_size(
             run_step,

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
-from mfu_monitor.cli.output import Json, fields_text, print_json, progress_bar
+from mfu_monitor.cli.output import Json, fields_text, print_json
 from mfu_monitor.reporting.console import number, percent
+from mfu_monitor.reporting.progress import progress_bar
 
 if TYPE_CHECKING:
     from mfu_monitor.tuning.mamf import MamfResult, MatmulTrial
@@ -96,7 +97,7 @@ def mamf(
 
     with contextlib.ExitStack() as stack:
         write = _output(stack, output_file, _header(f"{identify(found)} ({found})", precision, notes))
-        update = stack.enter_context(progress_bar("scout", enabled=verbose))
+        update = stack.enter_context(progress_bar(enabled=verbose, rapid=True))
         best: dict[bool, MatmulTrial] = {}  # by whether it is confirmed
 
         def on_trial(trial: "MatmulTrial", done: float) -> None:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -39,21 +37,3 @@ def fields_text(rows: Iterable[tuple[str, str]]) -> str:
 
 def print_fields(rows: Iterable[tuple[str, str]]) -> None:
     print(fields_text(rows))
-
-
-@contextmanager
-def progress_bar(text: str, *, enabled: bool = True) -> Iterator[Callable[[str, float | None], None]]:
-    """Gives a function of the new text and the fraction done. The bar is on stderr, and goes when it ends."""
-    columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    console = Console(stderr=True)
-    with Progress(
-        *columns,
-        console=console,
-        transient=True,
-        disable=not (enabled and console.is_terminal),
-        refresh_per_second=4,
-    ) as bar:
-        task = bar.add_task(text, total=None)
-        yield lambda text, done: bar.update(
-            task, description=text, completed=done, total=None if done is None else 1
-        )

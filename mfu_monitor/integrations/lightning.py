@@ -39,6 +39,7 @@ class MFUCallback(internals.EitherCallback):
         mamf_tflops: One device's maximum achievable matmul rate, likewise.
         log_every_n_steps: Our own interval, whatever the Trainer's is. Values cover the whole interval.
         run_log: Path of the JSON Lines record, by default in the trainer's log folder. False for none.
+        nvtx: Put each batch in an NVTX range, for Nsight.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class MFUCallback(internals.EitherCallback):
         mamf_tflops: float | None = None,
         log_every_n_steps: int = 1,
         run_log: RunLog = None,
+        nvtx: bool = False,
     ) -> None:
         self._options = Options(
             flops_per_batch=flops_per_batch,
@@ -62,6 +64,7 @@ class MFUCallback(internals.EitherCallback):
             mamf_tflops=mamf_tflops,
             log_every_n_steps=log_every_n_steps,
             run_log=run_log,
+            nvtx=nvtx,
         )
         self._reset()
 

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from mfu_monitor._version import __version__
 from mfu_monitor.hardware.devices import identify, software
+from mfu_monitor.reporting.progress import progress_bar
 from mfu_monitor.tuning.bench.cases import Case, Row, run_case
 from mfu_monitor.tuning.bench.columns import Column
 
@@ -69,27 +68,14 @@ def _inert(value: object) -> object:
 
 def sweep(cases: Sequence[Case], columns: Sequence[Column], device: torch.device) -> Report:
     """Ctrl-C ends it with the rows so far."""
-    console, rows = Console(stderr=True), []
-    parts = (
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        TextColumn("{task.description}", markup=False),
-    )
-    # It is redrawn only between cases: a drawing thread would take the GIL from the calls being timed.
-    progress = Progress(
-        *parts, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
-    )
+    rows = []
     try:
-        with progress:
-            task = progress.add_task("", total=len(cases))
+        with progress_bar() as update:
             for done, case in enumerate(cases):
                 label = " ".join(
                     f"{key}={value}" for key, value in case.settings.items() if value is not None
                 )
-                progress.update(task, completed=done, description=label, refresh=True)
-                if not console.is_terminal:
-                    console.out(f"{done + 1}/{len(cases)} {label}", highlight=False)
+                update(f"{done + 1}/{len(cases)} {label}", done / len(cases))
                 rows.append(run_case(case, device))
     except KeyboardInterrupt:
         return Report(device, columns, rows, interrupted=True)
