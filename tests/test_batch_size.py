@@ -114,6 +114,22 @@ def test_every_form_of_out_of_memory(clock, error):
     assert find_batch_size(timed(clock, 37, error), objective="largest", device="cpu").batch_size == 37
 
 
+def test_a_step_that_runs_out_of_rows(clock):
+    result = find_batch_size(
+        lambda size: timed(clock)(size) or ids(100)[:size], objective="largest", device="cpu"
+    )
+    assert (result.batch_size, result.stopped_by) == (100, "dataset")
+
+
+def test_a_limit_between_two_small_multiples_of_8():
+    assert planned(lambda size: size, 39).answer() >= 37
+
+
+def test_training_without_preserve_warns():
+    with pytest.warns(MonitorWarning, match="preserve="):
+        find_batch_size(Job().step, max_size=1, device="cpu")
+
+
 def test_the_smallest_size_does_not_fit(clock):
     with pytest.raises(RuntimeError, match="even the smallest batch size, 4, does not fit"):
         find_batch_size(timed(clock, 3), min_size=4, device="cpu")

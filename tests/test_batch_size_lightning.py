@@ -1,4 +1,7 @@
+from types import SimpleNamespace
+
 import lightning
+import numpy as np
 import pytest
 import torch
 from helpers import FIXTURES, PEAKS, Rows, TinySteps, ids, loader, read_log, trainer
@@ -47,6 +50,38 @@ class Manual(Searchable):
         self.optimizers().step()
 
 
+class Hoarder(Searchable):
+    """Keeps state in every place that is not a parameter, and leans on the trainer in its hooks."""
+
+    def __init__(self, batch_size):
+        super().__init__(batch_size)
+        self.optimizer = torch.optim.AdamW(self.parameters())
+        self.average = SimpleNamespace(weights=[torch.zeros(())])
+        self.noise, self.order = np.random.default_rng(0), torch.Generator().manual_seed(0)
+
+    def setup(self, stage):
+        self.sampler = torch.utils.data.RandomSampler(self.data, generator=torch.Generator().manual_seed(1))
+
+    def train_dataloader(self):
+        return DataLoader(self.data, self.batch_size, sampler=self.sampler, generator=self.order)
+
+    def configure_optimizers(self):
+        return self.optimizer
+
+    def on_fit_start(self):
+        self.scale = 2
+
+    def on_train_epoch_start(self):
+        assert len(self.trainer.train_dataloader)
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx) * self.scale * self.noise.random()
+        return loss + self.average.weights[0].item() * self.net[2].bias[0]
+
+    def on_train_batch_end(self, *_):
+        self.average.weights[0] += self.trainer.callback_metrics["loss"]
+
+
 def largest(**options):
     return BatchSizeSearch(objective="largest", **options)
 
@@ -57,6 +92,7 @@ def largest(**options):
         (Searchable, {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1}),
         (Searchable, {"precision": "bf16-mixed"}),
         (Manual, {}),
+        (Hoarder, {}),
     ],
 )
 def test_training_after_the_search_is_training_with_that_size_by_hand(kind, options):
@@ -123,6 +159,20 @@ def test_an_iterable_dataset_ends_the_search_too():
     assert (search.result.batch_size, search.result.stopped_by) == (5, "dataset")
 
 
+def test_a_loader_that_was_made_early_and_the_logged_hyperparameters_get_the_size():
+    class Early(Searchable):
+        def __init__(self, batch_size=2):
+            super().__init__(batch_size)
+            self.save_hyperparameters()
+
+        def setup(self, stage):
+            assert self.trainer.estimated_stepping_batches == 30
+
+    module = Early()
+    trainer(largest()).fit(module)
+    assert module.seen == [6] * 10 and module.hparams_initial["batch_size"] == 6
+
+
 def test_a_constant_global_batch():
     search, module = largest(global_batch_size=20), Searchable()
     fitted = trainer(search)
@@ -177,6 +227,13 @@ def test_a_resumed_run_keeps_its_size():
 
 
 def test_what_cannot_be_searched_is_refused_with_the_reason():
+    class Listed(Searchable):
+        def train_dataloader(self):
+            return DataLoader(self.data, batch_sampler=[[0, 1], [2, 3]])
+
+    with pytest.raises(ValueError, match="same batches"):
+        trainer(largest()).fit(Listed())
+
     class Fixed(Searchable):
         def train_dataloader(self):
             return DataLoader(self.data, 2)

@@ -43,3 +43,4 @@ def test_ranks_agree_on_a_batch_size_and_none_hangs():
     assert first[:2] == [8, 8] and first[:4] == second[:4]
     assert "failed on rank 1 (KeyError" in first[4] and "boom" in second[4]
     assert "cannot be searched safely" in first[5] and first[5] == second[5]
+    assert "a step calls barrier" in first[6] and "a step calls barrier" in second[6]

@@ -1,5 +1,6 @@
 """Run by tests/test_ranks.py under torchrun. Rank 0 has 10 tokens a step and rank 1 has 17."""
 
+import itertools
 import json
 import os
 import sys
@@ -57,6 +58,8 @@ def batch_sizes():
     found += [net.module[2].weight.grad.sum().item(), module.net[2].weight.sum().item()]
     found += [outcome(lambda size: run_step(size + 5, KeyError), preserve=[net], min_size=4)]
     found += [outcome(lambda size: torch.distributed.all_reduce(torch.ones(size)))]
+    calls = itertools.count()
+    found += [outcome(lambda size: RANK and next(calls) == 3 and torch.distributed.barrier())]
     both = [None, None]
     torch.distributed.all_gather_object(both, found)
     return both

@@ -178,8 +178,8 @@ def template_kernels_loaded() -> bool:
 
 
 @contextmanager
-def _replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    original = getattr(owner, name)
+def replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    original = vars(owner)[name]
     setattr(owner, name, wrap(original))
     try:
         yield
@@ -212,7 +212,7 @@ def on_backward(notify: Callable[[tuple[Any, ...], bool], None]) -> Any:
         if not _is_compiler_at_work():
             notify(roots, accumulates)
 
-    return _replaced(torch.autograd, "_engine_run_backward", wrap)
+    return replaced(torch.autograd, "_engine_run_backward", wrap)
 
 
 class CompiledCall(NamedTuple):
@@ -244,7 +244,7 @@ def on_compiled_call(notify: Callable[[CompiledCall], None]) -> Any:
 
         return callback_from_stance
 
-    return _replaced(torch._dynamo.eval_frame, "_callback_from_stance", wrap)
+    return replaced(torch._dynamo.eval_frame, "_callback_from_stance", wrap)
 
 
 def unwrap_compiled(value: Any) -> Any:

@@ -89,7 +89,7 @@ class Snapshot:
             if len(value) < _MAX_ITEMS:
                 for item in list(value.values() if isinstance(value, dict) else value):
                     self.add(item, depth - 1)
-        elif isinstance(getattr(value, "__dict__", None), dict) and not _is_shared(value):
+        elif isinstance(getattr(value, "__dict__", None), dict) and not is_shared(value):
             self.add(vars(value), depth)
 
     def _add_function(self, function: types.FunctionType, depth: int) -> None:
@@ -118,7 +118,7 @@ class Snapshot:
                 _refill(container, before)
 
 
-def _is_shared(value: Any) -> bool:
+def is_shared(value: Any) -> bool:
     """Objects that other threads may be writing to. Rolling those back would lose their updates."""
     package = type(value).__module__.partition(".")[0]
     libraries = ("torch", "lightning", "pytorch_lightning", "wandb", "mfu_monitor")

@@ -6,12 +6,14 @@ import copy
 import importlib
 import inspect
 import sys
+import tempfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from lightning_utilities.core import rank_zero
 
 # Whichever of the two Lightning packages is imported last takes over the other's log messages.
@@ -114,6 +116,15 @@ def set_setting(module: Any, name: str, value: Any) -> None:
     _from(module, "utilities.parsing", "lightning_setattr")(module, name, value)
 
 
+def adopt_setting(trainer: Any, name: str, value: Any) -> None:
+    """For good: also in the hyperparameters that loggers get, and in a loader that was already made."""
+    set_setting(trainer.lightning_module, name, value)
+    for owner in (trainer.lightning_module, trainer.datamodule):
+        if name in getattr(owner, "_hparams_initial", ()):
+            owner._hparams_initial[name] = value
+    trainer.fit_loop._combined_loader = None
+
+
 def loads_data_itself(trainer: Any) -> bool:
     return trainer.fit_loop._data_source.is_module()
 
@@ -136,7 +147,16 @@ def rehearsal(trainer: Any) -> Iterator[Callable[[Any], Any]]:
     module, strategy, fit_loop = trainer.lightning_module, trainer.strategy, trainer.fit_loop
     loop = fit_loop.epoch_loop
     automatic, manual = loop.automatic_optimization, loop.manual_optimization
-    owners = (trainer, strategy, fit_loop, loop, automatic, manual, trainer._data_connector)
+    owners = (
+        trainer,
+        strategy,
+        fit_loop,
+        loop,
+        automatic,
+        manual,
+        trainer._data_connector,
+        trainer._logger_connector,
+    )
     before = [dict(vars(owner)) for owner in owners]
 
     def step(batch: Any) -> Any:
@@ -152,15 +172,32 @@ def rehearsal(trainer: Any) -> Iterator[Callable[[Any], Any]]:
         module.on_train_batch_end(outputs, batch, 0)
         return batch
 
+    def log(name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(value, torch.Tensor | float | int):  # the module's hooks may read it back
+            logged[name] = torch.as_tensor(value).detach()
+
+    def log_dict(values: Any, *args: Any, **kwargs: Any) -> None:
+        for name, value in values.items():
+            log(name, value)
+
+    logged: dict[str, torch.Tensor] = {}
+    folder = tempfile.TemporaryDirectory()
+    dummy = _from(trainer, "loggers.logger", "DummyLogger")
     try:
         automatic.optim_progress = copy.deepcopy(automatic.optim_progress)
         manual.optim_step_progress = copy.deepcopy(manual.optim_step_progress)
         trainer.callbacks, trainer.accumulate_grad_batches = [], 1
-        trainer.loggers = [_from(trainer, "loggers.logger", "DummyLogger")()] if trainer.loggers else []
+        scratch_logger = type("ScratchLogger", (dummy,), {"log_dir": folder.name, "save_dir": folder.name})
+        trainer.loggers = [scratch_logger()] if trainer.loggers else []
         trainer.profiler = _from(trainer, "profilers", "PassThroughProfiler")()
+        trainer._logger_connector._callback_metrics = logged
         strategy.model = module
-        vars(module).update(log=_ignore, log_dict=_ignore)
+        vars(module).update(log=log, log_dict=log_dict)
         strategy.setup_optimizers(trainer)
+        for config in trainer.lr_scheduler_configs:
+            config.scheduler.step = lambda *args, **kwargs: None  # the trials may outnumber the run's steps
+        fit_loop._combined_loader = train_loader(trainer)
+        module.on_fit_start()
         module.on_train_start()
         module.on_train_epoch_start()
         yield step
@@ -168,7 +205,4 @@ def rehearsal(trainer: Any) -> Iterator[Callable[[Any], Any]]:
         for owner, attributes in zip(owners, before, strict=True):
             vars(owner).clear()
             vars(owner).update(attributes)
-
-
-def _ignore(*args: Any, **kwargs: Any) -> None:
-    pass
+        folder.cleanup()

@@ -7,8 +7,6 @@ import itertools
 from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
-import torch
-
 from mfu_monitor import batches
 from mfu_monitor.flops.isolation import Snapshot
 from mfu_monitor.hardware.devices import release_cached_memory
@@ -16,12 +14,14 @@ from mfu_monitor.integrations import lightning_internals as internals
 from mfu_monitor.notices import warn
 from mfu_monitor.options import check_positive
 from mfu_monitor.tuning.batch_size import together
-from mfu_monitor.tuning.batch_size.preserve import Saved, preserved
+from mfu_monitor.tuning.batch_size.preserve import Generators, Saved, preserved
 from mfu_monitor.tuning.batch_size.search import BatchSizeResult, Settings, search
 from mfu_monitor.tuning.batch_size.trials import OutOfDataError, Runner, Steps
 
 CHECKPOINT_KEY, CHECKPOINT_VERSION = "mfu_monitor_batch_size", 1
 _BATCHES_PER_TRIAL = 4
+_SAFE_STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy"}
+_UNSAFE_SUBCLASSES = {"DeepSpeedStrategy", "SingleDeviceXLAStrategy", "XLAStrategy"}
 
 
 class BatchSizeSearch(internals.EitherCallback):
@@ -60,6 +60,7 @@ class BatchSizeSearch(internals.EitherCallback):
             )
         self._global, self._worst_case, self._attribute = global_batch_size, worst_case, attribute
         self._size: int | None = None
+        self._shapes_before: list[tuple[int, ...]] = []
         self.result: BatchSizeResult | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -68,7 +69,7 @@ class BatchSizeSearch(internals.EitherCallback):
         internals.accept_pytorch_lightning()
         if reason := self._obstacle(trainer, pl_module):
             raise ValueError(f"BatchSizeSearch cannot be used here: {reason}")
-        self._size = None
+        self._size, self._shapes_before = None, []
         # The model is on its device by then, and nothing has yet been derived from the batch size.
         internals.before_next_call(
             trainer.strategy, "setup_optimizers", lambda: self._choose(trainer, pl_module)
@@ -76,11 +77,7 @@ class BatchSizeSearch(internals.EitherCallback):
 
     def _obstacle(self, trainer: Any, module: Any) -> str | None:
         kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
-        if not kinds & {"SingleDeviceStrategy", "DDPStrategy"} or kinds & {
-            "DeepSpeedStrategy",
-            "SingleDeviceXLAStrategy",
-            "XLAStrategy",
-        }:
+        if not kinds & _SAFE_STRATEGIES or kinds & _UNSAFE_SUBCLASSES:
             name = type(trainer.strategy).__name__
             return f"{name} communicates inside a step, so one rank out of memory would hang the others"
         if not internals.loads_data_itself(trainer):
@@ -91,6 +88,10 @@ class BatchSizeSearch(internals.EitherCallback):
             return "its training_step takes dataloader_iter"
         if self._global and not module.automatic_optimization:
             return "global_batch_size needs gradient accumulation, which manual optimisation does not have"
+        if self._global and any(
+            type(c).__name__ == "GradientAccumulationScheduler" for c in trainer.callbacks
+        ):
+            return "global_batch_size sets the accumulation, and so does GradientAccumulationScheduler"
         if self._global and not self._sizes(trainer, self._settings.max_size):
             bounds = f"{self._settings.min_size} to {self._settings.max_size}"
             return f"no size from {bounds} divides a global batch of {self._global} over {trainer.world_size} device(s)"
@@ -110,7 +111,7 @@ class BatchSizeSearch(internals.EitherCallback):
             self._size = self.result.batch_size
             if trainer.is_global_zero:
                 print(self.result, flush=True)
-        internals.set_setting(module, self._attribute, self._size)
+        internals.adopt_setting(trainer, self._attribute, self._size)
         if self._global:
             accumulation, rest = divmod(self._global, self._size * trainer.world_size)
             if rest:
@@ -122,13 +123,13 @@ class BatchSizeSearch(internals.EitherCallback):
     def _search(self, trainer: Any, module: Any) -> BatchSizeResult:
         together.refuse_unsafe(list(module.modules()))
         device, data = trainer.strategy.root_device, Snapshot()
-        attributes = vars(trainer.datamodule) if trainer.datamodule else {}
-        data.add(attributes, 2)
-        generators = [value for value in attributes.values() if isinstance(value, torch.Generator)]
+        datamodules = [trainer.datamodule] if trainer.datamodule else []
+        data.add(vars(trainer.datamodule) if datamodules else {}, 2)
+        generators = Generators(datamodules)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         try:
             with (
-                preserved([module, *generators, *([scaler] if scaler else [])], device),
+                preserved([module, *([scaler] if scaler else [])], device),
                 internals.rehearsal(trainer) as step,
             ):
                 largest = min(
@@ -145,6 +146,7 @@ class BatchSizeSearch(internals.EitherCallback):
                 result = search(runner, self._settings, sizes, device)
         finally:
             data.restore()
+            generators.restore()
             release_cached_memory(device)
         if result.stopped_by == "max_size" and sizes[-1] < self._sizes(trainer, self._settings.max_size)[-1]:
             return dataclasses.replace(result, stopped_by="dataset")
@@ -156,7 +158,7 @@ class BatchSizeSearch(internals.EitherCallback):
         for size in (self._settings.min_size, self._settings.min_size + 1):
             internals.set_setting(module, self._attribute, size)
             loaders.append(internals.train_loader(trainer).flattened)
-        first, second = ([getattr(loader, "batch_size", None) for loader in each] for each in loaders)
+        first, second = ([_batch_size(loader) for loader in each] for each in loaders)
         if first == second and None not in first:
             raise ValueError(f"train_dataloader() does not take its batch size from `{self._attribute}`")
         datasets = [getattr(loader, "dataset", None) for loader in loaders[0]]
@@ -165,16 +167,18 @@ class BatchSizeSearch(internals.EitherCallback):
     def _steps(self, trainer: Any, module: Any, step: Callable[[Any], Any], size: int) -> Steps:
         internals.set_setting(module, self._attribute, size)
         loader = internals.train_loader(trainer)
-        generators = [each.generator for each in loader.flattened if getattr(each, "generator", None)]
-        states = [generator.get_state() for generator in generators]
+        generators = Generators(loader.flattened)
         try:
             fetched = [batch for batch, *_ in itertools.islice(loader, _BATCHES_PER_TRIAL + 1)]
         finally:
             loader.reset()  # ends its workers
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state)
+            generators.restore()
         if not fetched or (len(fetched) == 1 and batches.inspect(fetched[0])[0].samples < size):
             raise OutOfDataError
+        shapes = [batches.inspect(batch)[0].dims for batch in fetched]
+        if len(shapes) > 1 and shapes[0] and shapes == self._shapes_before:
+            raise ValueError(f"train_dataloader() gives the same batches whatever `{self._attribute}` is")
+        self._shapes_before = shapes
         turns, worst_case = (
             itertools.cycle(fetched[:-1] or fetched),
             self._worst_case,
@@ -192,3 +196,9 @@ class BatchSizeSearch(internals.EitherCallback):
             self._size = state["batch_size"]
         elif state:
             warn("the checkpoint's batch size needs a newer mfu-monitor, so it is searched for again")
+
+
+def _batch_size(loader: Any) -> int | None:
+    return getattr(loader, "batch_size", None) or getattr(
+        getattr(loader, "batch_sampler", None), "batch_size", None
+    )

@@ -101,7 +101,11 @@ class Plan:
         wanted = self._exact or (
             too_large > 1.06 * top and self._speed(top) >= GOOD_ENOUGH * self._best_speed()
         )
-        if wanted and (self._may_overflow or fits > top) and (size := self._between(top, too_large, target)):
+        if (
+            wanted
+            and (self._may_overflow or fits > top)
+            and (size := self._between(top, too_large, target, any_size=top < 2 * _SMALL))
+        ):
             return size
         self.limit = "dataset" if self.trials[too_large].status == OUT_OF_DATA else "memory"
         return None
@@ -113,7 +117,7 @@ class Plan:
                 return self._between(top, math.inf, max(fits, 1.02 * top))
             if len(self.ran) == 1 and self._may_overflow:  # one point cannot tell weights from activations
                 return self._between(top, math.inf, 2 * top)
-            return self._between(1.03 * top, math.floor(fits) + 1, fits)
+            return self._between(1.03 * top, math.floor(fits) + 1, fits, any_size=top < 2 * _SMALL)
         return wanted if wanted == self._sizes[-1] else self._between(top, fits + 1, wanted, any_size=True)
 
     def _predicted_limit(self) -> float:

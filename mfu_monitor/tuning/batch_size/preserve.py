@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import copy
+import random
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, Dataset, Sampler
 
-from mfu_monitor.flops.internals import tensors_in
-from mfu_monitor.flops.isolation import Snapshot, map_leaves, same_randomness
+from mfu_monitor.flops.isolation import Snapshot, is_shared, map_leaves, same_randomness
+
+_TRAINING = (torch.optim.Optimizer, LRScheduler)
+_DATA = (DataLoader, Dataset, Sampler)
+_DEPTH, _MAX_ITEMS = 5, 100_000
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -24,16 +33,59 @@ def parts(objects: Iterable[Any]) -> list[Any]:
     return list({id(part): part for part in found}.values())
 
 
+def _reachable(roots: Iterable[Any], *, into_data: bool) -> list[Any]:
+    """What the roots hold in containers and in objects of the user's own, such as an EMA helper."""
+    level = [
+        vars(root) if hasattr(root, "__dict__") and not torch.is_tensor(root) else root for root in roots
+    ]
+    found: dict[int, Any] = {}
+    for _ in range(_DEPTH + 1):
+        new = {id(value): value for value in level if id(value) not in found}
+        found |= new
+        level = []
+        for value in new.values():
+            if isinstance(value, dict | list | tuple | deque):
+                level += (
+                    (value.values() if isinstance(value, dict) else value) if len(value) < _MAX_ITEMS else ()
+                )
+            elif isinstance(value, _DATA):
+                level += vars(value).values() if into_data else ()
+            elif isinstance(value, _TRAINING) or (
+                hasattr(value, "__dict__") and not callable(value) and not is_shared(value)
+            ):
+                level += vars(value).values()
+    return list(found.values())
+
+
+class Generators:
+    """The states of the random generators that some objects hold, in their samplers and datasets too."""
+
+    def __init__(self, objects: Iterable[Any]) -> None:
+        self._states: list[tuple[Any, Any]] = []
+        for item in [*(objects := list(objects)), *_reachable(objects, into_data=True)]:
+            if isinstance(item, torch.Generator | np.random.RandomState):
+                self._states.append((item.set_state, item.get_state()))
+            elif isinstance(item, np.random.Generator):
+                self._states.append((partial(setattr, item.bit_generator, "state"), item.bit_generator.state))
+            elif type(item) is random.Random:
+                self._states.append((item.setstate, item.getstate()))
+
+    def restore(self) -> None:
+        for put_back, state in self._states:
+            put_back(state)
+
+
 class Saved:
     """Without `values` it is only good for `tidy`."""
 
     def __init__(self, objects: Iterable[Any], *, values: bool = True) -> None:
+        items = parts(objects)
+        held = _reachable(items, into_data=False)
+        self._generators = Generators(items)
         self._attributes = Snapshot()
         self._states: list[tuple[Any, Any]] = []
-        held: list[Any] = []
-        for item in parts(objects):
+        for item in [*items, *(value for value in held if isinstance(value, _TRAINING))]:
             if isinstance(item, torch.Tensor | torch.Generator):
-                held.append(item)
                 continue
             is_torch = isinstance(item, nn.Module | torch.optim.Optimizer)
             if not is_torch and not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
@@ -42,16 +94,14 @@ class Saved:
                     f"load_state_dict(), not {type(item).__name__}"
                 )
             self._attributes.add(vars(item), 6)
-            held += [*tensors_in(list(vars(item).values())), *vars(item).values()]
             if values and not is_torch:
                 self._states.append(
                     (item, copy.deepcopy(map_leaves(item.state_dict(), torch.Tensor, _on_host)))
                 )
-        tensors = list({id(t): t for t in held if isinstance(t, torch.Tensor)}.values())
+        tensors = [value for value in held if isinstance(value, torch.Tensor)]
         if any(map(nn.parameter.is_lazy, tensors)):
             raise ValueError("the model has lazy modules: run it once first, so that they have their shapes")
         self.devices = {tensor.device for tensor in tensors}
-        self._generators = [(item, item.get_state()) for item in held if isinstance(item, torch.Generator)]
         self._tensors = [(tensor, _on_host(tensor), tensor.requires_grad) for tensor in tensors if values]
         leaves = [tensor for tensor in tensors if tensor.is_leaf]
         self._gradients = [(leaf, None if leaf.grad is None else _on_host(leaf.grad)) for leaf in leaves]
@@ -74,8 +124,7 @@ class Saved:
                 tensor.requires_grad_(requires_grad)
         for leaf, gradient in self._gradients:
             leaf.grad = None if gradient is None else gradient.to(leaf.device)
-        for generator, state in self._generators:
-            generator.set_state(state)
+        self._generators.restore()
 
 
 @contextmanager

@@ -132,6 +132,7 @@ def find_batch_size(
     )
     if not callable(run_step) or not (worst_case is None or callable(worst_case)):
         raise TypeError("run_step and worst_case must be functions of the batch size")
+    preserve = preserve.values() if isinstance(preserve, dict) else preserve
     objects = (
         list(preserve)
         if isinstance(preserve, Iterable) and not hasattr(preserve, "state_dict")
@@ -148,9 +149,11 @@ def find_batch_size(
     try:
         with together.unsynchronised(modules), preserved(objects, found) as saved:
             roots = [item for item in objects if isinstance(item, nn.Module)]
-            return search(
-                Runner(prepare, roots, found, saved.tidy), settings, settings.sizes, found, progress
-            )
+            runner = Runner(prepare, roots, found, saved.tidy)
+            result = search(runner, settings, settings.sizes, found, progress)
+        if runner.trained and not objects:
+            warn("the trials ran backward, and nothing was put back. Pass preserve=[model, optimizer].")
+        return result
     finally:
         release_cached_memory(found)
 

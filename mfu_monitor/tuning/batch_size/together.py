@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -13,6 +14,9 @@ from mfu_monitor.flops import internals
 from mfu_monitor.ranks import rank_and_world_size
 
 T = TypeVar("T")
+_COLLECTIVE = re.compile(
+    r"_?(all_?(reduce|gather|to_?all)|broadcast|reduce|gather|scatter|barrier|send|recv).*"
+)
 
 
 def from_all_ranks(value: T) -> list[T]:
@@ -38,8 +42,25 @@ def _refusal(cause: str) -> str:
     )
 
 
+@contextmanager
+def no_python_collectives() -> Iterator[None]:
+    """For every step, as it costs them nothing: catches what communicates only now and then."""
+
+    def refusing(original: Any) -> Callable[..., None]:
+        def refuse(*_: Any, **__: Any) -> None:
+            raise ValueError(_refusal(f"a step calls {original.__name__}"))
+
+        return refuse
+
+    with ExitStack() as stack:
+        for name in list(vars(dist.ProcessGroup)) if rank_and_world_size()[1] > 1 else ():
+            if _COLLECTIVE.fullmatch(name):
+                stack.enter_context(internals.replaced(dist.ProcessGroup, name, refusing))
+        yield
+
+
 class NoCollectives(internals.PassiveMode):
-    """For the first step: stops any collective before it starts, on every rank alike."""
+    """For the first step: stops any collective before it starts, those of DDP's C++ too."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = internals.operator_name(func)

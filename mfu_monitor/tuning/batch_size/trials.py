@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from mfu_monitor import batches
-from mfu_monitor.flops.count import Count, count_of
+from mfu_monitor.flops.count import BACKWARD, Count, count_of
 from mfu_monitor.flops.internals import graphs_compiled
 from mfu_monitor.flops.step import WatchedBatch
 from mfu_monitor.hardware.devices import release_cached_memory, synchronize
@@ -25,7 +25,7 @@ from mfu_monitor.pricing import Pricer
 from mfu_monitor.ranks import rank_and_world_size
 from mfu_monitor.records import rates
 from mfu_monitor.tuning.batch_size.plan import OUT_OF_DATA, OUT_OF_MEMORY, Trial
-from mfu_monitor.tuning.batch_size.together import NoCollectives
+from mfu_monitor.tuning.batch_size.together import NoCollectives, no_python_collectives
 from mfu_monitor.tuning.benchmark import benchmark
 
 TIMED_S = 0.25
@@ -56,17 +56,24 @@ class Runner:
         self._prepare, self._device, self._tidy = prepare, device, tidy
         self._model = nn.ModuleList(modules)
         self._pricer = Pricer(device, Options(), Notices(quiet=True))
+        self.trained = False
+        self._tells_size: bool | None = None
         self._cold = True  # the optimizer has no state yet
         self._checked = rank_and_world_size()[1] == 1
 
     def run(self, size: int) -> Trial:
         release_cached_memory(self._device)
         try:
-            return self._measure(size)
+            with no_python_collectives():
+                return self._measure(size)
         except OutOfDataError:
             return Trial(batch_size=size, status=OUT_OF_DATA)
         except Exception as error:
             if not is_out_of_memory(error):
+                if hasattr(error, "add_note"):  # from Python 3.11
+                    error.add_note(
+                        f"Raised in the search's trial of batch size {size}. min_size= and max_size= limit it."
+                    )
                 raise
         # Only here has the traceback let go of the step's tensors.
         self._tidy()
@@ -87,6 +94,7 @@ class Runner:
         with memory.sampling():
             steps = self._prepare(size)
             count, seconds = self._warm_up(step)
+            self._check_size(size, seen)
             if steps.worst:
                 steps.worst()
         for _ in range(_MAX_COMPILING_STEPS):
@@ -119,6 +127,13 @@ class Runner:
             memory_fraction=peak / capacity if peak is not None and capacity else None,
         )
 
+    def _check_size(self, size: int, seen: list[batches.BatchInfo]) -> None:
+        """A step that has always returned a batch of the size asked for, and now a smaller one, is out of data."""
+        samples = seen[0].samples if seen else math.nan
+        if self._tells_size and 1 < samples < size:
+            raise OutOfDataError
+        self._tells_size = samples == size and self._tells_size is not False
+
     def _warm_up(self, step: Callable[[], None]) -> tuple[Count | None, float]:
         """The first step's count, unless it is incomplete, and the last one's time."""
         watch, graphs, start = (
@@ -135,7 +150,8 @@ class Runner:
         synchronize(self._device)
         seconds, count = time.perf_counter() - start, None
         with contextlib.suppress(Exception):  # MFU is an extra here
-            count = count_of(watch.result(), "")
+            trace = watch.result()
+            count, self.trained = count_of(trace, ""), self.trained or trace.flops(BACKWARD) > 0
         # CUDA graphs are recorded in the second step after a compile.
         for _ in range(2 if graphs != graphs_compiled() else self._cold):
             start = time.perf_counter()
