@@ -40,7 +40,7 @@ class Ledger:
         self.totals = totals
         self._publisher = Publisher(sinks, options.log_every_n_steps, run_log, self._header, notices)
         self._steady = SteadyState()
-        self._sources: dict[str, None] = {}
+        self._sources: dict[str, dict[str, str]] = {}
         self._missing: set[str] = set()
         self._last_count: Count | None = None
         self._telemetry = Telemetry(device, notices) if self._rank == 0 else None
@@ -58,12 +58,9 @@ class Ledger:
         if count is not None:
             self._last_count = count
             self._missing.update(count.missing)
-            # A longer label is the same source with a qualifier, and says it all.
-            if not any(source.startswith(count.source) for source in self._sources):
-                stem = count.source.partition(", an average")[0]
-                self._sources = {s: None for s in self._sources if not s.startswith(stem)} | {
-                    count.source: None
-                }
+            labels = self._sources.setdefault(count.source, {})
+            if count.label:
+                labels[count.label.split()[0]] = count.label  # the latest of each sort
 
     def add(self, record: StepRecord) -> None:
         if self._exchange is None:
@@ -130,7 +127,9 @@ class Ledger:
             **figures,
             device=str(self._pricer.identity),
             peak_memory_gib=None if memory is None else memory / 2**30,
-            flops_source="; ".join(self._sources),
+            flops_source="; ".join(
+                ", ".join([method, *labels.values()]) for method, labels in self._sources.items()
+            ),
             missing=tuple(sorted(self._missing)),
             peaks=tuple(self._pricer.used.values()),
             warnings=self._notices.messages,

@@ -105,6 +105,20 @@ def test_band_pairs(queries, keys, left, right, end_aligned):
     assert band_pairs(queries, keys, left, right, end_aligned=end_aligned) == kept
 
 
+@pytest.mark.parametrize(
+    ("name", "plain"),
+    [("llama_gqa", False), ("llama_gqa", True), ("bert", False), ("gemma2_sliding_window", False)],
+)
+def test_padding_is_work_under_both_conventions(name, plain):
+    model, batch = zoo.build(name, plain)
+    padded = batch | {"attention_mask": (position < torch.tensor([[T], [40]])).long()}
+    masked_out = {"llama_gqa": T * (T - 1), "bert": 0, "gemma2_sliding_window": 2 * T * (T - 1) + 96 * 97}[
+        name
+    ]
+    count = count_flops(model, padded).by_attention
+    assert count["full"] - count["masked"] == pairs_flops(masked_out, size=16)
+
+
 def test_a_sliding_window_model_under_both_conventions():
     count = count_flops(*zoo.build("gemma2_sliding_window")).by_attention
     kept = T * (T + 1) // 2 + (32 * 33 // 2 + (T - 32) * 32)  # a global layer and a local one

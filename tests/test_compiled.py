@@ -134,7 +134,10 @@ def test_the_default_compiler():
     )
 
 
-@pytest.mark.parametrize("name", ["llama_padded", "llama_checkpointed", "llama_lora", "resnet", "mixtral"])
+@pytest.mark.parametrize(
+    "name",
+    ["llama_padded", "llama_checkpointed", "llama_checkpointed_reentrant", "llama_lora", "resnet", "mixtral"],
+)
 def test_hugging_face_models(name):
     model, batch = zoo.build(name)
     eager = count_flops(model, batch).by_attention

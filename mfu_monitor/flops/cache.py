@@ -63,7 +63,7 @@ class _Kind:
         parts = fit.predict(dims, loosely=loosely or self.varies)
         if parts is None:
             return None
-        count = dataclasses.replace(latest, parts=parts, source=f"{latest.source}, {label}")
+        count = dataclasses.replace(latest, parts=parts, label=label)
         put(self._predicted, dims, count)
         return count
 

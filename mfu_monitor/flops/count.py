@@ -47,6 +47,7 @@ class Count:
     source: str
     missing: tuple[str, ...] = ()
     masks_read: bool = True  # if not, the "masked" parts are an upper bound
+    label: str = ""  # how it was carried over to a batch that was not watched
 
     def by_precision(self, attention: str, *, recomputed: bool = False) -> dict[str, float]:
         return {p: flops for (a, r, p), flops in self.parts.items() if (a, r) == (attention, recomputed)}

@@ -47,7 +47,7 @@ class GraphSizes:
 
     def learn(self, dims: Dims, nodes: int, count: Count, agree: Callable[[Count, Count], bool]) -> None:
         before = self._counts.get((dims, nodes), count)
-        labelled = dataclasses.replace(count, source=f"{count.source}, {_LABEL}")
+        labelled = dataclasses.replace(count, label=_LABEL)
         put(self._counts, (dims, nodes), labelled if before and agree(before, count) else None)
 
     def expect_again(self, dims: Dims, nodes: int, batch: int) -> None:

@@ -41,8 +41,24 @@ def _true_values(mask: torch.Tensor) -> torch.Tensor:
     return torch.stack([torch.count_nonzero(part) for part in mask.reshape(-1).split(_CHUNK)]).sum()
 
 
+def _without_padding(mask: torch.Tensor) -> torch.Tensor:
+    """Padding is work under either convention. It shows as keys that no query sees."""
+    if not mask.numel():
+        return mask
+    rows = torch.atleast_2d(mask).unsqueeze(0).flatten(0, -3)
+    seen = rows.any(dim=1)
+    if seen.all():
+        return mask
+    if torch.equal(rows.all(dim=1), seen):  # nothing but padding
+        return mask.new_ones(1)
+    if rows.shape[1] != rows.shape[2]:
+        return mask
+    real = seen.any(dim=0)
+    return rows.any(dim=0)[real][:, real]  # the pattern of the longest sequence
+
+
 def share_allowed(masks: Sequence[torch.Tensor]) -> float:
-    joint = reduce(torch.logical_and, masks)
+    joint = _without_padding(reduce(torch.logical_and, masks))
     return int(_true_values(joint)) / joint.numel() if joint.numel() else 1.0
 
 

@@ -54,6 +54,7 @@ class WatchedBatch:
         self._watcher = Watcher(device, read_masks=read_masks, divert=self._divert, module_names=module_names)
         self._regions: list[_Region] = []
         self._open: _Region | None = None
+        self._adopted: dict[int, _Region] = {}  # nodes made during a region's backward
         self._custom_nodes: dict[int, str] = {}
         self._graphs_before = internals.graphs_compiled()
         self._stack = ExitStack()
@@ -84,6 +85,10 @@ class WatchedBatch:
     def _enter_region(self, call: internals.CompiledCall) -> None:
         if self._open is not None or self._watcher.paused:
             return
+        if owner := self._running_region():  # a checkpoint inside it is recomputing
+            self._open = owner
+            call.on_exit(lambda: setattr(self, "_open", None))
+            return
         region = _Region(FORWARD, call.hides_kernels, internals.next_node_number())
         try:
             region.phase = internals.current_phase()
@@ -102,18 +107,27 @@ class WatchedBatch:
     def _region_of(self, node: Any) -> _Region | None:
         number = internals.node_number(node)
         index = bisect.bisect_right(self._regions, number, key=lambda r: r.first_node) - 1
-        return self._regions[index] if index >= 0 and number < self._regions[index].end_node else None
+        if index >= 0 and number < self._regions[index].end_node:
+            return self._regions[index]
+        return self._adopted.get(number)
+
+    def _running_region(self) -> _Region | None:
+        """The one whose backward is running."""
+        node = internals.running_node() if self._regions else None
+        return self._region_of(node) if node else None
 
     def _divert(self) -> Trace | None:
-        region = self._open
-        if region is None and self._regions and (node := internals.running_node()):
-            region = self._region_of(node)
+        region = self._open or self._running_region()
         return region.seen if region else None
 
     def _see_backward(self, roots: tuple[Any, ...], _: bool) -> None:
         try:
             if self._open is not None:  # a second run of it would step the optimizer or clear gradients
                 self._open.recording, self._open.obstacle = None, "it runs backward itself"
+                return
+            if owner := self._running_region():  # a reentrant checkpoint inside it, which its replay has too
+                inner = (node for _, node, _ in _edges(roots) if not hasattr(node, "variable"))
+                self._adopted.update(dict.fromkeys(map(internals.node_number, inner), owner))
                 return
             reached = {}
             for child, node, index in _edges(roots):
