@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from typing import Any
 
@@ -99,7 +100,8 @@ class CudaClock(EventClock):
 
     def idle_seconds(self, mark: Any, arrival: Any) -> float:
         if time.perf_counter() - self._tried_at > _ANCHOR_REFRESH_S:
-            self._set_anchor()
+            with contextlib.suppress(RuntimeError):  # without an anchor, arrivals are events too
+                self._set_anchor()
         if isinstance(arrival, float):
             return arrival - (self._anchored_at - self.seconds(mark, self._anchor))
         return self.seconds(mark, arrival)
