@@ -28,7 +28,9 @@ from mfu_monitor.timing.clock import clock_for
 from mfu_monitor.timing.timeline import Span, Timeline
 
 WARM_UP_STEPS = 2
-POLL_INTERVAL_S = 0.5  # several steps are booked at once, since the first pays for the cold CPU caches
+# Steps are booked several at once, since the first pays for the cold CPU caches.
+_POLL_INTERVAL_S, _CPU_POLL_INTERVAL_S = 0.5, 0.05
+_PROMPT_CPU_STEPS = 100  # a short run is not worth any delay
 _UNREADABLE = batches.inspect(None)[0]
 
 
@@ -74,7 +76,7 @@ class Meter:
         self._steps = 0
         self._count: Count | None = None
         self._priced = Work()
-        self._is_synchronous, self._next_poll = device.type == "cpu", 0.0
+        self._on_cpu, self._next_poll = device.type == "cpu", 0.0
         self._graphs = graphs_compiled()
         self._open: tuple[bool, float, float, Any] | None = None
         self._batches: list[_Batch] = []
@@ -178,12 +180,12 @@ class Meter:
         for group in [[batch] for batch in ended] if batch_by_batch else [ended] * bool(ended):
             self._queue.append((self._steps if step is None else step, group, self._steps < WARM_UP_STEPS))
             self._steps += 1
-        if self._is_synchronous or time.monotonic() >= self._next_poll:
+        if (self._on_cpu and self._steps <= _PROMPT_CPU_STEPS) or time.monotonic() >= self._next_poll:
             self.poll()
 
     def poll(self) -> None:
         """Book the steps that the device has finished, without waiting for any."""
-        self._next_poll = time.monotonic() + POLL_INTERVAL_S
+        self._next_poll = time.monotonic() + (_CPU_POLL_INTERVAL_S if self._on_cpu else _POLL_INTERVAL_S)
         is_ready = self._timeline.clock.is_ready
         while self._queue and is_ready(self._queue[0][1][-1].span.end):
             self._ledger.add(self._record(*self._queue.popleft()))

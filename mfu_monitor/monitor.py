@@ -67,7 +67,7 @@ class Monitor:
 
     Args:
         model: The model that is trained. Its parameters tell which device to follow.
-        log: Called as `log(metrics, step)` for each logged step, possibly a step or two late.
+        log: Called as `log(metrics, step)` for each logged step, possibly a little late.
         run_log: Path of the JSON Lines record. A plain loop has no log folder, so by default there is none.
 
     The other arguments are those of `MFUCallback`.
@@ -192,7 +192,7 @@ class Monitor:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The latest logged `perf/` values. On an accelerator they are a step or two behind the loop."""
+        """The latest logged `perf/` values. They can be up to half a second behind the loop."""
         return self._latest
 
     def summary(self) -> Summary:

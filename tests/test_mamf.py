@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from mfu_monitor import MFUCallback, MonitorWarning, device_peak, find_mamf
 from mfu_monitor.hardware import calibration
-from mfu_monitor.tuning import mamf, shapes
+from mfu_monitor.tuning import mamf, matmul_search, shapes
 from mfu_monitor.tuning.benchmark import Timing
 
 SMALL = ["--dtype", "float32", "--device", "cpu", "--num_iterations", "3", "--num_warmup_iterations", "1"]
@@ -24,7 +24,7 @@ SMALL = ["--dtype", "float32", "--device", "cpu", "--num_iterations", "3", "--nu
 
 @pytest.fixture(autouse=True)
 def _short_searches(monkeypatch, home):
-    monkeypatch.setattr(mamf, "_CPU", mamf._Plan(0.0003, 0.2, 0.1, 0, 0, 0.05))
+    monkeypatch.setattr(matmul_search, "_CPU", matmul_search._Plan(0.0003, 0.2, 0.1, 0, 0, 0.05))
 
 
 @given(st.integers(14, 320), st.sampled_from([1, 2, 4, 8, 16]))
@@ -59,7 +59,7 @@ def test_one_fast_sample_is_the_burst_and_not_the_sustained_figure(monkeypatch):
     def fake(fn, *, repeats, **_):
         return Timing(samples=tuple(flops / next(rates, 650) / 1e12 for _ in range(repeats)))
 
-    monkeypatch.setattr(mamf, "benchmark", fake)
+    monkeypatch.setattr(matmul_search, "benchmark", fake)
     result = find_mamf("cpu", "fp32", shapes=[(64, 64, 64)], save=True)
     assert (result.burst_tflops, result.sustained_tflops) == pytest.approx((900, 650))
     assert result.mamf_tflops == pytest.approx(100 / (1 / 900 + 99 / 650))

@@ -18,7 +18,8 @@ from mfu_monitor.reporting.console import number, percent
 from mfu_monitor.reporting.progress import progress_bar
 
 if TYPE_CHECKING:
-    from mfu_monitor.tuning.mamf import MamfResult, MatmulTrial
+    from mfu_monitor.tuning.mamf import MamfResult
+    from mfu_monitor.tuning.matmul_search import MatmulTrial
 
 _SEVERAL_VALUES = re.compile(r"--[mnk]([_-]range)?")
 

@@ -26,9 +26,11 @@ class Identity:
 def find_device(device: str | torch.device | None) -> torch.device:
     """The given device of this machine, or else its accelerator, or else its CPU."""
     if device is None:
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     try:
         found = torch.device(device)
+        if found.type != "cpu" and found.index is None:  # tensors always name their index
+            found = torch.device(found.type, getattr(torch.get_device_module(found), "current_device", int)())
         identify(found)
     except (AssertionError, RuntimeError, ValueError) as error:
         raise ValueError(f"this machine has no device {str(device)!r} ({describe(error)})") from None
