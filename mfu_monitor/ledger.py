@@ -20,6 +20,7 @@ from mfu_monitor.records import StepRecord, Totals
 from mfu_monitor.reporting.publisher import Publisher, Sink
 from mfu_monitor.reporting.run_log import environment
 from mfu_monitor.summary import SteadyState, Summary
+from mfu_monitor.tuning.explain.result import Explanation
 
 
 class Ledger:
@@ -43,6 +44,7 @@ class Ledger:
         self._sources: dict[str, dict[str, str]] = {}
         self._missing: set[str] = set()
         self._last_count: Count | None = None
+        self._explanation: Explanation | None = None
         self._telemetry = Telemetry(device, notices) if self._rank == 0 else None
         self._exchange: ranks.Exchange | None = None
         if self._world_size > 1:
@@ -61,6 +63,14 @@ class Ledger:
             labels = self._sources.setdefault(count.source, {})
             if count.label:
                 labels[count.label.split()[0]] = count.label  # the latest of each sort
+
+    def note(self, kind: str, fields: Mapping[str, Any]) -> None:
+        if self._rank == 0:
+            self._publisher.note(kind, fields)
+
+    def note_explanation(self, explanation: Explanation) -> None:
+        self._explanation = explanation
+        self.note("explain", dataclasses.asdict(explanation))
 
     def add(self, record: StepRecord) -> None:
         if self._exchange is None:
@@ -133,13 +143,17 @@ class Ledger:
             missing=tuple(sorted(self._missing)),
             peaks=tuple(self._pricer.used.values()),
             warnings=self._notices.messages,
+            explanation=self._explanation,
         )
 
     def close(self) -> Summary:
         try:
             self._publisher.flush()
             summary = self.summary()
-            self._publisher.close(dataclasses.asdict(summary))
+            fields = dataclasses.asdict(summary)
+            del fields["explanation"]  # it has a record of its own
+            self.note("summary", fields)
+            self._publisher.close()
             return summary
         finally:
             if self._exchange:

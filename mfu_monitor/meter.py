@@ -21,11 +21,14 @@ from mfu_monitor.ledger import Ledger
 from mfu_monitor.notices import Notices, describe
 from mfu_monitor.options import Options, per_batch
 from mfu_monitor.pricing import Pricer
+from mfu_monitor.ranks import is_data_parallel
 from mfu_monitor.records import COMPILE, STEADY, WARM_UP, WATCHED, StepRecord, Totals, Work
 from mfu_monitor.reporting.publisher import Sink
 from mfu_monitor.summary import Summary
 from mfu_monitor.timing.clock import clock_for
 from mfu_monitor.timing.timeline import Span, Timeline
+from mfu_monitor.tuning.batch_size.found import recall
+from mfu_monitor.tuning.explain.explainer import Explainer
 
 WARM_UP_STEPS = 2
 # Steps are booked several at once, since the first pays for the cold CPU caches.
@@ -46,6 +49,9 @@ class _Batch(NamedTuple):
 class Meter:
     """
     Args:
+        wrapper: What wraps the model for parallel training, if the model is not the outermost module.
+        total_steps: The number that the step after the last would have.
+        started: When start-up began, by `timing.clock.now`.
         precision: What the matmuls are expected to run in, if the weights' dtype does not tell.
     """
 
@@ -59,7 +65,9 @@ class Meter:
         sinks: Mapping[str, Sink],
         run_log: Path | None,
         totals: Totals,
-        data_parallel: bool,
+        wrapper: nn.Module | None = None,
+        total_steps: int | None = None,
+        started: float | None = None,
         precision: str | None = None,
     ) -> None:
         self._options, self._notices = options, notices
@@ -73,7 +81,7 @@ class Meter:
         self._range = 0
         if options.nvtx and not self._nvtx:
             notices.once("nvtx", f"NVTX ranges need a CUDA device, and training is on {device}")
-        self._steps = 0
+        self._steps = self._first_step = 0
         self._count: Count | None = None
         self._priced = Work()
         self._on_cpu, self._next_poll = device.type == "cpu", 0.0
@@ -91,7 +99,14 @@ class Meter:
             sinks=sinks,
             run_log=run_log,
             totals=totals,
-            data_parallel=data_parallel,
+            data_parallel=is_data_parallel(model if wrapper is None else wrapper),
+        )
+        if search := recall(model):
+            self._ledger.note("batch_size", search)
+        self._explainer = (
+            Explainer(model, device, options, notices, self._pricer, self._ledger.note_explanation)
+            if options.explain
+            else None
         )
         self._timeline = Timeline(clock_for(device))
 
@@ -119,6 +134,8 @@ class Meter:
             if tokens != info.tokens:
                 unpadded = math.nan  # the mask describes other tokens than those
         self._open = self._estimator.begin(batch, info), info.samples, tokens, unpadded
+        if self._explainer:
+            self._explainer.start_batch(batch, watched=self._open[0])
 
     def _given_tokens(self, batch: Any) -> float:
         try:
@@ -140,6 +157,8 @@ class Meter:
         self._graphs = graphs
         if count is not self._count:
             self._price(count)
+        if self._explainer:
+            kind = self._explainer.end_batch(kind, count, self._priced)
         self._batches.append(_Batch(span, kind, self._priced, samples, tokens, unpadded))
 
     def _price(self, count: Count | None) -> None:
@@ -153,18 +172,25 @@ class Meter:
         if self._open is not None:
             self._open = None
             self._estimator.abort()
+            self._interrupt()
             self._timeline.abandon_batch()
             if self._nvtx:
                 torch.cuda.nvtx.range_end(self._range)
 
-    def skip_gap(self) -> None:
+    def _interrupt(self) -> None:
+        if self._explainer:
+            self._explainer.interrupt()
+
+    def skip_gap(self, cause: str) -> None:
         """Leave out what happened since the last batch, such as validation and anything compiled for it."""
+        self._interrupt()
         self._timeline.skip_gap()
         if self._open is None:
             self._graphs = graphs_compiled()
 
-    def pause(self) -> None:
+    def pause(self, cause: str) -> None:
         self._timeline.pause()
+        self._interrupt()
         self.poll()
         self._estimator.pause(True)
 
@@ -177,9 +203,15 @@ class Meter:
     def end_step(self, step: int | None = None, *, batch_by_batch: bool = False) -> None:
         """The batches since the last step are one step, or with `batch_by_batch` one each."""
         ended, self._batches = self._batches, []
+        if not self._steps:
+            self._first_step = self._ledger.totals.steps  # a checkpoint's, which may be loaded late
         for group in [[batch] for batch in ended] if batch_by_batch else [ended] * bool(ended):
-            self._queue.append((self._steps if step is None else step, group, self._steps < WARM_UP_STEPS))
+            self._queue.append(
+                (self._first_step + self._steps if step is None else step, group, self._steps < WARM_UP_STEPS)
+            )
             self._steps += 1
+        if ended and self._explainer and self._explainer.end_step():
+            self._timeline.skip_gap()
         if (self._on_cpu and self._steps <= _PROMPT_CPU_STEPS) or time.monotonic() >= self._next_poll:
             self.poll()
 
@@ -188,8 +220,14 @@ class Meter:
         self._next_poll = time.monotonic() + (_CPU_POLL_INTERVAL_S if self._on_cpu else _POLL_INTERVAL_S)
         is_ready = self._timeline.clock.is_ready
         while self._queue and is_ready(self._queue[0][1][-1].span.end):
-            self._ledger.add(self._record(*self._queue.popleft()))
+            self._book_next()
         self._ledger.collect(wait=False)
+
+    def _book_next(self) -> None:
+        record = self._record(*self._queue.popleft())
+        if self._explainer:
+            self._explainer.see_record(record)
+        self._ledger.add(record)
 
     def _record(self, step: int, group: list[_Batch], warming_up: bool) -> StepRecord:
         total, kind = None, WARM_UP if warming_up else STEADY
@@ -207,7 +245,7 @@ class Meter:
         if self._queue:
             self._timeline.clock.wait(self._queue[-1][1][-1].span.end)
         while self._queue:
-            self._ledger.add(self._record(*self._queue.popleft()))
+            self._book_next()
         self._ledger.collect(wait=True)
 
     def totals(self) -> Totals:
@@ -223,6 +261,8 @@ class Meter:
             self._estimator.abort()
             self.drain()
         finally:
+            if self._explainer:
+                self._explainer.close()
             summary = self._ledger.close()
         return summary
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,15 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
+from mfu_monitor.distributed.groups import Parallelism
 from mfu_monitor.meter import Meter
 from mfu_monitor.notices import Notices
-from mfu_monitor.options import Options, PerBatch, RunLog
-from mfu_monitor.ranks import is_data_parallel
-from mfu_monitor.records import Totals
+from mfu_monitor.options import Options, PerBatch, RunLog, check_choice, check_positive
+from mfu_monitor.records import CHECKPOINT, OTHER, VALIDATION, Totals
 from mfu_monitor.reporting.run_log import FILE_NAME
 from mfu_monitor.session import Session
 from mfu_monitor.summary import Summary
+from mfu_monitor.timing.clock import now
 
 MAX_ACCUMULATION = 1024
 
@@ -68,6 +69,7 @@ class Monitor:
     Args:
         model: The model that is trained. Its parameters tell which device to follow.
         log: Called as `log(metrics, step)` for each logged step, possibly a little late.
+        total_steps: The run's length in optimizer steps, for the time that is left.
         run_log: Path of the JSON Lines record. A plain loop has no log folder, so by default there is none.
 
     The other arguments are those of `MFUCallback`.
@@ -86,12 +88,18 @@ class Monitor:
         log_every_n_steps: int = 1,
         run_log: RunLog = None,
         nvtx: bool = False,
+        explain: bool = False,
+        dashboard: bool | str = False,
+        parallelism: Parallelism = None,
         log: Callable[[dict[str, float], int], object] | None = None,
+        total_steps: int | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
         if log is not None and not callable(log):
             raise TypeError(f"log must be a function of (metrics, step), not {log!r}")
+        if total_steps is not None:
+            check_positive("total_steps", total_steps, whole=True)
         self._options = Options(
             flops_per_batch=flops_per_batch,
             tokens_per_batch=tokens_per_batch,
@@ -102,13 +110,17 @@ class Monitor:
             log_every_n_steps=log_every_n_steps,
             run_log=run_log,
             nvtx=nvtx,
+            explain=explain,
+            dashboard=dashboard,
+            parallelism=parallelism,
         )
-        self._model, self._log = model, log
+        self._model, self._log, self._total_steps = model, log, total_steps
+        self._totals, self._started = Totals(), now()
         self._session = Session()
         self._updates: _Updates | None = None
         self._latest: dict[str, float] = {}
         self._guessed = False  # whether the batches that wait for a step's end were taken for accumulation
-        self._in_step = self._closed = False
+        self._in_step = self._stepped = self._closed = False
 
     def _build(self, notices: Notices) -> Meter:
         tensor = next(itertools.chain(self._model.parameters(), self._model.buffers()), None)
@@ -121,8 +133,9 @@ class Monitor:
             notices,
             sinks={"the log function": self._publish},
             run_log=self._options.run_log_path(Path(FILE_NAME) if run_log is True else None),
-            totals=Totals(),
-            data_parallel=is_data_parallel(self._model),
+            totals=self._totals,
+            total_steps=self._total_steps,
+            started=self._started,
         )
 
     def _publish(self, metrics: dict[str, float], step: int) -> None:
@@ -157,7 +170,7 @@ class Monitor:
                 if self._guessed and self._updates.happened():  # the optimizer stepped between two blocks
                     meter.end_step()
                 meter.start_batch(batch)
-        self._in_step = True
+        self._in_step = self._stepped = True
         try:
             yield
         except BaseException:
@@ -177,12 +190,13 @@ class Monitor:
                     meter.end_step(batch_by_batch=True)
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Keeps validation, checkpoint saves and the like out of the step time."""
+    def paused(self, cause: str = OTHER) -> Iterator[None]:
+        """Keeps time out of the steps, and books it as "validation", "checkpoint" or "other"."""
+        check_choice("cause", cause, (VALIDATION, CHECKPOINT, OTHER))
         self.__enter__()
         with self._session as meter:
             if meter:
-                meter.pause()
+                meter.pause(cause)
         try:
             yield
         finally:
@@ -198,6 +212,19 @@ class Monitor:
     def summary(self) -> Summary:
         """The steady-state figures so far. Before the end, this waits for the device."""
         return self._session.summary()
+
+    def state_dict(self) -> dict[str, float | None]:
+        """The totals and the step count, to be saved in a checkpoint. This waits for the device."""
+        with self._session as meter:
+            if meter:
+                meter.drain()
+        return self._totals.state()
+
+    def load_state_dict(self, state: Mapping[str, float | None]) -> None:
+        """Go on from a checkpoint's totals and step count. Call it before the first step."""
+        if self._stepped:
+            raise RuntimeError("load_state_dict must be called before the first step")
+        self._totals.load(state)
 
     def close(self) -> None:
         """Log what is still on its way, and end the run log. Leaving the `with` block does this."""

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mfu_monitor.distributed.groups import Parallelism, group_sizes
+
 PerBatch = float | Callable[[Any], float]
 RunLog = str | os.PathLike[str] | bool | None
 
@@ -32,11 +34,14 @@ def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
+def require_extra(what: str, module: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise ModuleNotFoundError(f'{what} needs an extra: pip install "mfu-monitor[{extra}]"')
+
+
 def require_peer(estimator: str) -> None:
-    if estimator in PEERS and importlib.util.find_spec(estimator) is None:
-        raise ModuleNotFoundError(
-            f'estimator="{estimator}" needs an extra: pip install "mfu-monitor[counters]"'
-        )
+    if estimator in PEERS:
+        require_extra(f'estimator="{estimator}"', estimator, "counters")
 
 
 def per_batch(given: PerBatch, batch: Any) -> float:
@@ -57,6 +62,9 @@ class Options:
     log_every_n_steps: int = 1
     run_log: RunLog = None
     nvtx: bool = False
+    explain: bool = False
+    dashboard: bool | str = False
+    parallelism: Parallelism = None
 
     def __post_init__(self) -> None:
         for name in ("flops_per_batch", "tokens_per_batch"):
@@ -73,8 +81,15 @@ class Options:
         require_peer(self.estimator)
         check_choice("attention", self.attention, CONVENTIONS)
         check_positive("log_every_n_steps", self.log_every_n_steps, whole=True)
-        if not isinstance(self.nvtx, bool):
-            raise TypeError(f"nvtx must be True or False, not {self.nvtx!r}")
+        for name in ("nvtx", "explain"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        if not isinstance(self.dashboard, bool | str) or self.dashboard == "":
+            raise TypeError(f"dashboard must be True, False or the name of the view, not {self.dashboard!r}")
+        if self.dashboard:
+            require_extra("dashboard=", "wandb_workspaces", "wandb")
+        if self.parallelism is not None:
+            group_sizes(self.parallelism)
         if not isinstance(self.run_log, str | os.PathLike | bool | None):
             raise TypeError(f"run_log must be a path, or False for no run log, not {self.run_log!r}")
         if self.run_log == "":

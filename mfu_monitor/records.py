@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from math import nan
 from operator import add
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-STEADY, WARM_UP, WATCHED, COMPILE = "steady", "warm-up", "watched", "compile"
+STEADY, WARM_UP, WATCHED, COMPILE, PROFILED = "steady", "warm-up", "watched", "compile", "profiled"
+VALIDATION, CHECKPOINT, STARTUP, OTHER = "validation", "checkpoint", "startup", "other"  # time outside steps
 
 
 class Work(NamedTuple):
@@ -67,17 +69,24 @@ class Totals:
 
     VERSION = 1
 
-    def __init__(self, state: dict[str, float | None] | None = None) -> None:
-        state = (
-            {"version": self.VERSION, "tokens": 0.0, "samples": 0.0, "flops": 0.0} if state is None else state
-        )
+    def __init__(self, state: Mapping[str, Any] | None = None) -> None:
+        self.tokens = self.samples = self.flops = 0.0
+        self.steps = 0
+        if state is not None:
+            self.load(state)
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping) or not {"version", "tokens", "samples", "flops"} <= state.keys():
+            raise ValueError(f"this is not a monitor's state: {state!r:.100}")
         if state["version"] != self.VERSION:
-            raise ValueError(f"their format version, {state['version']}, needs a newer mfu-monitor")
+            raise ValueError(f"the state's format version, {state['version']}, needs a newer mfu-monitor")
         values = (state[key] for key in ("tokens", "samples", "flops"))
         self.tokens, self.samples, self.flops = (nan if value is None else float(value) for value in values)
+        self.steps = int(state.get("steps", 0))
 
     def add(self, record: StepRecord) -> None:
         work = record.work
+        self.steps += 1
         if not record.whole_job:
             self.tokens = self.samples = self.flops = nan
         # A batch without tokens has none, but a batch without a FLOP count leaves the total unknown.
@@ -97,5 +106,6 @@ class Totals:
         values = {"tokens": self.tokens, "samples": self.samples, "flops": self.flops}
         return {
             "version": self.VERSION,
+            "steps": self.steps,
             **{key: value if value == value else None for key, value in values.items()},
         }

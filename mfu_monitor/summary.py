@@ -10,6 +10,7 @@ import numpy as np
 
 from mfu_monitor.hardware.peaks import DevicePeak
 from mfu_monitor.records import STEADY, StepRecord, Work, rates
+from mfu_monitor.tuning.explain.result import Explanation
 
 MAX_STEP_TIMES = 8192
 
@@ -38,10 +39,17 @@ class Summary:
     data_wait_fraction: float | None = None
     padding_fraction: float | None = None
     peak_memory_gib: float | None = None
+    goodput: float | None = None
+    time_outside_steps: dict[str, float] = field(default_factory=dict)  # shares of the wall time, by cause
+    energy_kwh: float | None = None
+    layout: str = ""
+    straggler_spread: float | None = None
+    slowest_rank: int | None = None
     flops_source: str = ""
     missing: tuple[str, ...] = ()
     peaks: tuple[DevicePeak, ...] = ()
     warnings: tuple[str, ...] = ()
+    explanation: Explanation | None = None
 
     def __str__(self) -> str:
         from mfu_monitor.reporting.console import summary_text

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from mfu_monitor._version import __version__
-from mfu_monitor.cli import batch_size, bench, demo, devices, flops, mamf
+from mfu_monitor.cli import batch_size, bench, dashboard, demo, devices, explain, flops, mamf, report
 
 app = typer.Typer(
     add_completion=False,
@@ -21,6 +21,9 @@ app.command()(flops.flops)
 app.add_typer(bench.app, name="bench")
 app.command()(mamf.mamf)
 app.command("batch-size")(batch_size.batch_size)
+app.command()(explain.explain)
+app.command()(report.report)
+app.command()(dashboard.dashboard)
 
 
 @app.callback(invoke_without_command=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,17 +11,18 @@ from typing import Any
 import torch
 
 from mfu_monitor.batches import UNSEEN
+from mfu_monitor.distributed.groups import Parallelism
 from mfu_monitor.flops.registry import precision_of
 from mfu_monitor.integrations import lightning_internals as internals
 from mfu_monitor.meter import Meter
 from mfu_monitor.notices import Notices, describe
 from mfu_monitor.options import Options, PerBatch, RunLog
-from mfu_monitor.ranks import is_data_parallel
-from mfu_monitor.records import Totals
+from mfu_monitor.records import CHECKPOINT, VALIDATION, Totals
 from mfu_monitor.reporting.publisher import Sink
 from mfu_monitor.reporting.run_log import FILE_NAME
 from mfu_monitor.session import Session
 from mfu_monitor.summary import Summary
+from mfu_monitor.timing.clock import now
 
 CHECKPOINT_KEY = "mfu_monitor"
 _IN_PROGRESS_BAR = {"perf/mfu": "mfu", "perf/mamfu": "mamfu", "perf/tokens_per_s": "tokens/s"}
@@ -40,6 +42,9 @@ class MFUCallback(internals.EitherCallback):
         log_every_n_steps: Our own interval, whatever the Trainer's is. Values cover the whole interval.
         run_log: Path of the JSON Lines record, by default in the trainer's log folder. False for none.
         nvtx: Put each batch in an NVTX range, for Nsight.
+        explain: Profile a few steady steps, and say where the step time goes and what to change.
+        dashboard: Save a wandb workspace for the run's project. A string is the view's name.
+        parallelism: A DeviceMesh or group sizes, such as {"context": 2}, for a layout that cannot be seen.
     """
 
     def __init__(
@@ -54,6 +59,9 @@ class MFUCallback(internals.EitherCallback):
         log_every_n_steps: int = 1,
         run_log: RunLog = None,
         nvtx: bool = False,
+        explain: bool = False,
+        dashboard: bool | str = False,
+        parallelism: Parallelism = None,
     ) -> None:
         self._options = Options(
             flops_per_batch=flops_per_batch,
@@ -65,6 +73,9 @@ class MFUCallback(internals.EitherCallback):
             log_every_n_steps=log_every_n_steps,
             run_log=run_log,
             nvtx=nvtx,
+            explain=explain,
+            dashboard=dashboard,
+            parallelism=parallelism,
         )
         self._reset()
 
@@ -74,6 +85,7 @@ class MFUCallback(internals.EitherCallback):
         self._totals: Any = None  # as a checkpoint holds them
         self._latest: dict[str, float] = {}
         self._fetches_itself = False
+        self._started: float | None = None
         self._undo: list[Callable[[], None]] = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -87,6 +99,9 @@ class MFUCallback(internals.EitherCallback):
         """The steady-state figures of the current or last `fit`."""
         return self._session.summary()
 
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._started = now()
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._session = Session()
         self._session.open(lambda notices: self._build(trainer, pl_module, notices))
@@ -99,8 +114,10 @@ class MFUCallback(internals.EitherCallback):
             notices.once("batch", f"{message} Pass tokens_per_batch= a number.")
         # Checkpoints are written after every hook of ours, and some call no hook at all.
         self._undo = [
-            internals.after_each_call(trainer, "save_checkpoint", self._skip_gap),
-            internals.after_each_call(trainer.strategy, "remove_checkpoint", self._skip_gap),
+            internals.after_each_call(trainer, "save_checkpoint", lambda: self._skip_gap(CHECKPOINT)),
+            internals.after_each_call(
+                trainer.strategy, "remove_checkpoint", lambda: self._skip_gap(CHECKPOINT)
+            ),
         ]
         sinks: dict[str, Sink] = {"the progress bar": lambda metrics, _: self._show(trainer, metrics)}
         for index, logger in enumerate(trainer.loggers):
@@ -113,7 +130,9 @@ class MFUCallback(internals.EitherCallback):
             sinks=sinks,
             run_log=self._run_log(trainer, notices) if trainer.is_global_zero else None,
             totals=self._starting_totals(trainer, notices),
-            data_parallel=is_data_parallel(trainer.strategy.model),
+            wrapper=trainer.strategy.model,
+            total_steps=_total_steps(trainer, module),
+            started=self._started,
             precision=_precision(trainer.precision, device),
         )
 
@@ -169,10 +188,10 @@ class MFUCallback(internals.EitherCallback):
                 if not internals.is_accumulating(trainer):
                     meter.end_step(internals.logger_step(trainer))
 
-    def _skip_gap(self) -> None:
+    def _skip_gap(self, cause: str) -> None:
         with self._session as meter:
             if meter:
-                meter.skip_gap()
+                meter.skip_gap(cause)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         with self._session as meter:
@@ -180,7 +199,7 @@ class MFUCallback(internals.EitherCallback):
                 meter.poll()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        self._skip_gap()
+        self._skip_gap(VALIDATION)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         with self._session as meter:
@@ -238,6 +257,16 @@ class MFUCallback(internals.EitherCallback):
 def _sink(logger: Any) -> Sink:
     # Straight to the logger: `self.log` would put each value on the device, which waits for it.
     return lambda metrics, step: logger.log_metrics(metrics, step=step)
+
+
+def _total_steps(trainer: Any, module: Any) -> int | None:
+    """On the loggers' axis. None where the end is not known."""
+    if any(type(callback).__name__ == "Timer" for callback in trainer.callbacks):
+        return None
+    if trainer.max_steps != -1 and not module.automatic_optimization and len(trainer.optimizers) > 1:
+        return None  # max_steps then counts each optimizer's steps
+    total = trainer.estimated_stepping_batches
+    return int(total) if 0 < total < math.inf else None
 
 
 def _precision(setting: str, device: torch.device) -> str | None:

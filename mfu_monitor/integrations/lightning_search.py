@@ -14,6 +14,7 @@ from mfu_monitor.integrations import lightning_internals as internals
 from mfu_monitor.notices import warn
 from mfu_monitor.options import check_positive
 from mfu_monitor.tuning.batch_size import together
+from mfu_monitor.tuning.batch_size.found import remember
 from mfu_monitor.tuning.batch_size.preserve import Generators, Saved, preserved
 from mfu_monitor.tuning.batch_size.search import BatchSizeResult, Settings, search
 from mfu_monitor.tuning.batch_size.trials import OutOfDataError, Runner, Steps
@@ -109,6 +110,7 @@ class BatchSizeSearch(internals.EitherCallback):
         if self._size is None:  # or else a checkpoint gave it
             self.result = self._search(trainer, module)
             self._size = self.result.batch_size
+            remember([module], dataclasses.asdict(self.result))
             if trainer.is_global_zero:
                 print(self.result, flush=True)
         internals.adopt_setting(trainer, self._attribute, self._size)

@@ -74,4 +74,5 @@ def summary_text(s: Summary) -> str:
                 (f"{peak.dtype} {label}", f"{f'{number(tflops)} TFLOP/s' if tflops else 'unknown'}; {source}")
             )
     rows += [("warning", message) for message in s.warnings]
-    return "\n".join([title, *(f"  {label:<12} {text}" for label, text in rows)])
+    lines = [title, *(f"  {label:<12} {text}" for label, text in rows)]
+    return "\n".join(lines if s.explanation is None else [*lines, "", str(s.explanation)])

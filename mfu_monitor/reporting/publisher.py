@@ -8,8 +8,10 @@ from typing import Any
 
 from mfu_monitor.notices import Notices, describe
 from mfu_monitor.records import StepRecord, rates
-from mfu_monitor.reporting.run_log import RunLogWriter
+from mfu_monitor.reporting.run_log import RunLogWriter, header_record
 
+# Called with a step's metrics and its number. A sink that has a method `note(kind, fields)` also gets the
+# run log's other records: first the header, last the summary, and between them "batch_size" and "explain".
 Sink = Callable[[dict[str, float], int], object]
 
 
@@ -28,9 +30,14 @@ class Publisher:
         self._window: StepRecord | None = None
         self._window_steps = 0
         self._levels: Mapping[str, float] = {}
+        self._early_notes: list[tuple[str, Mapping[str, Any]]] | None = []  # until the first step
 
     def publish(self, record: StepRecord, levels: Mapping[str, float]) -> dict[str, float]:
         """`levels` are values that are not rates, such as totals and power. Returns the step's metrics."""
+        if self._early_notes is not None:
+            notes, self._early_notes = self._early_notes, None
+            for kind, fields in [("header", header_record(self._header())), *notes]:
+                self.note(kind, fields)
         metrics = rates(record.work, record.devices, whole_job=record.whole_job)
         metrics.update(levels)
         if self._every == 1:
@@ -40,6 +47,18 @@ class Publisher:
         if self._path:
             self._write(lambda writer: writer.write_step(record.step, record.kind, metrics))
         return metrics
+
+    def note(self, kind: str, fields: Mapping[str, Any]) -> None:
+        if self._early_notes is not None:
+            self._early_notes.append((kind, fields))
+            return
+        self._write(lambda writer: writer.write(kind, fields))
+        for name, sink in self._sinks.items():
+            try:
+                if hasattr(sink, "note"):
+                    sink.note(kind, fields)
+            except Exception as error:
+                self._notices.once(f"sink {name}", f"{name} failed to take the {kind} ({describe(error)})")
 
     def _add_to_window(self, record: StepRecord, levels: Mapping[str, float]) -> None:
         if self._window and self._window.devices != record.devices:
@@ -70,7 +89,7 @@ class Publisher:
         if self._path is None:
             return
         try:
-            self._writer = self._writer or RunLogWriter(self._path, self._header())
+            self._writer = self._writer or RunLogWriter(self._path)
             write(self._writer)
         except (OSError, ValueError) as error:
             self._notices.once("run log", f"the run log {self._path} is not written ({describe(error)})")
@@ -80,9 +99,8 @@ class Publisher:
         if self._writer:
             self._write(RunLogWriter.flush)
 
-    def close(self, summary: Mapping[str, Any]) -> None:
+    def close(self) -> None:
         if self._writer:
-            self._write(lambda writer: writer.write("summary", summary))
             self.write_out()
             self._writer.close()
         self._path = self._writer = None

@@ -12,8 +12,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from mfu_monitor._version import __version__
 
 FORMAT = "mfu-monitor-run-log"
@@ -24,6 +22,8 @@ _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 def environment() -> dict[str, str]:
+    import torch  # not above: reading a run log needs none
+
     versions = {
         "mfu_monitor": __version__,
         "python": platform.python_version(),
@@ -37,17 +37,20 @@ def environment() -> dict[str, str]:
     return {name: version for name, version in versions.items() if version}
 
 
+def header_record(fields: Mapping[str, Any]) -> dict[str, Any]:
+    started = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+    return {"format": FORMAT, "version": VERSION, "started": started, **fields}
+
+
 class RunLogWriter:
     """Never overwrites: a second run, or a resumed one, adds its own header and steps."""
 
-    def __init__(self, path: Path, header: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("a+b", buffering=0)
         self._lines: list[str] = []
         try:
             self._end_torn_line()
-            started = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
-            self.write("header", {"format": FORMAT, "version": VERSION, "started": started, **header})
         except BaseException:
             self.close()
             raise

@@ -11,6 +11,10 @@ import torch
 _ANCHOR_REFRESH_S, _ANCHOR_LIFE_S, _ANCHOR_PATIENCE_S = 1.0, 10.0, 0.0003
 
 
+def now() -> float:
+    return time.perf_counter()
+
+
 class Clock:
     """The host's clock, for a device whose work is done when the call returns."""
 

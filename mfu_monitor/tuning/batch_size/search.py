@@ -18,6 +18,7 @@ from mfu_monitor.notices import describe, warn
 from mfu_monitor.options import check_choice, check_positive
 from mfu_monitor.reporting.console import number, percent
 from mfu_monitor.tuning.batch_size import together
+from mfu_monitor.tuning.batch_size.found import remember
 from mfu_monitor.tuning.batch_size.plan import GOOD_ENOUGH, OK, OUT_OF_DATA, Plan, Trial
 from mfu_monitor.tuning.batch_size.preserve import parts, preserved
 from mfu_monitor.tuning.batch_size.trials import Runner, Steps
@@ -151,6 +152,7 @@ def find_batch_size(
             roots = [item for item in objects if isinstance(item, nn.Module)]
             runner = Runner(prepare, roots, found, saved.tidy)
             result = search(runner, settings, settings.sizes, found, progress)
+        remember(roots, dataclasses.asdict(result))
         if runner.trained and not objects:
             warn("the trials ran backward, and nothing was put back. Pass preserve=[model, optimizer].")
         return result

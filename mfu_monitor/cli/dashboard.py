@@ -1,0 +1,5 @@
+"""`mfu-monitor dashboard`."""
+
+
+def dashboard() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`mfu-monitor explain`."""
+
+
+def explain() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`mfu-monitor report`."""
+
+
+def report() -> None:
+    raise NotImplementedError

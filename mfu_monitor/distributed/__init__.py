@@ -1,0 +1,1 @@
+"""Many devices: who holds what, and the sum of what they did."""

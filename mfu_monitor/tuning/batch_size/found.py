@@ -1,0 +1,20 @@
+"""Remembers a model's latest search, so that a monitor of that model can put the curve in its reports."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+_RESULTS: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
+
+
+def remember(models: Iterable[nn.Module], result: dict[str, Any]) -> None:
+    _RESULTS.update(dict.fromkeys(models, result))
+
+
+def recall(model: nn.Module) -> dict[str, Any] | None:
+    """Also through a wrapper that was added after the search."""
+    return next((_RESULTS[part] for part in model.modules() if part in _RESULTS), None) if _RESULTS else None

@@ -1,0 +1,1 @@
+"""Where the rest of the step goes."""
