@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from mfu_monitor import ranks
+from mfu_monitor.distributed.exchange import Collector, Reporter
+from mfu_monitor.distributed.internals import rank_and_world_size, store_connector
+from mfu_monitor.distributed.layout import Layout
 from mfu_monitor.flops.count import Count
 from mfu_monitor.hardware.devices import peak_memory_bytes
 from mfu_monitor.hardware.telemetry import Telemetry
-from mfu_monitor.notices import Notices, describe
+from mfu_monitor.notices import Notices
 from mfu_monitor.options import Options
 from mfu_monitor.pricing import Pricer
 from mfu_monitor.records import StepRecord, Totals
-from mfu_monitor.reporting.publisher import Publisher, Sink
+from mfu_monitor.reporting.outlet import Sink
+from mfu_monitor.reporting.publisher import Publisher
 from mfu_monitor.reporting.run_log import environment
+from mfu_monitor.slowdown import Slowdown
 from mfu_monitor.summary import SteadyState, Summary
 from mfu_monitor.tuning.explain.result import Explanation
+from mfu_monitor.wall_time import WallTime
+
+_JOULES_PER_KWH = 3.6e6
 
 
 class Ledger:
@@ -34,10 +42,11 @@ class Ledger:
         sinks: Mapping[str, Sink],
         run_log: Path | None,
         totals: Totals,
-        data_parallel: bool,
+        layout: Layout | None,
+        total_steps: int | None,
     ) -> None:
         self._device, self._pricer, self._options, self._notices = device, pricer, options, notices
-        self._rank, self._world_size = ranks.rank_and_world_size()
+        self._rank, self._world_size = rank_and_world_size()
         self.totals = totals
         self._publisher = Publisher(sinks, options.log_every_n_steps, run_log, self._header, notices)
         self._steady = SteadyState()
@@ -45,16 +54,16 @@ class Ledger:
         self._missing: set[str] = set()
         self._last_count: Count | None = None
         self._explanation: Explanation | None = None
-        self._telemetry = Telemetry(device, notices) if self._rank == 0 else None
-        self._exchange: ranks.Exchange | None = None
-        if self._world_size > 1:
-            reason = "only data parallelism over all ranks can be accounted for"
-            try:
-                self._exchange = ranks.Exchange(notices) if data_parallel else None
-            except Exception as error:
-                reason = describe(error)
-            if self._exchange is None:
-                notices.once("ranks", f"the ranks' work is not added up ({reason}). {ranks.ONE_DEVICE_ONLY}")
+        self._wall_time = WallTime(total_steps)
+        self._slowdown: Slowdown | None = Slowdown()
+        self._layout, self._energy_j = layout, math.nan
+        self._collector: Collector | None = None
+        self._reporter: Reporter | None = None
+        if layout and self._rank:
+            self._reporter = Reporter(self._rank, layout, str(pricer.identity), store_connector(), notices)
+        elif layout:
+            self._collector = Collector(layout, str(pricer.identity), store_connector(), notices)
+        self._telemetry = Telemetry(device, notices)
 
     def note_count(self, count: Count | None) -> None:
         if count is not None:
@@ -72,27 +81,52 @@ class Ledger:
         self._explanation = explanation
         self.note("explain", dataclasses.asdict(explanation))
 
+    def add_outside(self, parts: Iterable[tuple[str, float]]) -> None:
+        self._wall_time.add_outside(parts)
+
     def add(self, record: StepRecord) -> None:
-        if self._exchange is None:
-            self._book(record if self._world_size == 1 else record._replace(whole_job=False))
+        if self._world_size == 1:
+            self._book(record, self._telemetry.energy_j)
             return
-        self._exchange.put(record)
-        if self._rank:
-            self._steady.add(record._replace(whole_job=False))
+        record = record._replace(energy_j=self._telemetry.energy_j)
+        if self._collector:
+            self._collector.put(record)
+            return
+        if self._reporter:
+            self._reporter.put(record)
+        self._book_all([record._replace(whole_job=False)])
 
     def collect(self, *, wait: bool) -> None:
-        for record in self._exchange.finished(wait=wait) if self._exchange else ():
-            self._book(record)
+        if self._collector:
+            self._book_all(self._collector.catch_up() if wait else self._collector.finished())
+        elif self._reporter and wait:
+            self._reporter.hurry()
         self._publisher.write_out()
 
-    def _book(self, record: StepRecord) -> None:
+    def _book_all(self, records: Iterable[StepRecord]) -> None:
+        for record in records:
+            self._book(record, record.energy_j if record.whole_job else math.nan)
+
+    def _book(self, record: StepRecord, energy_j: float) -> None:
         self.totals.add(record)
         self._steady.add(record)
-        if self._telemetry is None:  # rank 0 speaks for the job
+        levels = self._wall_time.add(record)
+        if self._rank:  # rank 0 speaks for the job
             return
-        metrics = self._publisher.publish(record, {**self.totals.metrics(), **self._telemetry.latest})
+        self._energy_j, sensors = energy_j, self._telemetry.latest
+        levels.update(self.totals.metrics())
+        levels.update(sensors)
+        if energy_j > 0:
+            levels["perf/energy_kwh"] = energy_j / _JOULES_PER_KWH
+        if record.straggler and record.work.seconds > 0:
+            levels["perf/straggler_spread"] = record.straggler[0] / record.work.seconds
+            levels["perf/slowest_rank"] = float(record.straggler[1])
+        metrics = self._publisher.publish(record, levels)
         if metrics.get("perf/mfu", 0) > 1 or metrics.get("perf/mamfu", 0) > 1:
             self._explain_excess(metrics, record.step)
+        if self._slowdown and (warning := self._slowdown.add(record, sensors)):
+            self._slowdown = None
+            self._notices.once("slowdown", warning)
 
     def _explain_excess(self, metrics: Mapping[str, float], step: int) -> None:
         name = "mfu" if metrics.get("perf/mfu", 0) > 1 else "mamfu"
@@ -123,6 +157,7 @@ class Ledger:
             "environment": environment(),
             "device": str(self._pricer.identity),
             "world_size": self._world_size,
+            "layout": self._layout_text(),
             "attention": attention,
             "estimator": self._options.estimator,
             "flops_source": count.source if count else None,
@@ -130,12 +165,20 @@ class Ledger:
             "peaks": [dataclasses.asdict(peak) for peak in self._pricer.used.values()],
         }
 
+    def _layout_text(self) -> str:
+        devices = self._collector.devices if self._collector else {}
+        mix = ", ".join(f"{number} x {name}" for name, number in sorted(devices.items()))
+        return f"{self._layout or ''}{f'; {mix}' * (len(devices) > 1)}"
+
     def summary(self) -> Summary:
         memory = peak_memory_bytes(self._device)
-        figures: dict[str, Any] = self._steady.figures(self._options.attention)
+        figures: dict[str, Any] = self._steady.figures(self._options.attention) | self._wall_time.figures()
+        devices = self._collector.devices if self._collector and figures.get("devices", 1) > 1 else ()
         return Summary(
             **figures,
-            device=str(self._pricer.identity),
+            device=" and ".join(sorted(devices)) or str(self._pricer.identity),
+            layout=self._layout_text(),
+            energy_kwh=self._energy_j / _JOULES_PER_KWH if self._energy_j > 0 else None,
             peak_memory_gib=None if memory is None else memory / 2**30,
             flops_source="; ".join(
                 ", ".join([method, *labels.values()]) for method, labels in self._sources.items()
@@ -146,17 +189,25 @@ class Ledger:
             explanation=self._explanation,
         )
 
-    def close(self) -> Summary:
+    def check_totals(self) -> None:
+        if self._collector and self._collector.is_behind:
+            message = "the saved totals lack the last steps, which other ranks had not reported yet."
+            self._notices.once("totals", f"{message} Ask for the state on every rank.")
+
+    def close(self, *, failed: bool) -> Summary:
         try:
+            self._telemetry.close()
+            if self._world_size == 1:
+                self._energy_j = self._telemetry.energy_j
+            if self._collector:
+                self._book_all(self._collector.close())
             self._publisher.flush()
             summary = self.summary()
             fields = dataclasses.asdict(summary)
             del fields["explanation"]  # it has a record of its own
             self.note("summary", fields)
-            self._publisher.close()
             return summary
         finally:
-            if self._exchange:
-                self._exchange.close()
-            if self._telemetry:
-                self._telemetry.close()
+            self._publisher.close()
+            if self._reporter:
+                self._reporter.close(failed=failed)

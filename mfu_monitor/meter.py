@@ -13,6 +13,8 @@ import torch
 from torch import nn
 
 from mfu_monitor import batches
+from mfu_monitor.distributed.internals import rank_and_world_size
+from mfu_monitor.distributed.member import Member
 from mfu_monitor.flops.count import Count
 from mfu_monitor.flops.estimator import Estimator
 from mfu_monitor.flops.internals import graphs_compiled
@@ -21,12 +23,11 @@ from mfu_monitor.ledger import Ledger
 from mfu_monitor.notices import Notices, describe
 from mfu_monitor.options import Options, per_batch
 from mfu_monitor.pricing import Pricer
-from mfu_monitor.ranks import is_data_parallel
-from mfu_monitor.records import COMPILE, STEADY, WARM_UP, WATCHED, StepRecord, Totals, Work
-from mfu_monitor.reporting.publisher import Sink
+from mfu_monitor.records import COMPILE, OTHER, STARTUP, STEADY, WARM_UP, WATCHED, StepRecord, Totals, Work
+from mfu_monitor.reporting.outlet import Sink
 from mfu_monitor.summary import Summary
-from mfu_monitor.timing.clock import clock_for
-from mfu_monitor.timing.timeline import Span, Timeline
+from mfu_monitor.timing.clock import clock_for, now
+from mfu_monitor.timing.timeline import Outside, Span, Timeline
 from mfu_monitor.tuning.batch_size.found import recall
 from mfu_monitor.tuning.explain.explainer import Explainer
 
@@ -44,6 +45,14 @@ class _Batch(NamedTuple):
     samples: float
     tokens: float
     unpadded: Any  # readable once the span has ended
+    scale: float  # from the batch's tokens to its replica's
+
+
+class _Step(NamedTuple):
+    number: int
+    batches: list[_Batch]
+    warming_up: bool
+    arrivals: Any
 
 
 class Meter:
@@ -70,6 +79,7 @@ class Meter:
         started: float | None = None,
         precision: str | None = None,
     ) -> None:
+        started = now() if started is None else started
         self._options, self._notices = options, notices
         self._pricer = Pricer(device, options, notices)
         expected = precision or _weight_precision(model)
@@ -88,9 +98,14 @@ class Meter:
         self._graphs = graphs_compiled()
         self._open: tuple[bool, float, float, Any] | None = None
         self._batches: list[_Batch] = []
-        self._queue: deque[tuple[int, list[_Batch], bool]] = (
-            deque()
-        )  # steps that the device may not have finished
+        self._queue: deque[_Step] = deque()  # which the device may not have finished
+        clock = clock_for(device)
+        self._member = self._arrivals = None
+        if rank_and_world_size()[1] > 1:
+            self._member = Member(
+                model, model if wrapper is None else wrapper, device, clock, options, notices
+            )
+            self._arrivals = self._member.arrivals
         self._ledger = Ledger(
             device,
             self._pricer,
@@ -99,7 +114,8 @@ class Meter:
             sinks=sinks,
             run_log=run_log,
             totals=totals,
-            data_parallel=is_data_parallel(model if wrapper is None else wrapper),
+            layout=self._member.layout if self._member else None,
+            total_steps=total_steps,
         )
         if search := recall(model):
             self._ledger.note("batch_size", search)
@@ -108,7 +124,8 @@ class Meter:
             if options.explain
             else None
         )
-        self._timeline = Timeline(clock_for(device))
+        self._ledger.add_outside([(STARTUP, now() - started)])
+        self._timeline = Timeline(clock)
 
     @property
     def batches_in_step(self) -> int:
@@ -118,6 +135,8 @@ class Meter:
         if self._open is not None:
             self.abandon_batch()
         self._timeline.start_batch()
+        if self._member:
+            self._member.start_batch()
         if self._nvtx:
             self._range = torch.cuda.nvtx.range_start(f"step {self._steps} batch {len(self._batches)}")
         try:
@@ -155,41 +174,47 @@ class Meter:
         graphs = graphs_compiled()
         kind = COMPILE if graphs != self._graphs else WATCHED if watched else STEADY
         self._graphs = graphs
+        scale = 1.0
+        if self._member:
+            scale = self._member.end_batch(tokens)
+            count = self._member.share(count)
         if count is not self._count:
             self._price(count)
         if self._explainer:
             kind = self._explainer.end_batch(kind, count, self._priced)
-        self._batches.append(_Batch(span, kind, self._priced, samples, tokens, unpadded))
+        self._batches.append(_Batch(span, kind, self._priced, samples, tokens, unpadded, scale))
 
     def _price(self, count: Count | None) -> None:
         measurements = self._pricer.measurements
         self._count, self._priced = count, self._pricer.price(count)
         self._ledger.note_count(count)
         if self._pricer.measurements != measurements:  # the step ran in a precision that had no MAMF yet
-            self._timeline.skip_gap()
+            self._timeline.skip_gap(STARTUP)
 
     def abandon_batch(self) -> None:
         if self._open is not None:
             self._open = None
             self._estimator.abort()
             self._interrupt()
-            self._timeline.abandon_batch()
+            self._timeline.abandon_batch(OTHER)
             if self._nvtx:
                 torch.cuda.nvtx.range_end(self._range)
 
     def _interrupt(self) -> None:
         if self._explainer:
             self._explainer.interrupt()
+        if self._arrivals:
+            self._arrivals.interrupt()
 
     def skip_gap(self, cause: str) -> None:
         """Leave out what happened since the last batch, such as validation and anything compiled for it."""
         self._interrupt()
-        self._timeline.skip_gap()
+        self._timeline.skip_gap(cause)
         if self._open is None:
             self._graphs = graphs_compiled()
 
     def pause(self, cause: str) -> None:
-        self._timeline.pause()
+        self._timeline.pause(cause)
         self._interrupt()
         self.poll()
         self._estimator.pause(True)
@@ -206,64 +231,74 @@ class Meter:
         if not self._steps:
             self._first_step = self._ledger.totals.steps  # a checkpoint's, which may be loaded late
         for group in [[batch] for batch in ended] if batch_by_batch else [ended] * bool(ended):
-            self._queue.append(
-                (self._first_step + self._steps if step is None else step, group, self._steps < WARM_UP_STEPS)
-            )
+            number = self._first_step + self._steps if step is None else step
+            arrivals = self._arrivals.end_step() if self._arrivals else None
+            self._queue.append(_Step(number, group, self._steps < WARM_UP_STEPS, arrivals))
             self._steps += 1
         if ended and self._explainer and self._explainer.end_step():
-            self._timeline.skip_gap()
-        if (self._on_cpu and self._steps <= _PROMPT_CPU_STEPS) or time.monotonic() >= self._next_poll:
+            self._timeline.skip_gap(OTHER)
+        prompt = self._on_cpu and self._steps <= _PROMPT_CPU_STEPS
+        if (
+            prompt or self._member or time.monotonic() >= self._next_poll
+        ):  # rank 0 waits for every rank's steps
             self.poll()
 
     def poll(self) -> None:
         """Book the steps that the device has finished, without waiting for any."""
         self._next_poll = time.monotonic() + (_CPU_POLL_INTERVAL_S if self._on_cpu else _POLL_INTERVAL_S)
         is_ready = self._timeline.clock.is_ready
-        while self._queue and is_ready(self._queue[0][1][-1].span.end):
+        while self._queue and is_ready(self._queue[0].batches[-1].span.end):
             self._book_next()
         self._ledger.collect(wait=False)
 
     def _book_next(self) -> None:
-        record = self._record(*self._queue.popleft())
+        record = self._record(self._queue.popleft())
         if self._explainer:
             self._explainer.see_record(record)
         self._ledger.add(record)
 
-    def _record(self, step: int, group: list[_Batch], warming_up: bool) -> StepRecord:
-        total, kind = None, WARM_UP if warming_up else STEADY
-        for batch in group:
+    def _record(self, step: _Step) -> StepRecord:
+        total, kind = None, WARM_UP if step.warming_up else STEADY
+        outside: Outside = ()
+        for batch in step.batches:
+            outside += self._timeline.read_outside(batch.span)
             seconds, waited = self._timeline.read(batch.span)
-            work = Work(
-                *batch.priced[:7], batch.samples, batch.tokens, float(batch.unpadded), seconds, waited
-            )
+            tokens, unpadded = batch.tokens * batch.scale, float(batch.unpadded) * batch.scale
+            work = Work(*batch.priced[:7], batch.samples, tokens, unpadded, seconds, waited)
             total = work if total is None else total.plus(work)
             kind = batch.kind if kind == STEADY else kind
-        return StepRecord(step, kind, total or Work())
+        arrivals = self._arrivals.read(step.arrivals) if self._arrivals else ()
+        return StepRecord(step.number, kind, total or Work(), 1, True, outside, math.nan, arrivals)
 
     def drain(self) -> None:
         """Wait for the device, and book every finished step."""
         if self._queue:
-            self._timeline.clock.wait(self._queue[-1][1][-1].span.end)
+            self._timeline.clock.wait(self._queue[-1].batches[-1].span.end)
         while self._queue:
             self._book_next()
         self._ledger.collect(wait=True)
 
     def totals(self) -> Totals:
         self.drain()
+        self._ledger.check_totals()
         return self._ledger.totals
 
     def summary(self) -> Summary:
         self.drain()
         return self._ledger.summary()
 
-    def close(self) -> Summary:
+    def close(self, *, failed: bool = False) -> Summary:
+        """`failed` tells the other ranks that this one trains on, unmonitored."""
         try:
+            if self._member:
+                self._member.close()
             self._estimator.abort()
             self.drain()
+            self._ledger.add_outside(self._timeline.read_rest(OTHER))
         finally:
             if self._explainer:
                 self._explainer.close()
-            summary = self._ledger.close()
+            summary = self._ledger.close(failed=failed)
         return summary
 
 

@@ -36,6 +36,9 @@ class Notices:
             if not self._quiet:
                 warn(message)
 
+    def items(self) -> list[tuple[str, str]]:
+        return list(self._messages.items())
+
     @property
     def messages(self) -> tuple[str, ...]:
         return tuple(self._messages.values())

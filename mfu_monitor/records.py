@@ -37,6 +37,10 @@ class StepRecord(NamedTuple):
     work: Work
     devices: int = 1  # whose work is summed in `work`; its times are one device's
     whole_job: bool = True
+    outside: tuple[tuple[str, float], ...] = ()  # seconds since the last step that belong to none, by cause
+    energy_j: float = nan  # since the run began
+    arrivals: tuple[float, ...] = ()  # one rank's, see distributed/stragglers.py
+    straggler: tuple[float, int] | None = None  # a job's: seconds from first rank to last, and the last
 
 
 def rates(work: Work, devices: int = 1, steps: int = 1, *, whole_job: bool = True) -> dict[str, float]:

@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Callable
 from types import TracebackType
 
+from mfu_monitor.distributed.internals import rank_and_world_size
 from mfu_monitor.meter import Meter
 from mfu_monitor.notices import Notices, describe
-from mfu_monitor.ranks import rank_and_world_size
 from mfu_monitor.summary import Summary
 
 
@@ -36,13 +36,13 @@ class Session:
             return False
         self.notices.once("failure", f"monitoring has stopped, and training goes on ({describe(error)})")
         with contextlib.suppress(Exception):
-            self._close()
+            self._close(failed=True)
         return True
 
-    def _close(self) -> None:
+    def _close(self, *, failed: bool = False) -> None:
         meter, self.meter = self.meter, None
         if meter:
-            self._final = meter.close()
+            self._final = meter.close(failed=failed)
 
     def close(self) -> None:
         with self:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -63,6 +63,8 @@ class SteadyState:
         self._sum: StepRecord | None = None
         self._times: list[float] = []
         self._random = random.Random(0)
+        self._late_s: defaultdict[int, float] = defaultdict(float)  # by the rank that came last
+        self._compared_s = 0.0
 
     def add(self, record: StepRecord) -> None:
         self.kinds[record.kind] += 1
@@ -71,7 +73,10 @@ class SteadyState:
         if self._sum is None:
             self._sum = record
         elif record.devices == self._sum.devices:
-            self._sum = StepRecord(record.step, STEADY, self._sum.work.plus(record.work), *record[3:])
+            self._sum = StepRecord(record.step, STEADY, self._sum.work.plus(record.work), *record[3:5])
+        if record.straggler:
+            self._late_s[record.straggler[1]] += record.straggler[0]
+            self._compared_s += record.work.seconds
         if len(self._times) < MAX_STEP_TIMES:
             self._times.append(record.work.seconds)
         elif (slot := int(self._random.random() * self.kinds[STEADY])) < MAX_STEP_TIMES:  # a uniform sample
@@ -87,7 +92,10 @@ class SteadyState:
         }
         if self._sum is None:
             return figures
-        _, _, work, devices, whole_job = self._sum
+        if self._compared_s > 0:
+            figures["straggler_spread"] = sum(self._late_s.values()) / self._compared_s
+            figures["slowest_rank"] = max(self._late_s, key=self._late_s.__getitem__)
+        work, devices, whole_job = self._sum[2:5]
         own = rates(work, devices, whole_job=whole_job)
         for name in ("tokens_per_s", "samples_per_s", "tflops", "mfu", "mamfu", "hfu"):
             figures[name] = own.get(f"perf/{name}")

@@ -204,6 +204,8 @@ def test_the_run_log_keeps_every_field_of_version_1():
 def test_nvml_is_asked_for_the_training_device_by_uuid(monkeypatch):
     import pynvml
 
+    millijoules = iter([9_000_000_000, 9_000_250_000])  # since the driver was loaded
+
     cards = {"GPU-bb": (350_000, 1755, 0x4 | 0x1)}
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda d: SimpleNamespace(uuid=["aa", "bb"][d.index])
@@ -213,6 +215,7 @@ def test_nvml_is_asked_for_the_training_device_by_uuid(monkeypatch):
         "nvmlInit": lambda: None,
         "nvmlShutdown": lambda: None,
         "nvmlDeviceGetHandleByUUID": cards.__getitem__,
+        "nvmlDeviceGetTotalEnergyConsumption": lambda card: next(millijoules),
         "nvmlDeviceGetPowerUsage": lambda card: card[0],
         "nvmlDeviceGetClockInfo": lambda card, _: card[1],
         "nvmlDeviceGetCurrentClocksEventReasons": lambda card: card[2],
@@ -228,12 +231,13 @@ def test_nvml_is_asked_for_the_training_device_by_uuid(monkeypatch):
         "perf/throttle_thermal": 0,
         "perf/throttle_hardware": 0,
     }
+    assert telemetry.energy_j == 250
 
 
 def test_a_missing_nvml_costs_one_warning(monkeypatch):
     monkeypatch.setitem(sys.modules, "pynvml", None)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: 2**30)
-    with pytest.warns(MonitorWarning, match="power, clock and throttling are not logged"):
+    with pytest.warns(MonitorWarning, match="power, energy, clock and throttling are not logged"):
         telemetry = Telemetry(torch.device("cuda:0"), Notices())
     telemetry.close()
     assert telemetry.latest == {"perf/peak_memory_gib": 1}

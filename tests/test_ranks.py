@@ -1,46 +1,252 @@
+"""Real ranks on gloo. The programs are in jobs.py, and run once for all the tests that read their results."""
+
 import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
-from helpers import FLOPS_PER_TOKEN, ROOT, python, read_log
+import torch
+from helpers import FLOPS_PER_TOKEN, ROOT, VOCAB, WIDTH, python, read_log
+
+from mfu_monitor import MFUCallback
+
+UNDER_TORCHRUN = """
+    lightning_ddp inner_model_and_mixed_devices fsdp fsdp2 slow_loader slow_optimizer unharmed unseen_layout
+    uneven_steps failing_monitor warning_on_rank_1 state_on_rank_0 context_parallel pipeline batch_sizes
+"""
+FORKED = "2,killed_rank 2,killed_store 4,two_by_two,model_parallel_strategy"
 
 
-def launch(scenario):
-    result = python(
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-        ROOT / "tests/two_ranks.py",
-        scenario,
-    )
-    assert result.returncode == 0, result.stderr
-    with open("result.json") as file:
-        return json.load(file), result.stderr
+def run_once(factory, name, *args):
+    """Also when the tests are spread over several workers."""
+    from filelock import FileLock
+
+    base = factory.getbasetemp()
+    folder = (base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base) / name
+    with FileLock(f"{folder}.lock"), pytest.MonkeyPatch.context() as patch:
+        if not folder.exists():
+            folder.mkdir()
+            patch.chdir(folder)
+            result = python(*args, timeout=400, CUDA_VISIBLE_DEVICES="")
+            (folder / "stderr").write_text(result.stderr)
+
+    def result_of(job):
+        path = folder / f"{job}.json"
+        assert path.exists(), (folder / "stderr").read_text()[-6000:]
+        return json.loads(path.read_text())
+
+    result_of.folder = folder
+    return result_of
 
 
-def test_two_lightning_ranks_add_up_what_each_really_did():
-    rows, _ = launch("lightning")
-    assert [row["perf/step_tokens"] for row in rows] == [27] * 4
-    assert rows[-1]["perf/total_flops"] == 4 * 27 * FLOPS_PER_TOKEN
-    assert rows[-1]["perf/mfu"] == pytest.approx(
-        27 * FLOPS_PER_TOKEN / rows[-1]["perf/step_time_s"] / (2 * 1000e12)
-    )
-    assert [line["type"] for line in read_log("mfu_run.jsonl")] == ["header", *["step"] * 4, "summary"]
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    return run_once(tmp_path_factory, "torchrun", *torchrun, ROOT / "tests/jobs.py", *UNDER_TORCHRUN.split())
 
 
-def test_other_layouts_and_a_rank_that_stops_reporting_give_one_device_and_say_so():
-    (unwrapped, uneven), errors = launch("plain")
-    assert len(unwrapped) == 4 and all(
-        "perf/mfu" in row and "perf/tokens_per_s" not in row for row in unwrapped
-    )
-    assert [row.get("perf/step_tokens") for row in uneven] == [27, 27, None, None]
-    assert errors.count("only data parallelism") == errors.count("rank 1 stopped reporting") == 1
+@pytest.fixture(scope="module")
+def forked(tmp_path_factory):
+    return run_once(tmp_path_factory, "forked", ROOT / "tests/jobs.py", "--fork", *FORKED.split())
 
 
-def test_ranks_agree_on_a_batch_size_and_none_hangs():
-    (first, second), _ = launch("batch sizes")
+def column(job, name):
+    return [row.get(f"perf/{name}") for row in job["rows"]]
+
+
+def transformer_flops(rows, length, layers=2):
+    """6N + 12LHQT for the model of jobs.py."""
+    weights = layers * (4 + 8) * WIDTH**2 + WIDTH * VOCAB
+    return rows * length * (6 * weights + 12 * layers * WIDTH * length)
+
+
+def assert_job(job, tokens, flops, devices, peak=1000e12):
+    assert job["warnings"] == [] and job["devices"] == devices
+    assert set(column(job, "step_tokens")) == {tokens}
+    last = job["rows"][-1]
+    assert last["perf/step_flops"] == pytest.approx(flops)
+    assert last["perf/mfu"] == pytest.approx(flops / last["perf/step_time_s"] / (devices * peak))
+    assert last["perf/tflops"] == pytest.approx(flops / last["perf/step_time_s"] / devices / 1e12)
+
+
+def test_ranks_with_10_and_17_tokens_report_27_and_one_of_them_writes_the_run_log(two):
+    assert_job(two("lightning_ddp"), 27, 27 * FLOPS_PER_TOKEN, 2)
+    assert column(two("lightning_ddp"), "total_flops")[-1] == 8 * 27 * FLOPS_PER_TOKEN
+    log = read_log(two.folder / "ddp.jsonl")
+    assert [line["type"] for line in log] == ["header", *["step"] * 8, "summary"]
+    assert log[0]["layout"] == "data 2"
+
+
+def test_different_devices_give_the_work_over_the_sum_of_their_peaks(two):
+    job = two("inner_model_and_mixed_devices")
+    assert_job(job, 27, 27 * FLOPS_PER_TOKEN, 2, peak=(1000e12 + 250e12) / 2)
+    assert job["mamfu"] == pytest.approx(job["mfu"] * 1250 / 1000)
+
+
+def test_fsdp_and_fsdp2(two):
+    assert_job(two("fsdp"), 27, 27 * FLOPS_PER_TOKEN, 2)
+    assert_job(two("fsdp2"), 27, transformer_flops(1, 10) + transformer_flops(1, 17), 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "slow"),
+    [("lightning_ddp", 1), ("fsdp", 1), ("fsdp2", 0), ("slow_loader", 1), ("slow_optimizer", 1)],
+)
+def test_a_rank_that_is_slowed_is_named_wherever_in_the_step_it_is(two, name, slow):
+    job = two(name)
+    assert job["slowest_rank"] == slow
+    assert column(job, "slowest_rank")[2:].count(slow) >= 5
+    late_s = sorted(row["perf/straggler_spread"] * row["perf/step_time_s"] for row in job["rows"][2:])
+    assert late_s[3] == pytest.approx(0.08, rel=0.6)  # it sleeps that long
+
+
+def test_weights_graphs_and_collectives_are_as_without_the_monitor(two):
+    without, monitored = two("unharmed")
+    assert monitored == without and without[1] >= 1
+
+
+def test_a_layout_that_cannot_be_accounted_for_is_reported(two):
+    for job, reason in zip(two("unseen_layout"), ["shows no DDP", "gives tensor 3"], strict=True):
+        assert len(job["warnings"]) == 1 and reason in job["warnings"][0]
+        assert all(column(job, "mfu")) and column(job, "tokens_per_s") == [None] * 4
+
+
+def test_uneven_step_counts_add_up_what_each_rank_really_did(two):
+    shorter_on_1, shorter_on_0 = two("uneven_steps")
+    assert column(shorter_on_1, "step_tokens") == [27, 27, 10, 10]
+    assert column(shorter_on_0, "step_tokens") == [27, 27, 17, 17]
+    last = shorter_on_1["rows"][-1]  # the idle device still counts
+    assert last["perf/mfu"] == pytest.approx(10 * FLOPS_PER_TOKEN / last["perf/step_time_s"] / 2000e12)
+
+
+def test_a_monitor_that_fails_on_one_rank_leaves_rank_0s_own_figures(two):
+    job = two("failing_monitor")
+    assert column(job, "step_tokens") == [27, 27, None, None] and all(column(job, "mfu"))
+    assert len(job["warnings"]) == 1 and "rank 1 failed before step 2" in job["warnings"][0]
+
+
+def test_another_ranks_warning_reaches_rank_0(two):
+    job = two("warning_on_rank_1")
+    assert column(job, "step_tokens") == [None] * 4
+    assert job["warnings"][0].startswith("on rank 1, tokens_per_batch gave no count")
+
+
+def test_totals_that_only_rank_0_asks_for_are_the_whole_jobs(two):
+    assert two("state_on_rank_0") == [0, 27, 54, 81]
+
+
+def test_a_sequence_split_over_two_ranks_counts_once(two):
+    by_the_loader, in_the_step, given = two("context_parallel")
+    for job in (by_the_loader, in_the_step):
+        assert_job(job, 1024, transformer_flops(1, 1024, layers=1), 2)
+        assert job["samples_per_s"] == pytest.approx(job["tokens_per_s"] / 1024)
+    assert_job(given, 1024, 1e9, 2)
+
+
+def test_pipeline_stages_of_one_and_three_layers_add_up_to_the_model(two):
+    assert_job(two("pipeline"), 100, transformer_flops(4, 25, layers=4), 2)
+    assert two("pipeline")["slowest_rank"] is None
+
+
+def test_ranks_agree_on_a_batch_size_and_none_hangs(two):
+    first, second = two("batch_sizes")
     assert first[:2] == [8, 8] and first[:4] == second[:4]
     assert "failed on rank 1 (KeyError" in first[4] and "boom" in second[4]
     assert "cannot be searched safely" in first[5] and first[5] == second[5]
     assert "a step calls barrier" in first[6] and "a step calls barrier" in second[6]
+
+
+@pytest.mark.parametrize("name", ["FSDP2 and tensor", "attention repeated", "compiled"])
+def test_data_2_by_tensor_2_counts_tokens_and_flops_once(forked, name):
+    job = forked("two_by_two")[name]
+    assert job["layout"] == "data 2 x tensor 2"
+    assert_job(job, 200, transformer_flops(8, 25), 4)
+
+
+def test_model_parallel_strategy_a_given_count_and_hybrid_sharding(forked):
+    assert_job(forked("model_parallel_strategy"), 200, transformer_flops(8, 25), 4)
+    assert_job(forked("two_by_two")["given"], 200, 2e9, 4)
+    assert_job(forked("two_by_two")["hybrid sharding"], 400, transformer_flops(16, 25), 4)
+
+
+def test_a_killed_rank_holds_up_nobody(forked):
+    job = forked("killed_rank")
+    assert column(job, "step_tokens") == [27] * 8 + [None] * 52
+    assert len(job["warnings"]) == 1 and "rank 1 has not reported step 8" in job["warnings"][0]
+    assert forked("killed_store")["steps"] == 30
+
+
+@pytest.fixture
+def two_hosts():
+    """Network namespaces, joined by a virtual cable and by nothing else."""
+    names = [f"mfu{os.getpid()}{side}" for side in "ab"]
+    commands = [f"netns add {name}" for name in names]
+    commands += [f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}"]
+    for number, name in enumerate(names, start=1):
+        commands += [f"-n {name} addr add 192.0.2.{number}/24 dev cable"]
+        commands += [f"-n {name} link set {link} up" for link in ("cable", "lo")]
+    if not shutil.which("ip"):
+        pytest.skip("needs iproute2")
+    try:
+        if any(subprocess.run(["ip", *line.split()], capture_output=True).returncode for line in commands):
+            pytest.skip("needs the right to make network namespaces")
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+def test_the_fsdp2_recipe_across_two_hosts(two_hosts):
+    job = {
+        "MASTER_ADDR": "192.0.2.1",
+        "MASTER_PORT": "29500",
+        "WORLD_SIZE": "2",
+        "GLOO_SOCKET_IFNAME": "cable",
+    }
+    job |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    ranks = []
+    for rank, host in enumerate(two_hosts):
+        Path(host).mkdir()
+        command = ["ip", "netns", "exec", host, sys.executable, ROOT / "callbacks/fsdp2.py"]
+        environment = os.environ | job | {"RANK": str(rank), "LOCAL_RANK": "0"}
+        ranks.append(subprocess.Popen(command, cwd=host, env=environment, stdout=subprocess.PIPE, text=True))
+    try:
+        outputs = [process.communicate(timeout=180)[0] for process in ranks]
+    finally:
+        for process in ranks:
+            process.kill()
+    assert [process.returncode for process in ranks] == [0, 0]
+    assert "data 2" in outputs[0] and "MFU" not in outputs[1]
+    assert not list(Path(two_hosts[1]).iterdir())
+    last = read_log(Path(two_hosts[0], "mfu_run.jsonl"))[-2]
+    assert last["perf/total_tokens"] == 80 * 64
+    assert last["perf/total_flops"] == 80 * 64 * (6 * (2 * 12 * 64**2 + 64 * 256) + 12 * 2 * 64 * 64)
+
+
+@pytest.mark.parametrize(
+    ("parallelism", "message"),
+    [
+        (2, "must be a DeviceMesh or sizes"),
+        ({"tensor": 0}, "must be a positive whole number"),
+        ({"tensor": 2.0}, "must be a positive whole number"),
+        ({"expert": 2}, "has a dimension 'expert'"),
+    ],
+)
+def test_a_wrong_parallelism_raises_at_construction(parallelism, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        MFUCallback(parallelism=parallelism)
+
+
+@pytest.mark.gpu
+def test_nccl_on_one_gpu():
+    """NCCL takes one rank a GPU, so this job has one. Two gloo ranks can share it, and so run the exchange."""
+    result = python(ROOT / "tests/jobs.py", "--fork", "1,nccl", "2,gloo_on_a_gpu")
+    assert Path("nccl.json").exists() and Path("gloo_on_a_gpu.json").exists(), result.stderr[-4000:]
+    for job in json.loads(Path("nccl.json").read_text()):
+        assert_job(job, 100, transformer_flops(4, 25), 1)
+    job = json.loads(Path("gloo_on_a_gpu.json").read_text())
+    assert column(job, "step_tokens") == [27] * 12 and job["slowest_rank"] == 1
+    assert torch.cuda.get_device_name() in job["device"]

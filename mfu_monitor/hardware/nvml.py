@@ -1,4 +1,4 @@
-"""Power, clock and throttle reasons of one NVIDIA GPU. Everything here only reads."""
+"""Power, energy, clock and throttle reasons of one NVIDIA GPU. Everything here only reads."""
 
 from __future__ import annotations
 
@@ -55,6 +55,11 @@ class Sensors:
             None if clock is None else float(clock),
             None if bits is None else tuple(name for name, mask in THROTTLE_BITS.items() if bits & mask),
         )
+
+    def energy_j(self) -> float | None:
+        """The whole card's, since the driver was loaded. This takes milliseconds."""
+        millijoules = self._ask(self._nvml.nvmlDeviceGetTotalEnergyConsumption)
+        return None if millijoules is None else millijoules / 1000
 
     def is_shared(self) -> bool:
         """Whether another process uses the card. Ours must have a context on it, and be idle."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import threading
 from collections.abc import Mapping
 
@@ -12,11 +14,15 @@ from mfu_monitor.hardware.nvml import THROTTLE_BITS, Sensors, has_nvml
 from mfu_monitor.notices import Notices, describe
 
 INTERVAL_S = 0.5
+_SAMPLES_PER_ENERGY_READING = 4
 
 
 class Telemetry:
     def __init__(self, device: torch.device, notices: Notices) -> None:
         self.latest: Mapping[str, float] = {}  # replaced whole, never changed in place
+        self.energy_j = math.nan  # since construction
+        self._energy_before: float | None = None
+        self._samples = 0
         self._device = device
         self._notices = notices
         self._sensors: Sensors | None = None
@@ -29,7 +35,7 @@ class Telemetry:
                 self._sensors = Sensors(device)
             except Exception as error:
                 notices.once(
-                    "nvml", f"power, clock and throttling are not logged: NVML gave {describe(error)}"
+                    "nvml", f"power, energy, clock and throttling are not logged: NVML gave {describe(error)}"
                 )
         if self._sample():
             self._thread = threading.Thread(target=self._run, name="mfu-monitor-telemetry", daemon=True)
@@ -52,6 +58,9 @@ class Telemetry:
         memory = peak_memory_bytes(self._device)
         values = {"perf/peak_memory_gib": None if memory is None else memory / 2**30}
         if self._sensors:
+            if self._samples % _SAMPLES_PER_ENERGY_READING == 0:
+                self._read_energy(self._sensors)
+            self._samples += 1
             reading = self._sensors.read()
             values["perf/power_w"] = reading.power_w
             values["perf/sm_clock_mhz"] = reading.sm_clock_mhz
@@ -60,10 +69,17 @@ class Telemetry:
                     values[f"perf/throttle_{reason}"] = float(reason in reading.throttle_reasons)
         return {key: value for key, value in values.items() if value is not None}
 
+    def _read_energy(self, sensors: Sensors) -> None:
+        if (counter := sensors.energy_j()) is not None:
+            self._energy_before = counter if self._energy_before is None else self._energy_before
+            self.energy_j = counter - self._energy_before
+
     def close(self) -> None:
         self._stop.set()
         if self._thread:
             self._thread.join(timeout=1)
         if self._sensors:
+            with contextlib.suppress(Exception):
+                self._read_energy(self._sensors)
             self._sensors.close()
             self._sensors = None

@@ -57,6 +57,23 @@ def summary_text(s: Summary) -> str:
     if s.device:
         title += f" on {f'{s.devices} x ' if s.devices > 1 else ''}{s.device}"
     rows = _figures(s) if s.steady_steps else [("rates", "none: the run ended before its first steady step")]
+    if s.layout:
+        rows.append(("layout", s.layout))
+    if s.straggler_spread is not None:
+        spread = f"ranks arrive {s.straggler_spread:.1%} of a step apart"
+        rows.append(("stragglers", f"{spread}; rank {s.slowest_rank} is waited for most"))
+    if s.goodput is not None:
+        rest = (f"{cause} {share:.1%}" for cause, share in s.time_outside_steps.items() if share >= 0.0005)
+        rows.append(
+            ("goodput", "; ".join(filter(None, [f"{s.goodput:.1%} of the wall time", ", ".join(rest)])))
+        )
+    if s.energy_kwh is not None:
+        rows.append(
+            (
+                "energy",
+                f"{number(s.energy_kwh)} kWh" if s.energy_kwh >= 1 else f"{number(s.energy_kwh * 1000)} Wh",
+            )
+        )
     if s.peak_memory_gib is not None:
         rows.append(("peak memory", f"{s.peak_memory_gib:.2f} GiB"))
     if s.left_out:

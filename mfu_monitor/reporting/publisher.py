@@ -8,11 +8,8 @@ from typing import Any
 
 from mfu_monitor.notices import Notices, describe
 from mfu_monitor.records import StepRecord, rates
+from mfu_monitor.reporting.outlet import Outlet, Sink
 from mfu_monitor.reporting.run_log import RunLogWriter, header_record
-
-# Called with a step's metrics and its number. A sink that has a method `note(kind, fields)` also gets the
-# run log's other records: first the header, last the summary, and between them "batch_size" and "explain".
-Sink = Callable[[dict[str, float], int], object]
 
 
 class Publisher:
@@ -24,12 +21,9 @@ class Publisher:
         header: Callable[[], Mapping[str, Any]],
         notices: Notices,
     ) -> None:
-        self._sinks, self._every, self._notices = dict(sinks), every, notices
-        self._path, self._header = run_log, header
+        self._outlets = [Outlet(name, sink, every, notices) for name, sink in sinks.items()]
+        self._path, self._header, self._notices = run_log, header, notices
         self._writer: RunLogWriter | None = None
-        self._window: StepRecord | None = None
-        self._window_steps = 0
-        self._levels: Mapping[str, float] = {}
         self._early_notes: list[tuple[str, Mapping[str, Any]]] | None = []  # until the first step
 
     def publish(self, record: StepRecord, levels: Mapping[str, float]) -> dict[str, float]:
@@ -40,10 +34,8 @@ class Publisher:
                 self.note(kind, fields)
         metrics = rates(record.work, record.devices, whole_job=record.whole_job)
         metrics.update(levels)
-        if self._every == 1:
-            self._send(metrics, record.step)
-        else:
-            self._add_to_window(record, levels)
+        for outlet in self._outlets:
+            outlet.add(record, metrics, levels)
         if self._path:
             self._write(lambda writer: writer.write_step(record.step, record.kind, metrics))
         return metrics
@@ -53,37 +45,12 @@ class Publisher:
             self._early_notes.append((kind, fields))
             return
         self._write(lambda writer: writer.write(kind, fields))
-        for name, sink in self._sinks.items():
-            try:
-                if hasattr(sink, "note"):
-                    sink.note(kind, fields)
-            except Exception as error:
-                self._notices.once(f"sink {name}", f"{name} failed to take the {kind} ({describe(error)})")
-
-    def _add_to_window(self, record: StepRecord, levels: Mapping[str, float]) -> None:
-        if self._window and self._window.devices != record.devices:
-            self.flush()
-        work = self._window.work.plus(record.work) if self._window else record.work
-        self._window, self._levels = record._replace(work=work), levels
-        self._window_steps += 1
-        if (record.step + 1) % self._every == 0:  # the steps at which Lightning logs
-            self.flush()
+        for outlet in self._outlets:
+            outlet.note(kind, fields)
 
     def flush(self) -> None:
-        window, steps = self._window, self._window_steps
-        self._window, self._window_steps = None, 0
-        if window:
-            self._send(
-                {**rates(window.work, window.devices, steps, whole_job=window.whole_job), **self._levels},
-                window.step,
-            )
-
-    def _send(self, metrics: dict[str, float], step: int) -> None:
-        for name, sink in self._sinks.items():
-            try:
-                sink(metrics.copy(), step)  # some loggers add to what they are given
-            except Exception as error:  # the next call may work: a server can come back
-                self._notices.once(f"sink {name}", f"{name} failed at step {step} ({describe(error)})")
+        for outlet in self._outlets:
+            outlet.flush()
 
     def _write(self, write: Callable[[RunLogWriter], None]) -> None:
         if self._path is None:

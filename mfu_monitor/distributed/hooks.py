@@ -1,0 +1,50 @@
+"""Hooks on a user's model that neither the compiler, a copy nor a pickle of the model gets to see."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from mfu_monitor.distributed.internals import is_compiled
+
+
+class QuietHook:
+    """Calls `action` with the hook's arguments. It changes nothing, and never raises."""
+
+    def __init__(self, action: Callable[..., object] | None = None) -> None:
+        self._action = None if action is None else torch.compiler.disable(partial(_call_quietly, action))
+
+    def __call__(self, *args: Any) -> None:
+        if not torch.compiler.is_compiling() and self._action is not None:
+            self._action(*args)
+
+    def __deepcopy__(self, memo: Any) -> QuietHook:
+        return QuietHook()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (logging.root.log, logging.NOTSET)  # does nothing, and loads without this package
+
+
+def _call_quietly(action: Callable[..., object], *args: Any) -> None:
+    with contextlib.suppress(Exception):
+        action(*args)
+
+
+def can_hook(module: nn.Module) -> bool:
+    # A compiled block would no longer share its neighbours' graph, and an encoder layer would lose its fast path.
+    return not (
+        is_compiled(module) or isinstance(module, torch.jit.ScriptModule | nn.TransformerEncoderLayer)
+    )
+
+
+def hookable(module: nn.Module) -> Iterator[nn.Module]:
+    if can_hook(module):
+        yield module
+        for child in module.children():
+            yield from hookable(child)

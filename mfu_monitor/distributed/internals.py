@@ -1,0 +1,76 @@
+"""Every private torch API that following a job of several ranks relies on. tests/test_ranks.py uses each."""
+
+from __future__ import annotations
+
+import datetime
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+_CONNECT_TIMEOUT = datetime.timedelta(seconds=30)
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    return (
+        (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+    )
+
+
+def store_connector() -> Callable[[], Any]:
+    """Makes a connection of our own to the job's key-value store, so that training never queues behind us."""
+    store = dist.distributed_c10d._get_default_store()
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, dist.TCPStore):
+        host, port = store.host, store.port
+        return lambda: dist.TCPStore(host, port, timeout=_CONNECT_TIMEOUT, wait_for_workers=False)
+    return getattr(store, "clone", lambda: store)
+
+
+def _is_a(value: Any, module: str, name: str) -> bool:
+    # A model cannot hold what was never imported, and these imports are slow.
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def mesh_of(tensor: torch.Tensor) -> Any:
+    return getattr(tensor, "device_mesh", None)
+
+
+def root_mesh(mesh: Any) -> Any:
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    return dist.device_mesh._mesh_resources.get_root_mesh(mesh)
+
+
+def ranks_of(mesh: Any) -> set[int]:
+    return set(mesh.mesh.flatten().tolist())
+
+
+def replica_ranks(module: nn.Module) -> set[int]:
+    """The ranks over which this one module averages its gradients. Empty if it is no such wrapper."""
+    part: Any = module
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return set(dist.get_process_group_ranks(part.process_group))
+    if _is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
+        shards = dist.get_process_group_ranks(part.process_group)
+        between = getattr(part, "_inter_node_pg", None)  # hybrid sharding
+        copies = [dist.get_rank()] if between is None else dist.get_process_group_ranks(between)
+        return {shard + copy - dist.get_rank() for shard in shards for copy in copies}
+    if _is_a(module, "torch.distributed.fsdp", "FSDPModule"):
+        state = part._get_fsdp_state()
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        return set().union(*(ranks_of(group.mesh_info.mesh) for group in groups if group is not None))
+    return set()
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def after_backward(action: Callable[[], None]) -> None:
+    """From inside a backward pass: run this at its end, after whatever was queued earlier."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)

@@ -1,0 +1,79 @@
+"""How a job's ranks divide its work: seen on the model, or given."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from mfu_monitor.distributed import internals
+from mfu_monitor.distributed.groups import CONTEXT, DATA, PIPELINE, TENSOR, Parallelism, group_sizes
+
+
+class Layout(NamedTuple):
+    data: int = 1
+    tensor: int = 1
+    context: int = 1
+    pipeline: int = 1
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return self.tensor * self.context * self.pipeline
+
+    def __str__(self) -> str:
+        return " x ".join(f"{kind} {size}" for kind, size in self._asdict().items() if size > 1)
+
+
+def find_layout(model: nn.Module, given: Parallelism, world_size: int) -> Layout:
+    """Raises ValueError, with the reason, for a layout that cannot be accounted for."""
+    replicas = set().union(*map(internals.replica_ranks, model.modules()))
+    meshes = meshes_of(model)
+    # A mesh's ranks beyond the data-parallel ones hold other parts of the same weights.
+    tensor = max(
+        (len(ranks) // max(len(ranks & replicas), 1) for ranks in map(internals.ranks_of, meshes)), default=1
+    )
+    if given is not None:
+        return _completed({TENSOR: tensor, **group_sizes(given)}, world_size)
+    named = _named_sizes(meshes, world_size)
+    if named.get(CONTEXT, 1) * named.get(PIPELINE, 1) > 1:  # FSDP also shards over the context's ranks
+        return Layout(**named)
+    data = len(replicas or _replicas_of_unseen_wrapper(model)) or named.get(DATA, 1)
+    if data * tensor != world_size:
+        seen = f"only {Layout(data, tensor)}" if data * tensor > 1 else "no DDP, FSDP or DTensor"
+        raise ValueError(f"there are {world_size} ranks, and the model shows {seen}")
+    return Layout(data, tensor)
+
+
+def meshes_of(model: nn.Module) -> list[Any]:
+    return list({id(m): m for m in map(internals.mesh_of, model.parameters()) if m is not None}.values())
+
+
+def _completed(sizes: Mapping[str, int], world_size: int) -> Layout:
+    layout = Layout(**sizes)
+    if DATA not in sizes:
+        layout = layout._replace(data=max(world_size // layout.ranks_per_replica, 1))
+    if math.prod(layout) != world_size:
+        raise ValueError(f"parallelism gives {str(layout) or 'one rank'}, and there are {world_size} ranks")
+    return layout
+
+
+def _named_sizes(meshes: list[Any], world_size: int) -> dict[str, int]:
+    """From the mesh that the weights' meshes were cut from, if its names tell what every rank does."""
+    for mesh in meshes:
+        with contextlib.suppress(ValueError):
+            sizes = group_sizes(internals.root_mesh(mesh))
+            if math.prod(sizes.values()) == world_size:
+                return sizes
+    return {}
+
+
+def _replicas_of_unseen_wrapper(model: nn.Module) -> set[int]:
+    """People hand us the model, and train through its DDP wrapper. Nothing leads from one to the other."""
+    for found in gc.get_objects():
+        if issubclass(type(found), nn.parallel.DistributedDataParallel) and model in found.modules():
+            return internals.replica_ranks(found)
+    return set()

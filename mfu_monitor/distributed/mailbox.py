@@ -1,0 +1,159 @@
+"""Carries rows of numbers and a few events from every rank to rank 0, on a thread, through the job's store.
+
+Each step's rows are appended to one key, so that rank 0 makes a few calls a step however many ranks there are.
+"""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import json
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mfu_monitor.notices import describe
+
+INTERVAL_S = 0.1
+_ROWS_PER_KEY = 64  # a small job's keys hold several steps, since each call takes the GIL from training
+_MAX_UNSENT = 10_000
+
+_runs = itertools.count()  # every rank opens its monitors in the same order
+
+
+class _Link:
+    def __init__(self, rank: int, world_size: int, connect: Callable[[], Any], run: int | None) -> None:
+        self.error: str | None = None
+        self._rank, self._world_size, self._connect = rank, world_size, connect
+        self._run = next(_runs) if run is None else run
+        self._steps_per_key = max(_ROWS_PER_KEY // world_size, 1)
+        self._store: Any = None
+        self._prefix = ""
+        self._closing = False
+        self._wake = threading.Event()
+        self._thread = threading.Thread(target=self._work, name="mfu-monitor-ranks", daemon=True)
+        self._thread.start()
+        atexit.register(self.close, 1.0)  # a thread that is inside the store at exit aborts the process
+
+    def _work(self) -> None:
+        try:
+            self._store = self._connect()
+            # A store can outlive a job that is restarted.
+            attempt = self._store.add(f"mfu-monitor/{self._run}/opened/{self._rank}", 1)
+            self._prefix = f"mfu-monitor/{self._run}/{attempt}"
+            while True:
+                last = self._closing
+                self._exchange(last)
+                if last:
+                    return
+                self._wake.wait(INTERVAL_S)
+                self._wake.clear()
+        except Exception as error:
+            self.error = describe(error)
+
+    def _exchange(self, last: bool) -> None:
+        raise NotImplementedError
+
+    def _key(self, name: str | int) -> str:
+        return f"{self._prefix}/{name}"
+
+    def hurry(self) -> None:
+        self._wake.set()
+
+    def close(self, timeout: float) -> None:
+        atexit.unregister(self.close)
+        self._closing = True
+        self._wake.set()
+        self._thread.join(timeout)
+
+
+class Sender(_Link):
+    def __init__(
+        self, rank: int, world_size: int, connect: Callable[[], Any], run: int | None = None
+    ) -> None:
+        self.sent = 0
+        self._rows: deque[tuple[float, ...]] = deque(maxlen=_MAX_UNSENT)
+        self._events: deque[dict[str, Any]] = deque()
+        super().__init__(rank, world_size, connect, run)
+
+    def send(self, row: Sequence[float]) -> None:
+        """The next step's."""
+        self._rows.append((self._rank, self.sent, *row))
+        self.sent += 1
+
+    def tell(self, **event: Any) -> None:
+        self._events.append({"rank": self._rank, **event})
+
+    def _exchange(self, last: bool) -> None:
+        events = len(self._events)  # counted first, so that no farewell overtakes a row
+        # What nobody collects would fill the store.
+        if not (self._rows or events) or not (last or self._store.check([self._key("listening")])):
+            return
+        rows = [self._rows.popleft() for _ in range(len(self._rows))]
+        for key, group in itertools.groupby(rows, lambda row: int(row[1]) // self._steps_per_key):
+            self._store.append(self._key(key), np.array(list(group), "<f8").tobytes())
+        if events:
+            lines = (json.dumps(self._events.popleft()) + "\n" for _ in range(events))
+            self._store.append(self._key("events"), "".join(lines))
+            self._store.add(self._key("told"), 1)
+
+
+class Receiver(_Link):
+    """`steps` gets each step that all the other ranks have reported or will never run: a row for each."""
+
+    def __init__(
+        self, world_size: int, width: int, connect: Callable[[], Any], run: int | None = None
+    ) -> None:
+        self.steps: deque[np.ndarray] = deque()
+        self.events: deque[dict[str, Any]] = deque()
+        self.wanted: float = 0  # the steps to look for
+        self.silent = 1  # a rank that the next step waits for
+        self.done = False  # every rank has left, and its steps were delivered
+        self._width = 2 + width
+        self._lengths = np.full(world_size - 1, np.inf)  # the steps of the ranks that have left
+        self._next = self._told = self._events_read = 0
+        self._listening = False
+        super().__init__(0, world_size, connect, run)
+
+    def _exchange(self, last: bool) -> None:
+        if last:
+            self._store.delete_key(self._key("listening"))
+            return
+        if not self._listening:
+            self._store.set(self._key("listening"), "1")
+            self._listening = True
+        self._read_events()
+        while self._next < min(self.wanted, self._lengths.max()) and self._read_steps():
+            pass
+        self.done = self._next >= self._lengths.max()
+
+    def _read_events(self) -> None:
+        told = self._store.add(self._key("told"), 0)
+        if told != self._told:
+            text = self._store.get(self._key("events"))
+            for event in map(json.loads, text[self._events_read :].splitlines()):
+                self.events.append(event)
+                if "steps" in event:
+                    self._lengths[event["rank"] - 1] = event["steps"]
+            self._told, self._events_read = told, len(text)
+
+    def _read_steps(self) -> bool:
+        """Returns whether a key was finished."""
+        number = self._next // self._steps_per_key
+        key = self._key(number)
+        found = self._store.get(key) if self._store.check([key]) else b""
+        rows = np.frombuffer(found, "<f8").reshape(-1, self._width)
+        while self._next < min((number + 1) * self._steps_per_key, self._lengths.max()):
+            step = rows[rows[:, 1] == self._next]
+            due = self._lengths > self._next
+            if len(step) < due.sum():
+                due[step[:, 0].astype(int) - 1] = False
+                self.silent = int(due.argmax()) + 1
+                return False
+            self.steps.append(step)
+            self._next += 1
+        self._store.delete_key(key)
+        return True

@@ -1,0 +1,112 @@
+"""What one rank of a job adds to the meter: its share of the FLOPs, its replica's tokens, its arrivals."""
+
+from __future__ import annotations
+
+import dataclasses
+from math import nan
+from typing import Any
+
+import torch
+from torch import nn
+
+from mfu_monitor.distributed.exchange import ONE_DEVICE_ONLY
+from mfu_monitor.distributed.hooks import QuietHook, hookable
+from mfu_monitor.distributed.internals import rank_and_world_size
+from mfu_monitor.distributed.layout import Layout, find_layout, meshes_of
+from mfu_monitor.distributed.stragglers import Arrivals
+from mfu_monitor.flops.count import Count
+from mfu_monitor.notices import Notices, describe
+from mfu_monitor.options import Options
+from mfu_monitor.timing.clock import Clock
+
+
+class Member:
+    """`layout` is None where it cannot be accounted for, and `arrivals` where ranks cannot be compared."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        wrapper: nn.Module,
+        device: torch.device,
+        clock: Clock,
+        options: Options,
+        notices: Notices,
+    ) -> None:
+        self._options, self._notices = options, notices
+        self.layout: Layout | None = None
+        self.arrivals: Arrivals | None = None
+        self.tensor_ranks = 1  # over which DTensors split the weights
+        self._handles = []
+        self._embedded = 0  # ids that the batch's largest embedding lookup had
+        self._is_whole = True
+        self._shared: tuple[Count, bool, Count | None] | None = None
+        try:
+            self.layout = layout = find_layout(wrapper, options.parallelism, rank_and_world_size()[1])
+        except Exception as error:
+            reason = str(error) if isinstance(error, ValueError) else describe(error)
+            advice = 'Pass parallelism= a DeviceMesh or group sizes, such as {"data": 4, "pipeline": 2}.'
+            notices.once("ranks", f"the ranks' work is not added up ({reason}). {ONE_DEVICE_ONLY} {advice}")
+            return
+        if meshes_of(wrapper):
+            self.tensor_ranks = layout.tensor
+        if layout.pipeline == 1:  # stages are meant to run at different times
+            is_wrapper = isinstance(model, nn.parallel.DistributedDataParallel)
+            self.arrivals = Arrivals(model.get_submodule("module") if is_wrapper else model, device, clock)
+        if layout.context > 1:
+            embeddings = (part for part in hookable(model) if isinstance(part, nn.Embedding))
+            self._handles = [e.register_forward_pre_hook(QuietHook(self._see_ids)) for e in embeddings]
+
+    def _see_ids(self, module: nn.Module, args: Any) -> None:
+        self._embedded = max(self._embedded, args[0].numel())
+
+    def start_batch(self) -> None:
+        self._embedded = 0
+        if self.arrivals:
+            self.arrivals.start_batch()
+
+    def end_batch(self, tokens: float) -> float:
+        """Returns what turns the batch's tokens into its replica's."""
+        if self.arrivals:
+            self.arrivals.end_batch()
+        if self.layout is None or self.layout.context == 1 or self._options.tokens_per_batch is not None:
+            return 1.0
+        # Sequences are cut either by the data loader or inside the step. What was embedded tells which.
+        context = self.layout.context
+        self._is_whole = 0 < self._embedded < 0.75 * tokens
+        if self._embedded:
+            return 1.0 if self._is_whole else context
+        if tokens == tokens and self.layout.pipeline == 1:
+            message = (
+                "tokens are left out: no embedding shows whether a batch holds whole sequences or parts."
+            )
+            self._notices.once("context", f"{message} Pass tokens_per_batch= those of the whole micro-batch.")
+        return nan
+
+    def share(self, count: Count | None) -> Count | None:
+        """This rank's part of a count, so that the ranks' parts add up to the job's FLOPs."""
+        if count is None or self.layout is None or self.layout.ranks_per_replica == 1:
+            return count
+        if self._shared is None or self._shared[:2] != (count, self._is_whole):
+            self._shared = count, self._is_whole, self._divide(count, self.layout)
+        return self._shared[2]
+
+    def _divide(self, count: Count, layout: Layout) -> Count | None:
+        if count.source.startswith("operator"):  # what this rank ran
+            causal = count.total("masked") < 0.999 * count.total("full")
+            if layout.context > 1 and causal and self._options.attention == "full":
+                message = "a ring attention that skips masked blocks leaves them out of the full count too."
+                self._notices.once("ring", f'{message} attention="masked" does not depend on that.')
+            return count
+        formula_fits = count.source.startswith("formula") and layout.pipeline == 1 and self._is_whole
+        if formula_fits or "flops_per_batch" in count.source:
+            parts = {part: flops / layout.ranks_per_replica for part, flops in count.parts.items()}
+            return dataclasses.replace(count, parts=parts)
+        message = f"FLOPs are left out: {count.source} cannot tell one rank's share under {layout}."
+        self._notices.once("share", f"{message} Pass flops_per_batch= those of the whole micro-batch.")
+        return None
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        if self.arrivals:
+            self.arrivals.close()

@@ -1,0 +1,142 @@
+"""Finds the rank that the others wait for.
+
+Ranks leave a step's last collective together. From then each times its way to a few points of the next step.
+Waiting can only even those times out, so the widest spread at any point is a rank's own delay.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from math import nan
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from mfu_monitor.distributed.hooks import QuietHook, can_hook
+from mfu_monitor.distributed.internals import after_backward
+from mfu_monitor.timing.clock import Clock
+
+_MODULES = 3  # each has three points: forward begins, forward ends, backward begins
+_BATCH_BEGINS, _GRADIENTS_READY, _FIRST_MODULE = 0, 1, 2
+POINTS = _FIRST_MODULE + 3 * _MODULES
+
+Marks = tuple[Any, dict[int, Any]]  # the common start, and each point that was passed
+
+
+class Arrivals:
+    def __init__(self, model: nn.Module, device: torch.device, clock: Clock) -> None:
+        self._clock, self._on_cuda = clock, device.type == "cuda"
+        self._start = self._next_start = None
+        self._marks: dict[int, Any] = {}
+        self._in_batch = self._in_backward = False
+        self._handles = []
+        for index, module in enumerate(islice(_spine(model), _MODULES)):
+            point = _FIRST_MODULE + 3 * index
+            # Prepended, to come before FSDP's own hooks, which wait.
+            self._handles += [
+                module.register_forward_pre_hook(QuietHook(partial(self._first, point)), prepend=True),
+                module.register_forward_hook(QuietHook(partial(self._forward_ends, point + 1)), prepend=True),
+            ]
+        weights = [p for p in model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
+        if weights and weights[-1].is_leaf:
+            self._handles.append(
+                weights[-1].register_post_accumulate_grad_hook(QuietHook(self._backward_runs))
+            )
+
+    def _may_mark(self) -> bool:
+        return self._in_batch and not (self._on_cuda and torch.cuda.is_current_stream_capturing())
+
+    def _first(self, point: int, *_: Any) -> None:
+        if point not in self._marks:
+            self._last(point)
+
+    def _last(self, point: int) -> None:
+        if self._may_mark():
+            self._marks[point] = self._clock.mark()
+
+    def _forward_ends(self, point: int, module: nn.Module, args: Any, output: Any) -> None:
+        self._last(point)
+        parts = output.values() if isinstance(output, dict) else output
+        for part in islice(parts, 4) if isinstance(output, dict | tuple | list) else [output]:
+            if self._in_batch and isinstance(part, torch.Tensor) and part.grad_fn is not None:
+                part.register_hook(torch.utils.hooks.unserializable_hook(self._backward_begins(point + 1)))
+                return
+
+    def _backward_begins(self, point: int) -> Any:
+        def hook(_: torch.Tensor) -> None:
+            if not torch.compiler.is_compiling():
+                self._last(point)
+                self._backward_runs()
+
+        return hook
+
+    def _backward_runs(self, *_: Any) -> None:
+        if self._may_mark() and not self._in_backward:
+            self._in_backward = True
+            after_backward(self._gradients_ready)
+
+    def _gradients_ready(self) -> None:
+        self._last(_GRADIENTS_READY)
+        after_backward(self._backward_ends)  # which DDP's wait for the other ranks comes before
+
+    def _backward_ends(self) -> None:
+        self._next_start, self._in_backward = self._clock.mark(), False
+
+    def start_batch(self) -> None:
+        self._in_batch, self._in_backward = True, False
+        self._first(_BATCH_BEGINS)
+
+    def end_batch(self) -> None:
+        self._in_batch = False
+
+    def interrupt(self) -> None:
+        """Ranks do not come out of validation or a save together, so this step tells nothing."""
+        self._start = None
+
+    def end_step(self) -> Marks:
+        marks, self._marks = (self._start, self._marks), {}
+        self._start, self._next_start = self._next_start, None
+        if self._start is None:
+            self._start = self._clock.mark()
+        return marks
+
+    def read(self, marks: Marks) -> tuple[float, ...]:
+        """Seconds to each point, once the step has finished."""
+        start, points = marks
+        times = [nan] * POINTS
+        if start is not None and self._clock.is_ready(start):
+            for point, mark in points.items():
+                if self._clock.is_ready(mark):  # one on another stream may not be
+                    times[point] = self._clock.seconds(start, mark)
+        return tuple(times)
+
+    def close(self) -> None:
+        self._in_batch = False
+        for handle in self._handles:
+            handle.remove()
+
+
+def _spine(module: nn.Module) -> Iterator[nn.Module]:
+    """The model, its largest part, that part's largest part, and so on."""
+    if can_hook(module):
+        if not isinstance(module, nn.ModuleList | nn.ModuleDict):
+            yield module
+        if children := list(module.children()):
+            yield from _spine(max(children, key=_size))
+
+
+def _size(module: nn.Module) -> int:
+    return sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
+
+
+def widest_spread(arrivals: np.ndarray) -> tuple[float, int] | None:
+    """From [rank, point] times: the seconds between the first rank and the last, and the last one's row."""
+    spreads = arrivals.max(axis=0) - arrivals.min(axis=0)  # NaN where a rank did not pass the point
+    if len(arrivals) < 2 or np.isnan(spreads).all():
+        return None
+    point = np.nanargmax(spreads)
+    return float(spreads[point]), int(arrivals[:, point].argmax())

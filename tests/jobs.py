@@ -1,0 +1,381 @@
+"""The programs that tests/test_ranks.py runs as real ranks. Each writes rank 0's result to NAME.json.
+
+`jobs.py NAME...` is for torchrun, and `jobs.py --fork RANKS,NAME,NAME...` starts the ranks itself.
+"""
+
+import copy
+import dataclasses
+import datetime
+import itertools
+import json
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from helpers import PEAKS, VOCAB, WIDTH, Rows, Tiny, fit, ids, tiny_net, trainer
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from mfu_monitor import BatchSizeSearch, MFUCallback, Monitor, MonitorWarning, find_batch_size
+from mfu_monitor.distributed import exchange
+
+DELAY_S = 0.08
+
+
+def rank():
+    return int(os.environ["RANK"])
+
+
+def uneven_batch():
+    return ids(1, (10, 17)[rank()])
+
+
+def outcome(rows, summary):
+    return {"rows": [row for _, row in rows.rows if "perf/step_time_s" in row], **dataclasses.asdict(summary)}
+
+
+def train(model, batches, *, forward=None, monitored=None, before=None, after=None, **options):
+    """`before` and `after` are called with the step's number, around the forward pass."""
+    optimizer, rows = torch.optim.SGD(model.parameters(), lr=0.01), Rows()
+    log = rows.log_metrics if rank() == 0 else None
+    with Monitor(monitored or model, log=log, **(PEAKS | options)) as monitor:
+        for step, batch in enumerate(batches):
+            with monitor.step(batch):
+                before and before(step, monitor)
+                loss = (forward or model)(batch).square().mean()
+                after and after(step, monitor)
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    return outcome(rows, monitor.summary())
+
+
+def late(slow_rank):
+    return lambda *_: rank() == slow_rank and time.sleep(DELAY_S)
+
+
+class Block(nn.Module):
+    """Attention with four heads, then an MLP."""
+
+    def __init__(self, gather=lambda x: x):
+        super().__init__()
+        self.q, self.k, self.v, self.o = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(4))
+        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+        self.gather = gather
+
+    def forward(self, x):
+        parts = self.q(x), self.gather(self.k(x)), self.gather(self.v(x))
+        heads = (part.unflatten(-1, (-1, WIDTH // 4)).transpose(1, 2) for part in parts)
+        x = x + self.o(nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+        return x + self.down(self.up(x).relu())
+
+
+def transformer(layers=2, **options):
+    torch.manual_seed(0)
+    blocks = (Block(**options) for _ in range(layers))
+    return nn.Sequential(nn.Embedding(VOCAB, WIDTH), *blocks, nn.Linear(WIDTH, VOCAB))
+
+
+def shard(net, mesh):
+    for part in [*net[1:-1], net]:
+        fully_shard(part, mesh=mesh)
+    return net
+
+
+def split(net, mesh, attention=True):
+    """The embedding and the head stay whole, so every rank repeats them."""
+    plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+    if attention:
+        plan |= {
+            "q": ColwiseParallel(),
+            "k": ColwiseParallel(),
+            "v": ColwiseParallel(),
+            "o": RowwiseParallel(),
+        }
+    for block in net[1:-1]:
+        parallelize_module(block, mesh, plan)
+    return net
+
+
+def replica_batches(replica, rows=4, length=25):
+    return [torch.randint(VOCAB, (rows, length), generator=torch.Generator().manual_seed(replica))] * 4
+
+
+def lightning_ddp():
+    callback, options = MFUCallback(**PEAKS, run_log="ddp.jsonl"), {"use_distributed_sampler": False}
+    rows = fit(callback, Tiny(late(1)), [uneven_batch()] * 8, devices=2, strategy="ddp", **options)
+    return outcome(rows, callback.summary())
+
+
+def inner_model_and_mixed_devices():
+    net = tiny_net()
+    peaks = {"peak_tflops": (1000, 250)[rank()], "mamf_tflops": (800, 200)[rank()]}
+    return train(DDP(net), [uneven_batch()] * 4, monitored=net, **peaks)
+
+
+def fsdp():
+    net = FullyShardedDataParallel(tiny_net(), device_id=torch.device("cpu"), use_orig_params=True)
+    return train(net, [uneven_batch()] * 8, before=late(1))
+
+
+def fsdp2():
+    return train(shard(transformer(), init_device_mesh("cpu", (2,))), [uneven_batch()] * 8, after=late(0))
+
+
+def slow_loader():
+    def batches():
+        for _ in range(8):
+            late(1)()
+            yield uneven_batch()
+
+    return train(shard(transformer(), init_device_mesh("cpu", (2,))), batches())
+
+
+def slow_optimizer():
+    net = DDP(tiny_net())
+    hook = sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(
+        lambda *_: late(1)() or None
+    )
+    with hook:
+        return train(net, [uneven_batch()] * 8)
+
+
+def unharmed():
+    """The weights, the compiled graphs and the collectives, without and with the monitor."""
+    found = []
+    for monitored in (False, True):
+        torch.compiler.reset()
+        net, graphs = transformer(), []
+        model = DDP(net)
+        forward = torch.compile(model, backend=lambda graph, _, seen=graphs: seen.append(1) or graph.forward)
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+        monitor = Monitor(model, **PEAKS)
+        collectives = dist.group.WORLD._get_sequence_number_for_group()
+        for batch in replica_batches(rank()):
+            with monitor.step(batch) if monitored else torch.enable_grad():
+                forward(batch).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        pickled = pickle.dumps(net[0]) + pickle.dumps(net[1].up)
+        copy.deepcopy(net)(batch)
+        monitor.close()
+        collectives = dist.group.WORLD._get_sequence_number_for_group() - collectives
+        hooks = sum(len(part._forward_hooks) + len(part._forward_pre_hooks) for part in net.modules())
+        weights = sum(p.double().sum().item() for p in net.parameters())
+        found.append([weights, len(graphs), collectives, hooks, b"mfu_monitor" in pickled])
+    return found
+
+
+def unseen_layout():
+    return train(tiny_net(), [uneven_batch()] * 4), train(tiny_net(), [ids()] * 4, parallelism={"tensor": 3})
+
+
+def uneven_steps():
+    """With DDP's own Join, when rank 1 has fewer batches, and when rank 0 has."""
+    found = []
+    for steps in ((4, 2), (2, 4)):
+        net, rows = DDP(tiny_net()), Rows()
+        with Monitor(net, log=rows.log_metrics, **PEAKS) as monitor, net.join():
+            for batch in [uneven_batch()] * steps[rank()]:
+                with monitor.step(batch, accumulating=False):
+                    net(batch).sum().backward()
+        found.append(outcome(rows, monitor.summary()))
+    return found
+
+
+def failing_monitor():
+    def fail(step, monitor):
+        if step == 2 and rank() == 1:
+            monitor._session.meter.end_batch = lambda: 1 / 0
+
+    return train(DDP(tiny_net()), [uneven_batch()] * 4, before=fail)
+
+
+def warning_on_rank_1():
+    return train(DDP(tiny_net()), [uneven_batch()] * 4, tokens_per_batch=lambda _: 10 / (1 - rank()))
+
+
+def state_on_rank_0():
+    states = []
+    ask = lambda step, monitor: rank() == 0 and states.append(monitor.state_dict()["tokens"])  # noqa: E731
+    train(DDP(tiny_net()), [uneven_batch()] * 4, before=ask)
+    return states
+
+
+def context_parallel():
+    """One sequence of 1,024 tokens, cut by the loader, and cut inside the step."""
+    from torch.distributed.nn.functional import all_gather
+
+    net = DDP(transformer(1, gather=lambda x: torch.cat(all_gather(x), dim=1)))
+    whole, mesh = replica_batches(0, 1, 1024), init_device_mesh("cpu", (2,), mesh_dim_names=("cp",))
+    part = lambda batch: batch.chunk(2, dim=1)[rank()]  # noqa: E731
+    return [
+        train(net, map(part, whole), parallelism={"context": 2}),
+        train(net, whole, forward=lambda batch: net(part(batch)), parallelism=mesh),
+        train(net, map(part, whole), parallelism=mesh, tokens_per_batch=1024, flops_per_batch=1e9),
+    ]
+
+
+def pipeline():
+    """Stages of one and three layers, under torch's own schedule."""
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    net, rows = transformer(4), Rows()
+    net = net[2:] if rank() else net[:2]
+    stage = PipelineStage(net, rank(), 2, torch.device("cpu"))
+    schedule = ScheduleGPipe(stage, 2, loss_fn=lambda output, _: output.square().mean())
+    with Monitor(net, log=rows.log_metrics, parallelism={"pipeline": 2}, **PEAKS) as monitor:
+        for batch in replica_batches(0):
+            with monitor.step(None if rank() else batch, accumulating=False):
+                schedule.step(target=batch) if rank() else schedule.step(batch)
+    return outcome(rows, monitor.summary())
+
+
+def batch_sizes():
+    """Rank 0 runs out of memory above 16, and rank 1 above 8."""
+    from test_batch_size_lightning import Searchable
+
+    limit = (16, 8)[rank()]
+    module = Searchable(limit=limit, rows=64)
+    trainer(BatchSizeSearch(objective="largest"), devices=2, strategy="ddp").fit(module)
+    net = DDP(tiny_net().append(torch.nn.BatchNorm1d(8)))
+
+    def run_step(size, error=torch.OutOfMemoryError):
+        loss = net(ids(size)).square().mean()
+        if size > limit:
+            raise error("boom")
+        loss.backward()
+
+    def search(run_step, **options):
+        try:
+            return find_batch_size(run_step, objective="largest", **options).batch_size
+        except Exception as error:
+            return str(error)
+
+    found = [module.batch_size, search(run_step, preserve=[net])]
+    run_step(8)  # gradients are averaged again
+    found += [net.module[2].weight.grad.sum().item(), module.net[2].weight.sum().item()]
+    found += [search(lambda size: run_step(size + 5, KeyError), preserve=[net], min_size=4)]
+    found += [search(lambda size: dist.all_reduce(torch.ones(size)))]
+    calls = itertools.count()
+    found += [search(lambda size: rank() and next(calls) == 3 and dist.barrier())]
+    both = [None, None]
+    dist.all_gather_object(both, found)
+    return both
+
+
+def model_parallel_strategy():
+    class Parallel(Tiny):
+        def configure_model(self):
+            mesh = self.device_mesh
+            self.net = shard(split(transformer(), mesh["tensor_parallel"]), mesh["data_parallel"])
+
+    callback = MFUCallback(**PEAKS, run_log=False)
+    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=2)
+    options = {"devices": 4, "strategy": strategy, "use_distributed_sampler": False}
+    return outcome(fit(callback, Parallel(), replica_batches(rank() // 2), **options), callback.summary())
+
+
+def two_by_two():
+    mesh, batches = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")), replica_batches(rank() // 2)
+    unnamed = init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b"))
+    compiled = split(transformer(), mesh["tp"])
+    return {
+        "FSDP2 and tensor": train(shard(split(transformer(), unnamed["b"]), unnamed["a"]), batches),
+        "attention repeated": train(split(transformer(), mesh["tp"], attention=False), batches),
+        "compiled": train(compiled, batches, forward=torch.compile(compiled, backend="aot_eager")),
+        "given": train(split(transformer(), mesh["tp"]), batches, flops_per_batch=1e9),
+        "hybrid sharding": train(shard(transformer(), unnamed), replica_batches(rank())),
+    }
+
+
+def killed_rank():
+    """With no collective in the loop, so that only the monitor could hang."""
+    exchange.PATIENCE_S = 0.3
+
+    def die(step, monitor):
+        time.sleep(0.03)
+        if step == 8 and rank() == 1:
+            monitor.state_dict()
+            time.sleep(0.3)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    return train(tiny_net(), [uneven_batch()] * 60, before=die, parallelism={"data": 2})
+
+
+def killed_store():
+    """Rank 0 holds the store. Rank 1 writes the result."""
+    die = lambda step, _: time.sleep(0.02) or (step == 8 and not rank() and os._exit(9))  # noqa: E731
+    found = train(tiny_net(), [uneven_batch()] * 30, before=die, parallelism={"data": 2})
+    Path("killed_store.json").write_text(json.dumps(found))
+
+
+def nccl():
+    batches = [batch.cuda() for batch in replica_batches(0)]
+    mesh = init_device_mesh("cuda", (1,))
+    assert dist.get_backend(mesh.get_group()) == "nccl"
+    models = (
+        DDP(transformer().cuda()),
+        FullyShardedDataParallel(transformer().cuda()),
+        shard(transformer().cuda(), mesh),
+    )
+    return [train(model, batches) for model in models]
+
+
+def gloo_on_a_gpu():
+    return train(DDP(tiny_net().cuda()), [uneven_batch().cuda()] * 12, before=late(1))
+
+
+def run(names):
+    warnings.simplefilter("ignore")
+    warnings.simplefilter("always", MonitorWarning)
+    dist.init_process_group("nccl" if names == ["nccl"] else "gloo", timeout=datetime.timedelta(seconds=120))
+    for name in names:
+        result = globals()[name]()
+        if rank() == 0:
+            Path(f"{name}.json").write_text(json.dumps(result))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def fork(ranks, names):
+    """Saves each rank the imports."""
+
+    def start(index):
+        os.environ.update(RANK=str(index), LOCAL_RANK=str(index), GROUP_RANK="0", TORCHELASTIC_RUN_ID="tests")
+        run(names)
+
+    size = str(ranks)
+    os.environ.update(
+        MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size
+    )
+    processes = [multiprocessing.get_context("fork").Process(target=start, args=[i]) for i in range(ranks)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "--fork":
+        for job in sys.argv[2:]:
+            ranks, *names = job.split(",")
+            fork(int(ranks), names)
+    else:
+        run(sys.argv[1:])
+        dist.destroy_process_group()
