@@ -56,3 +56,8 @@ class Explanation:
     kernels: tuple[Kernel, ...]
     advice: tuple[Advice, ...]  # by expected gain
     notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        from mfu_monitor.tuning.explain.text import explanation_text
+
+        return explanation_text(self)

@@ -1,0 +1,80 @@
+"""An explanation as plain text."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+
+from mfu_monitor.reporting.console import duration, number, percent
+from mfu_monitor.tuning.explain.result import Explanation
+
+_WIDTH, _BAR, _NAME, _ROWS = 100, 30, 52, 6
+
+
+def _table(*rows: Sequence[str]) -> list[str]:
+    """The first column is aligned left, and the others right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in rows
+    ]
+
+
+def _wrapped(text: str, first: str) -> list[str]:
+    return textwrap.wrap(
+        text, _WIDTH, initial_indent=first, subsequent_indent=" " * len(first), break_on_hyphens=False
+    )
+
+
+def _cut(name: str) -> str:
+    return name if len(name) <= _NAME else f"{name[: _NAME - 3]}..."
+
+
+def _waterfall(e: Explanation) -> list[str]:
+    rows, bars, so_far = [("", "time", "share", "MFU left" * (e.mfu is not None))], [""], 0.0
+    for part in e.waterfall:
+        so_far += part.seconds
+        share = part.seconds / e.step_time_s
+        if abs(share) >= 0.0005 or part is e.waterfall[0]:
+            left = percent(e.mfu * e.step_time_s / so_far) if e.mfu is not None and so_far > 0 else ""
+            rows.append((part.label, "-" * (share < 0) + duration(abs(part.seconds)), f"{share:.1%}", left))
+            bars.append("#" * min(round(share * _BAR), _BAR))
+    return [f"{line}  {bar}".rstrip() for line, bar in zip(_table(*rows), bars, strict=True)]
+
+
+def explanation_text(e: Explanation) -> str:
+    at = "" if e.mfu is None else f" at {percent(e.mfu)} MFU"
+    lines = [f"Where a step of {duration(e.step_time_s)}{at} goes ({e.steps} profiled)", *_waterfall(e)]
+    if e.padding_fraction:
+        lines.append(f"  Of the counted work, {percent(e.padding_fraction)} is wasted on padding.")
+    if e.matmuls:
+        rows = [
+            (_cut(m.shape), m.dtype, f"{m.calls:.4g}", duration(m.seconds), number(m.tflops))
+            for m in e.matmuls[:_ROWS]
+        ]
+        lines += ["", "Heaviest matmuls", *_table(("M x N x K", "dtype", "calls", "time", "TFLOP/s"), *rows)]
+    if e.kernels:
+        rows = [
+            (
+                _cut(k.name),
+                f"{k.calls:.4g}",
+                duration(k.seconds),
+                f"{k.time_share:.1%}",
+                f"{k.flops_share:.1%}",
+            )
+            for k in e.kernels[:_ROWS]
+        ]
+        lines += ["", "Heaviest other kernels", *_table(("", "calls", "time", "of time", "of FLOPs"), *rows)]
+    lines += [
+        "",
+        "Advice" if e.advice else "No advice: nothing was found that would clearly shorten the step.",
+    ]
+    for rank, advice in enumerate(e.advice, 1):
+        gain = f"{duration(e.step_time_s)} -> {duration(advice.predicted_step_time_s)} a step"
+        lines += _wrapped(
+            f"{advice.title}: {gain} ({'measured' if advice.measured else 'estimated'})", f"  {rank}. "
+        )
+        lines += [*_wrapped(advice.evidence, " " * 5), *_wrapped(advice.change, "     Change: ")]
+    if e.notes:
+        lines += ["", "Notes", *(line for note in e.notes for line in _wrapped(note, "  - "))]
+    return "\n".join(lines)
