@@ -6,6 +6,7 @@ import lightning
 import pytest
 import torch
 import torchmetrics
+from features import WATCHES_COMPILED, needs_to_watch_compiled
 from helpers import FLOPS_PER_TOKEN, PEAKS, Tiny, fit, ids, monitored
 from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
@@ -143,7 +144,8 @@ def test_hugging_face_models(name):
     eager = count_flops(model, batch).by_attention
     rows, summary = train(model, torch.compile(model, backend="eager"), batch, steps=3)
     assert rows.values("perf/step_flops") == pytest.approx([zoo.reference_flops(name)] * 3, rel=1e-3)
-    assert summary.warnings == ()
+    # Without a grouped matmul, routing reads values. Only watching or the formula can count that.
+    assert summary.warnings == () or (name == "mixtral" and not WATCHES_COMPILED)
     assert summary.mfu_by_attention.get("masked", 0) / summary.mfu in (
         0,
         pytest.approx(eager["masked"] / eager["full"]),
@@ -158,6 +160,7 @@ def test_a_compiled_call_whose_output_is_detached_has_no_backward():
     assert rows.values("perf/step_flops") == [3 * 2 * 4 * 8 * 8] * 3
 
 
+@needs_to_watch_compiled
 def test_a_step_that_is_compiled_with_its_backward_and_optimizer_is_not_run_twice():
     def run(watch):
         torch.compiler.reset()
@@ -245,12 +248,22 @@ def branching(model):
     return torch.compile(call, backend="aot_eager")
 
 
+@needs_to_watch_compiled
+def test_a_loss_that_is_left_on_the_side_has_its_backward():
+    net, losses = nn.Linear(8, 8, bias=False), []
+    call = torch.compile(lambda x: losses.append(net(x).sum()), backend="aot_eager")
+    rows, _ = monitored(net, [torch.randn(4, 8)] * 2, lambda x: (call(x), losses.pop().backward()))
+    assert rows.values("perf/step_flops") == [2 * 2 * 4 * 8 * 8] * 2
+
+
+@needs_to_watch_compiled
 def test_where_a_replay_fails_the_watched_count_stands():
     model, batch = small_gpt()
     rows, summary = train(model, branching(model), batch, steps=3)
     assert rows.values("perf/step_flops") == [GPT_FLOPS] * 3 and "replayed" not in summary.flops_source
 
 
+@needs_to_watch_compiled
 def test_where_watching_cannot_be_trusted_either_the_count_says_so():
     model, batch = small_gpt(checkpointed=True)
     with pytest.warns(MonitorWarning, match="incomplete.*compiled code"):
@@ -258,6 +271,7 @@ def test_where_watching_cannot_be_trusted_either_the_count_says_so():
     assert rows.values("perf/flops_incomplete") == [1] * 3
 
 
+@needs_to_watch_compiled
 def test_or_the_config_formula_takes_over(monkeypatch):
     monkeypatch.setattr("mfu_monitor.flops.internals.template_kernels_loaded", lambda: True)  # as on a GPU
     model, batch = zoo.build("llama_gqa")

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from features import Orthogonalising, needs_fp8_matmul, needs_grouped_matmul
 from helpers import FLOPS_PER_TOKEN, PEAKS, Tiny, fit, flops_of, ids, monitored
 from hypothesis import given
 from hypothesis import strategies as st
@@ -62,10 +63,13 @@ MULTIPLY_ADDS = {
         6 * 35,
     ),
 }
+NEEDS = {"scaled": needs_fp8_matmul, "grouped": needs_grouped_matmul}
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
-@pytest.mark.parametrize("form", MULTIPLY_ADDS)
+@pytest.mark.parametrize(
+    "form", [pytest.param(form, marks=NEEDS.get(form.split()[0].rstrip(","), ())) for form in MULTIPLY_ADDS]
+)
 def test_matmul_forms(form):
     compute, multiply_adds = MULTIPLY_ADDS[form]
     count = flops_of(compute)
@@ -181,12 +185,13 @@ def test_muon_is_not_model_work_but_a_teacher_inside_its_closure_is():
             return super().training_step(batch, batch_idx)
 
         def configure_optimizers(self):
-            return torch.optim.Muon([self.net[2].weight])
+            return Orthogonalising([self.net[2].weight])
 
     rows = fit(MFUCallback(**PEAKS), WithMuon(), [ids()] * 3)
     assert rows.values("perf/step_flops") == [32 * FLOPS_PER_TOKEN + 210] * 3
 
 
+@needs_fp8_matmul
 def test_each_precision_counts_against_its_own_peak(pretend_device, clock):
     pretend_device("NVIDIA H100 80GB HBM3")
 

@@ -1,10 +1,11 @@
 """Each private torch API in flops/internals.py does what we take it to do."""
 
 import torch
+from features import Orthogonalising
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from mfu_monitor.flops import internals
+from mfu_monitor.flops import internals, modes
 
 aten = torch.ops.aten
 
@@ -43,7 +44,7 @@ def test_phases_and_modules_are_read_off_the_stack():
     layer = nn.Linear(2, 2, bias=False)
     with Notes(lambda: (internals.current_phase(), internals.current_module() is layer)) as notes:
         checkpoint(layer, torch.ones(1, 2, requires_grad=True), use_reentrant=True).sum().backward()
-        torch.optim.Muon(layer.parameters(), ns_steps=1).step()
+        Orthogonalising(layer.parameters()).step()
     assert notes.seen[:4] == [
         ("forward", True),
         ("recompute", True),
@@ -74,7 +75,7 @@ def test_compiled_calls_are_heard_and_still_compiled():
         call.on_exit(lambda: events.append("left"))
 
     events, x, graphs = [], torch.ones(1), internals.graphs_compiled()
-    with internals.on_compiled_call(hear), Notes(None):
+    with internals.on_compiled_call(hear), modes.watching(Notes(None)):
         torch.compile(double, backend="aot_eager")(x)
     assert events == [(double, (x,), False), "left"] and internals.graphs_compiled() == graphs + 1
 

@@ -17,9 +17,11 @@ from mfu_monitor.flops.cache import CountCache
 from mfu_monitor.flops.count import Count, count_of
 from mfu_monitor.flops.from_config import ConfigCounter
 from mfu_monitor.flops.internals import next_node_number
-from mfu_monitor.flops.step import HIDDEN, WatchedBatch
+from mfu_monitor.flops.region import HIDDEN
+from mfu_monitor.flops.step import UnseenError, WatchedBatch
 from mfu_monitor.notices import Notices, describe
 from mfu_monitor.options import PEERS, Options, per_batch, require_peer
+from mfu_monitor.precisions import precision_name
 
 _requires_grad = attrgetter("requires_grad")
 _GIVE_A_COUNT = "Pass flops_per_batch= to give the count yourself."
@@ -88,7 +90,7 @@ class Estimator:
             self._probe.start()
         except Exception as error:
             self.abort()
-            self._fall_back(error)
+            self._fall_back(describe(error))
         return True
 
     def _consult_cache(self, method: str, info: BatchInfo) -> None:
@@ -127,8 +129,10 @@ class Estimator:
         count = None
         try:
             count = self._learn(probe) if probe else None
+        except UnseenError as error:
+            self._go_without_watching(error)
         except Exception as error:
-            self._fall_back(error)
+            self._fall_back(describe(error))
         if (given := self._given()) is not None:  # a module may have set it during this very step
             return self._given_count(given, batch)
         if self._methods[:1] == ["formula"]:
@@ -180,15 +184,31 @@ class Estimator:
         except ValueError:
             return False
 
-    def _fall_back(self, error: Exception) -> None:
+    def _go_without_watching(self, error: UnseenError) -> None:
+        if error.autocast:
+            self._mix, self._last_spread = {precision_name(error.autocast): 1.0}, None
+        elif self._needs_mix and self._mix.keys() & {"fp32", "tf32"}:  # autocast may be on inside the call
+            self._assume_mix(str(error))
         self._needs_mix = False
         if self._key is None:
-            message = f"the step's dtype could not be seen ({describe(error)})"
-            self._notices.once("mix", f"{message}, so it is taken to be {', '.join(self._mix)}")
+            return
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            # A peer runs the forward for real, which may wait for ranks that do not.
+            self._methods = [method for method in self._methods if method not in PEERS]
+        self._fall_back(str(error))
+
+    def _assume_mix(self, reason: str) -> None:
+        message = f"the step's dtype could not be seen ({reason})"
+        self._notices.once("mix", f"{message}, so it is taken to be {', '.join(self._mix)}")
+
+    def _fall_back(self, reason: str) -> None:
+        self._needs_mix = False
+        if self._key is None:
+            self._assume_mix(reason)
         else:
             if self._methods[1:2] == ["formula"] and not self._formula_is_next():
                 del self._methods[1]
-            self._drop_method(describe(error))
+            self._drop_method(reason)
 
     def _drop_method(self, reason: str) -> None:
         failed = self._methods.pop(0)

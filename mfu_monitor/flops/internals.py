@@ -1,15 +1,17 @@
-"""Every private torch API that counting relies on. tests/test_torch_internals.py checks each one."""
+"""The private torch APIs that counting relies on, with modes.py. tests/test_torch_internals.py checks each one."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -26,14 +28,39 @@ _OPTIMIZER_FILE = sys.modules[torch.optim.Optimizer.__module__].__file__
 _creates_graph: list[bool] = []  # of each backward pass that is running under `on_backward`
 
 
+def can_watch_compiled() -> bool:
+    """If not, Dynamo gives up for good on code that it meets under a dispatch mode. See `modes.watching`."""
+    return hasattr(TorchDispatchMode, "ignore_compile_internals")
+
+
 class PassiveMode(TorchDispatchMode):
     """A dispatch mode that torch.compile neither traces nor falls back to eager for."""
 
     supports_higher_order_operators = True
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if can_watch_compiled() and not hasattr(TorchDispatchMode, "_should_skip_dynamo"):
+            cls.__torch_dispatch__ = torch.compiler.disable(cls.__torch_dispatch__)  # type: ignore[method-assign]
+
+    def __init__(self) -> None:
+        super().__init__()
+        if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):  # each wants a rule of its own
+            for operator in torch._ops._higher_order_ops.values():
+                operator.python_key_table.setdefault(type(self), partial(_dispatch, operator))
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
+
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        """An old Dynamo goes by a flag of the whole process, which any other kind of mode sets."""
+        return not can_watch_compiled()
+
+
+def _dispatch(operator: Any, mode: PassiveMode, /, *args: Any, **kwargs: Any) -> Any:
+    return mode.__torch_dispatch__(operator, (), args, kwargs)
 
 
 def dispatches_itself(kind: Any) -> bool:
@@ -161,9 +188,10 @@ def graphs_compiled() -> int:
 @contextmanager
 def fresh_compiler_afterwards() -> Iterator[None]:
     """Graphs compiled inside neither hit the recompile limit nor count towards it later."""
-    before = graphs_compiled()
+    before, config = graphs_compiled(), torch._dynamo.config
+    limit = "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit"
     try:
-        with torch._dynamo.config.patch(recompile_limit=256, accumulated_recompile_limit=4096):
+        with config.patch({limit: 256, f"accumulated_{limit}": 4096}):
             yield
     finally:
         if graphs_compiled() != before:
@@ -226,26 +254,43 @@ class CompiledCall(NamedTuple):
 def on_compiled_call(notify: Callable[[CompiledCall], None]) -> Any:
     """A context in which `notify` hears of each call to anything that torch.compile returned.
 
-    That wrapper asks for the compiler's stance with Dynamo switched off, so listening there changes no graph.
+    That wrapper asks for the compiler's stance before it runs anything, so listening there changes no graph.
     """
 
     def wrap(original: Any) -> Any:
         def callback_from_stance(callback: Any) -> Any:
             chosen = original(callback)
-            scope = sys._getframe(1).f_locals
-            is_wrapper = {"fn", "args", "kwargs", "cleanups"} <= scope.keys()
-            if is_wrapper and chosen is not None and not _is_compiler_at_work():
-                config = getattr(scope.get("self"), "compiler_config", None) or {}
-                hides = any(config.get(k) for k in ("triton.cudagraphs", "max_autotune", "max_autotune_gemm"))
-                notify(
-                    CompiledCall(scope["fn"], scope["args"], scope["kwargs"], hides, scope["cleanups"].append)
-                )
+            if chosen is not None:
+                prior = set_eval_frame(None)  # an old torch asks with Dynamo on
+                try:
+                    tell(sys._getframe())
+                finally:
+                    set_eval_frame(prior)
             return chosen
 
+        torch._dynamo.eval_frame.skip_code(callback_from_stance.__code__)
         return callback_from_stance
+
+    def tell(frame: Any) -> None:
+        ours = frame.f_code
+        while frame.f_code is ours:  # past other listeners
+            frame = frame.f_back
+        scope = frame.f_locals
+        if {"fn", "args", "kwargs", "cleanups"} <= scope.keys() and not _is_compiler_at_work():
+            config = getattr(scope.get("self"), "compiler_config", None) or {}
+            hides = any(config.get(k) for k in ("triton.cudagraphs", "max_autotune", "max_autotune_gemm"))
+            notify(CompiledCall(scope["fn"], scope["args"], scope["kwargs"], hides, scope["cleanups"].append))
 
     return replaced(torch._dynamo.eval_frame, "_callback_from_stance", wrap)
 
 
 def unwrap_compiled(value: Any) -> Any:
     return getattr(value, "_orig_mod", value) if isinstance(value, torch._dynamo.OptimizedModule) else value
+
+
+def called_module(function: Any) -> torch.nn.Module | None:
+    """The module whose call a `CompiledCall.function` is, if it is one."""
+    inner = getattr(function, "__wrapped__", function)
+    if getattr(inner, "__name__", "") in ("_call_impl", "_wrapped_call_impl", "forward"):
+        inner = getattr(inner, "__self__", None)
+    return inner if isinstance(inner, torch.nn.Module) else None

@@ -26,7 +26,8 @@ def map_leaves(value: Any, kind: type, convert: Callable[[Any], Any], depth: int
     """A copy of nested containers and plain objects (a key-value cache, say), with each `kind` converted."""
     if isinstance(value, kind):
         return convert(value)
-    if depth == 0 or isinstance(value, _ATOMS) or callable(value):
+    # An old Dynamo makes Hugging Face's output classes, which are dicts, callable.
+    if depth == 0 or isinstance(value, _ATOMS) or (callable(value) and not isinstance(value, dict)):
         return value
 
     def inner(item: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,13 @@ from torch.utils.hooks import RemovableHandle
 
 from mfu_monitor.flops import registry
 from mfu_monitor.flops.count import BACKWARD, FORWARD, Entry, Trace
-from mfu_monitor.flops.internals import current_phase, unwrap_compiled
+from mfu_monitor.flops.internals import (
+    CompiledCall,
+    called_module,
+    current_phase,
+    on_compiled_call,
+    unwrap_compiled,
+)
 from mfu_monitor.flops.isolation import isolated, map_leaves, scratch_copy, tensors_within
 
 
@@ -91,11 +98,33 @@ class PeerBatch:
         self._hooks: list[RemovableHandle] = []
         self._depth = 0
         self._paused = False
+        self._missed_function = False
+        self._stack = ExitStack()
 
     def start(self) -> None:
+        self._stack.enter_context(on_compiled_call(self._enter_compiled))
+        self._hook()
+
+    def _hook(self) -> None:
         for module in set(_entry_points(self._model)):
             self._hooks.append(module.register_forward_pre_hook(self._enter, with_kwargs=True, prepend=True))
             self._hooks.append(module.register_forward_hook(self._leave, always_call=True))
+
+    def _unhook(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _enter_compiled(self, call: CompiledCall) -> None:
+        """Dynamo would trace a hook into its graph, or else never run it."""
+        if not self._hooks:
+            return
+        if (module := called_module(call.function)) is not None:
+            self._enter(module, call.args, call.kwargs)
+            self._leave()
+        elif self._depth == 0 and not self._paused and current_phase() == FORWARD:
+            self._missed_function = True
+        self._unhook()
+        call.on_exit(self._hook)
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._depth += 1
@@ -115,11 +144,15 @@ class PeerBatch:
         self._paused = paused
 
     def stop(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+        self._unhook()
+        self._stack.close()
 
     def result(self) -> Trace:
         trace = Trace(masks_read=False)
+        if self._missed_function and not self._calls:
+            raise ValueError("it counts calls of modules, and this step's are inside a compiled function")
+        if self._missed_function:
+            trace.missing.add(f"a compiled function (skipped by {self._peer})")
         for call in self._calls:
             weight = max(call.module.parameters(), key=torch.Tensor.numel, default=None)
             if weight is None:

@@ -95,12 +95,15 @@ def precision_of(name: str, operand: torch.Tensor) -> str:
         return "int8" if dtype in (torch.int8, torch.uint8) else "fp32"
     if dtype != torch.float32 or operand.device.type != "cuda" or re.search("attention|attn", name):
         return precision_name(dtype)
+    return "tf32" if allows_tf32(name) and _has_tf32(operand.device) else "fp32"
+
+
+def allows_tf32(name: str) -> bool:
     backend: Any = torch.backends.cuda.matmul
-    if "conv" in name:
-        backend = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    elif "rnn" in name:
-        backend = torch.backends.cudnn.rnn  # type: ignore[attr-defined]
-    return "tf32" if backend.fp32_precision == "tf32" and _has_tf32(operand.device) else "fp32"
+    kind = next((kind for kind in ("conv", "rnn") if kind in name), None)
+    if not hasattr(backend, "fp32_precision"):  # where it exists, reading `allow_tf32` can raise
+        return (torch.backends.cudnn if kind else backend).allow_tf32
+    return (getattr(torch.backends.cudnn, kind) if kind else backend).fp32_precision == "tf32"
 
 
 def _has_tf32(device: torch.device) -> bool:

@@ -62,6 +62,10 @@ def _argument(tensor: torch.Tensor) -> _Argument:
     )
 
 
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
 class Recording:
     """A compiled call's function, arguments and ambient settings, taken as the call begins."""
 
@@ -70,9 +74,7 @@ class Recording:
         self.arguments = map_leaves((call.args, call.kwargs), torch.Tensor, _argument)
         self._with_gradient: dict[tuple[int, int], tuple[tuple[int, ...], int, int]] = {}
         self.grad = torch.is_grad_enabled()
-        self.autocast = (
-            torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-        )
+        self.autocast = autocast_dtype(device)
 
     def note_gradient(self, node: Any, index: int) -> None:
         """The real backward reached this output of a node that was made inside the call."""
@@ -86,6 +88,8 @@ class Recording:
 
     def used(self, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
         """Those outputs that the loss depends on, matched by shape and order. In doubt, all."""
+        if self._with_gradient and not outputs:
+            raise UnsafeReplayError("the loss depends on it, but not through what it returns")
         chosen = []
         for shape, position, alike in self._with_gradient.values():
             matching = [t for t in outputs if t.shape == shape]

@@ -26,7 +26,7 @@ class Identity:
 def find_device(device: str | torch.device | None) -> torch.device:
     """The given device of this machine, or else its accelerator, or else its CPU."""
     if device is None:
-        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        device = (torch.accelerator.is_available() and torch.accelerator.current_accelerator()) or "cpu"
     try:
         found = torch.device(device)
         if found.type != "cpu" and found.index is None:  # tensors always name their index

@@ -125,7 +125,8 @@ class CudaClock(EventClock):
 
 
 def clock_for(device: torch.device) -> Clock:
-    if device.type == "cuda":
+    # How `torch.Event` behaves when reused is in torch's C++, and no attribute tells. `torch.cuda.Event` is settled.
+    if device.type == "cuda" and torch.__version__ >= "2.11.dev0":
         return CudaClock(device)
     has_events = device.type != "cpu" and hasattr(getattr(torch, device.type, None), "Event")
     return EventClock(device) if has_events else Clock()

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
+from mfu_monitor.flops.registry import allows_tf32
 from mfu_monitor.hardware.memory import free_host_bytes
 from mfu_monitor.options import check_positive
 
@@ -49,21 +51,27 @@ class Shape(NamedTuple):
 @contextmanager
 def exact_precision(device: torch.device, precision: str) -> Iterator[None]:
     """Autocast off, and TF32 on only if it is what was asked for."""
-    matmul = torch.backends.cuda.matmul
-    before = matmul.fp32_precision
     change = (
-        device.type == "cuda"
-        and precision in ("tf32", "fp32")
-        and (before == "tf32") != (precision == "tf32")
+        device.type == "cuda" and precision in ("tf32", "fp32") and allows_tf32("mm") != (precision == "tf32")
     )
+    with _tf32(precision == "tf32") if change else nullcontext(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+@contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    matmul = torch.backends.cuda.matmul
+    write: Callable[[str], None] = partial(setattr, matmul, "fp32_precision")
+    if hasattr(matmul, "fp32_precision"):
+        before, wanted = matmul.fp32_precision, "tf32" if allowed else "ieee"
+    else:  # `allow_tf32` would put "medium" back as "high"
+        write = torch.set_float32_matmul_precision
+        before, wanted = torch.get_float32_matmul_precision(), "high" if allowed else "highest"
+    write(wanted)
     try:
-        if change:
-            matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
-        with torch.autocast(device.type, enabled=False):
-            yield
+        yield
     finally:
-        if change:
-            matmul.fp32_precision = before
+        write(before)
 
 
 class Matmuls:

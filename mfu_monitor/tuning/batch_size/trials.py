@@ -16,7 +16,8 @@ from torch import nn
 from mfu_monitor import batches
 from mfu_monitor.flops.count import BACKWARD, Count, count_of
 from mfu_monitor.flops.internals import graphs_compiled
-from mfu_monitor.flops.step import WatchedBatch
+from mfu_monitor.flops.modes import watching
+from mfu_monitor.flops.step import UnseenError, WatchedBatch
 from mfu_monitor.hardware.devices import release_cached_memory, synchronize
 from mfu_monitor.hardware.memory import PeakMemory, is_out_of_memory
 from mfu_monitor.notices import Notices
@@ -141,7 +142,7 @@ class Runner:
             graphs_compiled(),
             time.perf_counter(),
         )
-        with contextlib.nullcontext() if self._checked else NoCollectives():
+        with contextlib.nullcontext() if self._checked else watching(NoCollectives()):
             watch.start()
             try:
                 step()
@@ -149,9 +150,11 @@ class Runner:
                 watch.stop()
         synchronize(self._device)
         seconds, count = time.perf_counter() - start, None
-        with contextlib.suppress(Exception):  # MFU is an extra here
+        try:
             trace = watch.result()
             count, self.trained = count_of(trace, ""), self.trained or trace.flops(BACKWARD) > 0
+        except Exception as error:  # MFU is an extra here
+            self.trained |= isinstance(error, UnseenError) and error.trained
         # CUDA graphs are recorded in the second step after a compile.
         for _ in range(2 if graphs != graphs_compiled() else self._cold):
             start = time.perf_counter()

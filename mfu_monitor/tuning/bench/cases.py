@@ -70,6 +70,12 @@ def require_precision(device: torch.device, precision: str) -> None:
         raise Unsupported("tf32 needs a CUDA device")
 
 
+def _is_device_error(error: RuntimeError) -> bool:
+    if hasattr(torch, "AcceleratorError"):
+        return isinstance(error, torch.AcceleratorError)
+    return str(error).startswith(("CUDA error", "HIP error"))
+
+
 @contextmanager
 def refusals() -> Iterator[None]:
     """Around a kernel's first call: its refusal is `Unsupported`, with the reasons that torch warns of."""
@@ -78,7 +84,7 @@ def refusals() -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
-            if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
+            if is_out_of_memory(error) or _is_device_error(error):
                 raise
             said = [" ".join(str(w.message).partition("(Triggered internally")[0].split()) for w in caught]
             # SDPA also warns about each back end that we turned off ourselves.

@@ -78,6 +78,8 @@ class MatmulSweep:
 
     def _grouped(self, shape: Shape, row: Row) -> Callable[[], object]:
         device, experts, dtype = self.device, row["experts"], DTYPES[row["dtype"]]
+        if not hasattr(torch, "_grouped_mm"):
+            raise Unsupported(f"torch {torch.__version__} has no grouped matmul")
         if row["dtype"] not in _GROUPED_DTYPES:
             raise Unsupported(f"torch's grouped matmul has no {row['dtype']}")
         # Rows must start on 16 bytes. Groups are whole rows, so their sizes need no alignment.
