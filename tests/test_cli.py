@@ -1,8 +1,11 @@
 import json
 import re
+from pathlib import Path
 
 import pytest
 from helpers import ROOT, cli, python, read_log
+
+from mfu_monitor.workloads.gpt import GPTConfig
 
 
 def test_help_does_not_import_torch():
@@ -34,6 +37,16 @@ def test_demo():
     # 3 layers of width 192 on 8 x 128 bytes: 6N + 12LHQT for each token.
     per_token = 6 * (3 * 12 * 192**2 + 256 * 192) + 12 * 3 * 192 * 128
     assert read_log(summary["run_log"])[1]["perf/step_flops"] == 8 * 128 * per_token
+    assert f"{summary['mfu']:.1%}" in Path(summary["report"]).read_text(encoding="utf-8")
+
+
+def test_the_demo_ends_by_pointing_to_a_report_with_a_waterfall(capsys, monkeypatch):
+    small = GPTConfig(layers=1, width=32, heads=2, vocab=256, context=16), 2, "32-true"
+    monkeypatch.setattr("mfu_monitor.workloads.demo._size_for_machine", lambda use_gpu: small)
+    monkeypatch.setattr("logging.Logger.setLevel", lambda self, level: None)  # it would outlast the test
+    status, out, _ = cli(capsys, "demo", "--cpu", "--steps", "12")
+    assert status == 0 and "MAMFU" in out
+    assert "Where the MFU goes" in Path(out.split()[-1]).read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(

@@ -15,15 +15,19 @@ from mfu_monitor.cli.output import Json, print_json
 
 def demo(
     steps: Annotated[
-        int | None, typer.Option(min=3, max=100_000, help="Steps to train. By default 100, or 12 seconds.")
+        int | None, typer.Option(min=3, max=100_000, help="Steps to train. By default 100, or 10 seconds.")
     ] = None,
     cpu: Annotated[bool, typer.Option("--cpu", help="Train on the CPU even if there is a GPU.")] = False,
-    output: Annotated[Path, typer.Option(file_okay=False, help="Folder for the logs.")] = Path("mfu-demo"),
+    output: Annotated[Path, typer.Option(file_okay=False, help="Folder for the logs and the report.")] = Path(
+        "mfu-demo"
+    ),
     json: Json = False,
 ) -> None:
     """Train a small GPT on Python's own source, and show its tokens/s, MFU and MAMFU."""
     output.mkdir(parents=True, exist_ok=True)
     typer.echo("Training a small GPT on the source of Python's library...", err=True)
+    from mfu_monitor.reporting.report.files import write_report
+    from mfu_monitor.reporting.report.runs import read_runs
     from mfu_monitor.workloads.demo import run_demo
 
     for name in ("lightning.pytorch", "lightning.fabric"):
@@ -33,7 +37,10 @@ def demo(
             "ignore", module="lightning"
         )  # advice about a script that the user did not write
         summary, run_log = run_demo(output, steps, cpu)
+    report = run_log.with_name("report.html")
+    write_report(read_runs([run_log]), report)
     if json:
-        print_json({**dataclasses.asdict(summary), "run_log": str(run_log)})
+        print_json({**dataclasses.asdict(summary), "run_log": str(run_log), "report": str(report)})
     else:
-        print(f"{summary}\n\nEach step is in {run_log}")
+        print(dataclasses.replace(summary, explanation=None))  # the report shows it better
+        print(f"\nEach step is in {run_log}\nOpen the report in a browser: {report}")

@@ -1,5 +1,61 @@
 """`mfu-monitor report`."""
 
+import re
+from pathlib import Path
+from typing import Annotated, Any
 
-def report() -> None:
-    raise NotImplementedError
+import typer
+
+from mfu_monitor.cli.output import Json, print_json
+
+
+def report(
+    run_logs: Annotated[
+        list[Path], typer.Argument(metavar="RUN_LOG...", help="Run logs, or folders that hold them.")
+    ],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write an HTML page to this file.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Print the summary of a run log, or draw one or several as a page that needs no network."""
+    from mfu_monitor.reporting.report.files import check_output, write_report
+    from mfu_monitor.reporting.report.runs import read_runs
+
+    if output:
+        output = output.expanduser()
+        check_output(output)  # before a long read
+    runs = read_runs(path.expanduser() for path in run_logs)
+    if output:
+        write_report(runs, output)
+    if json:
+        print_json({"runs": list(map(_fields, runs)), "report": output and str(output)})
+    elif output:
+        print(_printable(f"The report is in {output}"))
+    else:
+        print(_printable("\n\n".join(_text(run, named=len(runs) > 1) for run in runs)))
+
+
+def _fields(run: Any) -> dict[str, Any]:
+    from msgspec import to_builtins
+
+    return {
+        "name": run.name,
+        "run_log": str(run.path),
+        "finished": run.finished,
+        "resumed_at": run.resumed_at,
+        "notes": run.notes,
+        **to_builtins(run.summary),
+        "batch_size": to_builtins(run.batch_sizes),
+    }
+
+
+def _text(run: Any, *, named: bool) -> str:
+    from mfu_monitor.reporting.console import summary_text
+
+    return "\n".join([*[f"== {run.name} =="] * named, summary_text(run.summary), *run.notes])
+
+
+def _printable(text: str) -> str:
+    """Text from a file must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)

@@ -18,7 +18,8 @@ from mfu_monitor.summary import Summary
 from mfu_monitor.workloads.gpt import GPT, GPTConfig
 from mfu_monitor.workloads.text import ByteWindows, library_source
 
-TIME_LIMIT = {"seconds": 12}  # for the default number of steps, on a slow machine
+TIME_LIMIT = {"seconds": 10}  # for the default number of steps, on a slow machine
+STEPS_TO_EXPLAIN = 12  # a shorter run ends before its profile does
 
 
 class LanguageModel(lightning.LightningModule):
@@ -71,7 +72,8 @@ def run_demo(folder: Path, steps: int | None, cpu: bool) -> tuple[Summary, Path]
     torch.manual_seed(0)
     with torch.device("cuda" if use_gpu else "cpu"):
         model = LanguageModel(GPT(config), learning_rate=0.3 / config.width)
-    callback, logger = MFUCallback(), CSVLogger(folder, name="")
+    callback = MFUCallback(explain=steps is None or steps >= STEPS_TO_EXPLAIN)
+    logger = CSVLogger(folder, name="")
     trainer = lightning.Trainer(
         accelerator="cuda" if use_gpu else "cpu",
         devices=1,

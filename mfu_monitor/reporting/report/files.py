@@ -1,0 +1,46 @@
+"""Writes the page whole or not at all, and never over a run log."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from mfu_monitor.reporting.report.reader import is_run_log
+from mfu_monitor.reporting.report.runs import Run
+
+
+def check_output(path: Path) -> None:
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder. Name a file for the page, such as {path / 'report.html'}.")
+    # The suffix protects a log that is still empty, or about to be written.
+    if path.suffix.lower() == ".jsonl" or (path.is_file() and is_run_log(path)):
+        raise ValueError(f"{path} is a run log or named like one, so the page is not written to it")
+
+
+def write_report(runs: Sequence[Run], path: Path) -> None:
+    from mfu_monitor.reporting.report.page import render
+
+    if path.exists() and any(run.path.exists() and path.samefile(run.path) for run in runs):
+        raise ValueError(f"{path} is one of the run logs, so the page is not written to it")
+    page = render(runs).encode(errors="replace")
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device is not to be replaced
+            path.write_bytes(page)
+        else:
+            _replace(Path(os.path.realpath(path)), page)
+    except OSError as error:
+        raise OSError(f"{path} could not be written ({error.strerror or error})") from None
+
+
+def _replace(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_bytes(content)
+        if path.exists():
+            draft.chmod(path.stat().st_mode)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

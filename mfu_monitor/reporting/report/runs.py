@@ -1,0 +1,221 @@
+"""Segments in, runs out: a resume is joined to the run that it continues."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from mfu_monitor.records import CHECKPOINT, OTHER, STARTUP, STEADY, VALIDATION
+from mfu_monitor.reporting.report.curves import RATES, Curve, Points, curves, extremes
+from mfu_monitor.reporting.report.reader import Reader, Segment
+from mfu_monitor.reporting.report.schema import COLUMNS, BatchSizes, Header, StoredSummary
+from mfu_monitor.reporting.run_log import FILE_NAME
+
+_LEFT_OUT_BUCKETS = 25
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    name: str
+    path: Path
+    header: Header
+    summary: StoredSummary
+    batch_sizes: BatchSizes | None
+    finished: bool
+    steps: tuple[int, int]  # the first and the last
+    resumed_at: list[int]
+    notes: list[str]  # about the log, where the summary's warnings are about the run
+    curves: dict[str, Curve]
+    left_out: dict[str, Points]  # the times of steps that are not steady, by kind
+
+
+def read_runs(paths: Iterable[Path]) -> list[Run]:
+    """A folder stands for the run logs in and below it."""
+    logs = list({os.path.abspath(log): log for path in paths for log in _logs_at(path)}.values())
+    runs = []
+    for log, name in zip(logs, _names(logs), strict=True):
+        reader = Reader(log)
+        groups = _group(reader.segments)
+        for number, group in enumerate(groups, 1):
+            with np.errstate(all="ignore"):  # what is not finite is left out
+                runs.append(_run(f"{name} #{number}" if len(groups) > 1 else name, log, group, reader.kinds))
+    return runs
+
+
+def _logs_at(path: Path) -> list[Path]:
+    if not path.exists():
+        raise FileNotFoundError(f"there is no file {path}")
+    if not path.is_dir():
+        return [path]
+    if found := sorted(path.rglob(FILE_NAME), key=lambda log: (len(str(log)), log)):  # version_9 before _10
+        return found
+    raise FileNotFoundError(f"the folder {path} has no {FILE_NAME} in or below it")
+
+
+def _names(logs: Sequence[Path]) -> list[str]:
+    """The shortest ends of the paths that tell them apart."""
+    paths = [Path(os.fsencode(os.path.abspath(log)).decode(errors="replace")) for log in logs]
+    parts = [(path.parent if path.name == FILE_NAME else path.with_suffix("")).parts for path in paths]
+    shortest = 2 if len(logs) == 1 and parts[0][-1].startswith("version_") else 1  # which alone says little
+    for length in range(shortest, max(map(len, parts)) + 1):
+        names = [str(Path(*own[-length:])) for own in parts]
+        if len(set(names)) == len(names):
+            return names
+    return list(map(str, paths))
+
+
+def _group(segments: list[Segment]) -> list[list[Segment]]:
+    groups: list[list[Segment]] = []
+    for segment in segments:
+        if segment.last_step is None:
+            continue
+        fit, index = max(((_fit(group, segment), i) for i, group in enumerate(groups)), default=(0, 0))
+        if fit:
+            groups[index].append(segment)
+        else:
+            groups.append([segment])
+    return groups or [segments[-1:]]
+
+
+def _fit(group: list[Segment], segment: Segment) -> int:
+    """How sure it is that `segment` resumes the run `group`. 0 if it does not."""
+    start, old, new = segment["step"][0], group[0].header, segment.header
+    if start <= group[0]["step"][0]:
+        return 0
+    # Figures from different hardware, or under different conventions, do not add up.
+    if (old.device, old.world_size, old.attention) != (new.device, new.world_size, new.attention):
+        return 0
+    carried = segment["total_flops"][0] - segment["step_flops"][0]
+    before = np.concatenate([own["total_flops"][own["step"] == start - 1] for own in group])
+    if not len(before):
+        return 1  # the last steps of a killed run may not have been written
+    if carried > 0 and np.isfinite(before).any():
+        return 3 if np.isclose(before, carried, rtol=1e-9).any() else 0
+    return 2
+
+
+def _run(name: str, path: Path, group: list[Segment], kinds: Mapping[str, int]) -> Run:
+    last = group[-1]
+    resumed_at = [int(segment["step"][0]) for segment in group[1:]]
+    # A step that was done again after a resume counts once, as it was the last time.
+    kept = [segment["step"] < min(resumed_at[i:], default=math.inf) for i, segment in enumerate(group)]
+    columns = {
+        key: np.concatenate([segment.take(key)[own] for segment, own in zip(group, kept, strict=True)])
+        for key in (*COLUMNS, "kind")
+    }
+    of_kind = {kind: own for kind, code in kinds.items() if (own := columns["kind"] == code).any()}
+    steady = of_kind.pop(STEADY, np.zeros(len(columns["step"]), bool))
+    summary = last.summary
+    if summary is None or resumed_at:
+        summary = StoredSummary(
+            steps=len(steady),
+            left_out={kind: int(own.sum()) for kind, own in of_kind.items()},
+            **_steady_figures(columns, steady, last.header),
+            **_whole_run_figures(columns, group),
+        )
+    explanation = next((own.explanation for own in reversed(group) if own.explanation), None)
+    return Run(
+        name=name,
+        path=path,
+        header=group[0].header,
+        summary=msgspec.structs.replace(summary, explanation=explanation),
+        batch_sizes=next((own.batch_sizes for own in reversed(group) if own.batch_sizes), None),
+        finished=last.summary is not None,
+        steps=(int(columns["step"].min()), int(columns["step"].max())) if len(steady) else (0, 0),
+        resumed_at=resumed_at,
+        notes=_notes(group, resumed_at, sum(int((~own).sum()) for own in kept), columns["step"]),
+        curves=curves(columns, steady),
+        left_out={
+            kind: extremes(columns["step"][own], columns["step_time_s"][own], _LEFT_OUT_BUCKETS)
+            for kind, own in of_kind.items()
+        },
+    )
+
+
+def _known(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
+def _steady_figures(columns: Mapping[str, np.ndarray], steady: np.ndarray, header: Header) -> dict[str, Any]:
+    """A step's rate times its time is its work. As in the monitor, one unknown makes the sum unknown."""
+    figures: dict[str, Any] = {"steady_steps": int(steady.sum()), "attention": header.attention}
+    if not steady.any():
+        return figures
+    timed = steady & (columns["step_time_s"] > 0)
+    seconds = columns["step_time_s"][timed]
+    for name in RATES:
+        figures[name] = _known((columns[name][timed] * seconds).sum() / seconds.sum())
+    tokens = columns["tokens_per_s"][timed] * seconds
+    figures["padding_fraction"] = _known((columns["padding_fraction"][timed] * tokens).sum() / tokens.sum())
+    for name in ("mfu", "tflops"):
+        figures[f"{name}_by_attention"] = {} if figures[name] is None else {header.attention: figures[name]}
+    quantiles = np.quantile(columns["step_time_s"][steady], [0.1, 0.5, 0.9])
+    for name, value in zip(("p10", "median", "p90"), quantiles, strict=True):
+        figures[f"step_time_{name}_s"] = float(value)
+    # These keys are logged only where the ranks' work is added up.
+    whole_job = any(np.isfinite(columns[name][timed]).any() for name in ("samples_per_s", "step_flops"))
+    return figures | {"devices": header.world_size if whole_job else 1} | _stragglers(columns, timed)
+
+
+def _stragglers(columns: Mapping[str, np.ndarray], steady: np.ndarray) -> dict[str, Any]:
+    compared = steady & np.isfinite(columns["straggler_spread"]) & np.isfinite(columns["slowest_rank"])
+    if not compared.any():
+        return {}
+    seconds = columns["step_time_s"][compared]
+    late_s = columns["straggler_spread"][compared] * seconds
+    ranks, which = np.unique(columns["slowest_rank"][compared], return_inverse=True)
+    slowest = ranks[np.bincount(which, late_s).argmax()]
+    return {"straggler_spread": _known(late_s.sum() / seconds.sum()), "slowest_rank": int(slowest)}
+
+
+def _whole_run_figures(columns: Mapping[str, np.ndarray], group: list[Segment]) -> dict[str, Any]:
+    summaries = [segment.summary for segment in group if segment.summary]
+    described = [segment.summary or segment.header for segment in group]
+    memory = [np.fmax.reduce(columns["peak_memory_gib"], initial=0), *(s.peak_memory_gib for s in summaries)]
+    latest = [segment.summary or segment.last_step for segment in group]
+    energy = [own.energy_kwh if own and own.energy_kwh is not None else math.nan for own in latest]
+    missing = tuple(sorted({name for summary in summaries for name in summary.missing}))
+    if not missing and columns["flops_incomplete"].any():
+        missing = ("operators that the log names only when the run ends",)
+    figures: dict[str, Any] = {
+        "device": described[-1].device,
+        "layout": described[-1].layout,
+        "peak_memory_gib": max(map(float, filter(None, memory)), default=None),
+        "energy_kwh": _known(sum(energy)),
+        "flops_source": "; ".join(dict.fromkeys(own.flops_source for own in described if own.flops_source)),
+        "missing": missing,
+        "peaks": tuple(dict.fromkeys(peak for own in described for peak in own.peaks)),
+        "warnings": tuple(dict.fromkeys(message for summary in summaries for message in summary.warnings)),
+    }
+    if len(group) == 1 and (step := group[0].last_step):  # the wall time between resumes is not known
+        causes = (VALIDATION, CHECKPOINT, STARTUP, OTHER)
+        shares = {cause: _known(getattr(step, f"{cause}_fraction")) for cause in causes}
+        figures["time_outside_steps"] = {cause: share for cause, share in shares.items() if share}
+        figures["goodput"] = _known(step.goodput)
+    return figures
+
+
+def _notes(group: list[Segment], resumed_at: list[int], repeated: int, steps: np.ndarray) -> list[str]:
+    notes = []
+    if group[-1].summary is None:
+        notes.append("The run is still going, or was killed. Its figures are from the steps logged so far.")
+    if resumed_at:
+        times = f" {len(resumed_at):,} times, last" if len(resumed_at) > 1 else ""
+        again = f" Steps done again count once ({repeated:,})." if repeated else ""
+        notes.append(f"Resumed{times} at step {resumed_at[-1]:,}. The figures cover all parts.{again}")
+    if damaged := [segment for segment in group if segment.damaged_lines]:
+        count, first = sum(own.damaged_lines for own in damaged), damaged[0].first_damaged_line
+        lines = f"Line {first:,}" if count == 1 else f"{count:,} lines, from line {first:,} on,"
+        notes.append(f"{lines} could not be read and {'was' if count == 1 else 'were'} skipped.")
+    if (np.diff(steps) < 0).any():
+        notes.append(
+            "Step numbers go backwards. If two runs wrote to this file at once, they are mixed here."
+        )
+    return notes
