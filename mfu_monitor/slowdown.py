@@ -15,7 +15,7 @@ from mfu_monitor.records import COMPILE, STEADY, StepRecord
 
 BLOCK = 10  # steps that are judged together
 SLOW = 1.15  # a block's time over its usual time
-SLOW_BLOCKS = 3
+SLOW_BLOCKS, SLOW_STEPS = 3, 8  # a few stalls close together are no lasting drop
 _SIZES_PER_DOUBLING = 8
 _LEAST_KNOWN, _MOST_LEARNT = (
     5,
@@ -70,6 +70,7 @@ class _Drop:
     variance: float = 0.0  # of usual_s - sums.seconds, had nothing changed
     error_s: float = 0.0  # the standard error of usual_s
     slow_blocks: int = 0
+    slow_steps: int = 0
     good_blocks: int = 0  # in a row
     late_s: dict[int, float] = field(default_factory=dict)  # by rank
     unlearnt: list[_Step] = field(default_factory=list)
@@ -142,6 +143,7 @@ class Slowdown:
         for step, usual_s in known:
             usual = self._usual[step.size]
             drop.sums.add(step)
+            drop.slow_steps += step.record.work.seconds > SLOW * usual_s
             drop.usual_s += usual_s
             drop.variance += usual_s**2 * usual.variance()
             drop.error_s += usual_s * math.sqrt(usual.variance() / usual.steps)
@@ -155,6 +157,7 @@ class Slowdown:
         noise_s = _STANDARD_ERRORS * math.sqrt(drop.variance + drop.error_s**2)
         return (
             drop.slow_blocks >= SLOW_BLOCKS
+            and drop.slow_steps >= SLOW_STEPS
             and drop.sums.seconds >= long_enough_s
             and drop.sums.seconds > SLOW * drop.usual_s + noise_s
         )

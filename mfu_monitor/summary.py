@@ -65,9 +65,11 @@ class SteadyState:
         self._random = random.Random(0)
         self._late_s: defaultdict[int, float] = defaultdict(float)  # by the rank that came last
         self._compared_s = 0.0
+        self._devices = 1
 
     def add(self, record: StepRecord) -> None:
         self.kinds[record.kind] += 1
+        self._devices = max(self._devices, record.devices)
         if record.kind != STEADY:
             return
         if self._sum is None:
@@ -89,6 +91,7 @@ class SteadyState:
             "steady_steps": self.kinds[STEADY],
             "left_out": {kind: steps for kind, steps in self.kinds.items() if kind != STEADY},
             "attention": attention,
+            "devices": self._devices,
         }
         if self._sum is None:
             return figures

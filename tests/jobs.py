@@ -291,7 +291,7 @@ def model_parallel_strategy():
 def two_by_two():
     mesh, batches = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")), replica_batches(rank() // 2)
     unnamed = init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b"))
-    compiled = split(transformer(), mesh["tp"])
+    compiled = split(transformer(1), mesh["tp"], attention=False)
     return {
         "FSDP2 and tensor": train(shard(split(transformer(), unnamed["b"]), unnamed["a"]), batches),
         "attention repeated": train(split(transformer(), mesh["tp"], attention=False), batches),

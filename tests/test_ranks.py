@@ -163,7 +163,7 @@ def test_ranks_agree_on_a_batch_size_and_none_hangs(two):
 def test_data_2_by_tensor_2_counts_tokens_and_flops_once(forked, name):
     job = forked("two_by_two")[name]
     assert job["layout"] == "data 2 x tensor 2"
-    assert_job(job, 200, transformer_flops(8, 25), 4)
+    assert_job(job, 200, transformer_flops(8, 25, layers=1 if name == "compiled" else 2), 4)
 
 
 def test_model_parallel_strategy_a_given_count_and_hybrid_sharding(forked):

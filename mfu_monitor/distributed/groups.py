@@ -37,11 +37,11 @@ def group_sizes(parallelism: Parallelism) -> dict[str, int]:
         )
     sizes: dict[str, int] = {}
     for name, size in parallelism.items():
-        if isinstance(size, bool) or not isinstance(size, numbers.Integral) or size < 1:
+        if isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < 1:
             raise ValueError(f"parallelism[{name!r}] must be a positive whole number, not {size!r}")
         if kind := kind_of(str(name)):
             sizes[kind] = sizes.get(kind, 1) * int(size)
-        elif size > 1:
+        elif size != 1:
             raise ValueError(
                 f"parallelism has a dimension {name!r}, and only data (dp), tensor (tp), context (cp) and "
                 "pipeline (pp) can be accounted for"

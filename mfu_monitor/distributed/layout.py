@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from mfu_monitor.distributed import internals
-from mfu_monitor.distributed.groups import CONTEXT, DATA, PIPELINE, TENSOR, Parallelism, group_sizes
+from mfu_monitor.distributed.groups import CONTEXT, DATA, PIPELINE, TENSOR, Parallelism, group_sizes, kind_of
 
 
 class Layout(NamedTuple):
@@ -32,10 +32,7 @@ def find_layout(model: nn.Module, given: Parallelism, world_size: int) -> Layout
     """Raises ValueError, with the reason, for a layout that cannot be accounted for."""
     replicas = set().union(*map(internals.replica_ranks, model.modules()))
     meshes = meshes_of(model)
-    # A mesh's ranks beyond the data-parallel ones hold other parts of the same weights.
-    tensor = max(
-        (len(ranks) // max(len(ranks & replicas), 1) for ranks in map(internals.ranks_of, meshes)), default=1
-    )
+    tensor = max((_tensor_ranks(mesh, replicas) for mesh in meshes), default=1)
     if given is not None:
         return _completed({TENSOR: tensor, **group_sizes(given)}, world_size)
     named = _named_sizes(meshes, world_size)
@@ -50,6 +47,13 @@ def find_layout(model: nn.Module, given: Parallelism, world_size: int) -> Layout
 
 def meshes_of(model: nn.Module) -> list[Any]:
     return list({id(m): m for m in map(internals.mesh_of, model.parameters()) if m is not None}.values())
+
+
+def _tensor_ranks(mesh: Any, replicas: set[int]) -> int:
+    """A mesh's ranks beyond the data-parallel ones hold other parts of the same weights."""
+    ranks = internals.ranks_of(mesh)
+    named = zip(mesh.mesh_dim_names or (), mesh.shape, strict=False)
+    return len(ranks) // (len(ranks & replicas) or math.prod(n for name, n in named if kind_of(name) == DATA))
 
 
 def _completed(sizes: Mapping[str, int], world_size: int) -> Layout:
