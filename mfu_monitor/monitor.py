@@ -17,8 +17,9 @@ from mfu_monitor.distributed.groups import Parallelism
 from mfu_monitor.meter import Meter
 from mfu_monitor.notices import Notices
 from mfu_monitor.options import Options, PerBatch, RunLog, check_choice, check_positive
-from mfu_monitor.records import CHECKPOINT, OTHER, VALIDATION, Totals
+from mfu_monitor.records import CHECKPOINT, OTHER, STARTUP, VALIDATION, Totals
 from mfu_monitor.reporting.run_log import FILE_NAME
+from mfu_monitor.reporting.wandb_sink import WandbSink
 from mfu_monitor.session import Session
 from mfu_monitor.summary import Summary
 from mfu_monitor.timing.clock import now
@@ -131,7 +132,7 @@ class Monitor:
             torch.device("cpu") if tensor is None else tensor.device,
             self._options,
             notices,
-            sinks={"the log function": self._publish},
+            sinks={"wandb": WandbSink(self._options, notices), "the log function": self._publish},
             run_log=self._options.run_log_path(Path(FILE_NAME) if run_log is True else None),
             totals=self._totals,
             total_steps=self._total_steps,
@@ -225,6 +226,9 @@ class Monitor:
         if self._stepped:
             raise RuntimeError("load_state_dict must be called before the first step")
         self._totals.load(state)
+        with self._session as meter:
+            if meter:
+                meter.skip_gap(STARTUP)  # reading a checkpoint is no wait for data
 
     def close(self) -> None:
         """Log what is still on its way, and end the run log. Leaving the `with` block does this."""

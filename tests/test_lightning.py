@@ -1,14 +1,18 @@
 import csv
+import os
 import pickle
 import random
+import tempfile
 import threading
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import numpy as np
 import pytest
 import torch
+import wandb_files
 from helpers import (
     FIXTURES,
     FLOPS_PER_TOKEN,
@@ -31,6 +35,7 @@ from wandb_files import history
 
 from mfu_monitor import MFUCallback, MonitorWarning
 
+wandb = wandb_files.wandb
 BATCH_FLOPS = 32 * FLOPS_PER_TOKEN
 
 
@@ -72,6 +77,8 @@ def test_the_arithmetic(clock):
             "perf/total_samples": 8,
             "perf/total_flops": 2 * BATCH_FLOPS,
             "perf/data_wait_fraction": 0,
+            "perf/goodput": 1,
+            **{f"perf/{cause}_fraction": 0 for cause in ("validation", "checkpoint", "startup", "other")},
         }
     )
 
@@ -99,11 +106,10 @@ def test_a_fit_under_pytorch_lightning():
     ]
 
 
-def test_csv_tensorboard_and_wandb_share_the_step_axis_of_the_loss(tmp_path):
-    import wandb
+def test_csv_tensorboard_and_wandb_share_the_step_axis_of_the_loss(tmp_path, wandb):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    loggers = [CSVLogger("csv"), TensorBoardLogger("tb"), WandbLogger(save_dir=tmp_path, offline=True)]
+    loggers = [CSVLogger("csv"), TensorBoardLogger("tb"), WandbLogger(save_dir=tmp_path)]
     callbacks = MFUCallback(**PEAKS), LearningRateMonitor("step")
     trainer(*callbacks, logger=loggers, accumulate_grad_batches=4, max_epochs=2).fit(
         Tiny(), loader([ids()] * 10)
@@ -383,3 +389,16 @@ def test_it_can_be_pickled_and_used_again():
     fit(callback, Tiny(), [ids()])
     for again in (callback, pickle.loads(pickle.dumps(callback))):
         assert fit(again, Tiny(), [ids()] * 2).values("perf/total_tokens") == [3, 6]
+
+
+def test_the_parent_of_spawned_ranks_gets_their_summary(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    callback = MFUCallback(**PEAKS)
+    with mock.patch.dict(os.environ, TMPDIR=str(tmp_path), MASTER_ADDR="127.0.0.1"):
+        options = {"strategy": "ddp_spawn", "devices": 2, "use_distributed_sampler": False}
+        trainer(callback, **options).fit(Tiny(int, int), loader([ids()] * 5))
+    summary, written = callback.summary(), read_log("mfu_run.jsonl")[-1]
+    assert (summary.steps, summary.devices, summary.mfu) == (5, 2, written["mfu"])
+    assert callback.summary() == summary and not list(tmp_path.glob("mfu-monitor-*"))
+    fit(callback, Tiny(), [ids()] * 2)
+    assert callback.summary().steps == 2

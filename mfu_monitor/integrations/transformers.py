@@ -1,0 +1,221 @@
+"""`MFUTrainerCallback`: tells the meter where the Hugging Face Trainer's batches and steps begin and end."""
+
+from __future__ import annotations
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mfu_monitor.batches import UNSEEN
+from mfu_monitor.integrations import transformers_internals as internals
+from mfu_monitor.integrations.adapter import HEADLINE, Adapter, resumed_totals
+from mfu_monitor.meter import Meter
+from mfu_monitor.notices import Notices, describe
+from mfu_monitor.records import CHECKPOINT, STARTUP, VALIDATION
+from mfu_monitor.reporting.outlet import Sink
+from mfu_monitor.reporting.run_log import FILE_NAME
+from mfu_monitor.reporting.wandb_sink import WandbSink
+from mfu_monitor.session import Session
+from mfu_monitor.timing.clock import now
+
+__all__ = ["MFUTrainerCallback"]
+
+STATE_FILE = "mfu_monitor.json"
+# The meter counts steps from 0, and the Trainer logs a step under the number that have been done.
+_FIRST_STEP = 1
+
+
+class MFUTrainerCallback(Adapter, internals.TrainerCallback):
+    """Logs tokens/s, MFU and MAMFU for every optimizer step, and prints a summary at the end.
+
+    It takes the arguments of `MFUCallback`. The run log is by default in the Trainer's `output_dir`.
+    """
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._hooks_only = False  # the Trainer was not found
+        self._skips_data = False
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._finish()
+        self._reset()
+        self._started = now()
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        # Only now has every reporter started, wherever we are in the list.
+        if not self._session.opened:
+            self._session = Session()
+            self._session.open(lambda notices: self._build(args, state, model, notices))
+
+    def _build(self, args: Any, state: Any, model: Any, notices: Notices) -> Meter:
+        if args.n_gpu > 1:
+            raise ValueError(
+                "nn.DataParallel cannot be measured: launch with torchrun, or make one GPU visible"
+            )
+        trainer, checkpoint = internals.running_trainer(state)
+        self._hooks_only, self._skips_data = trainer is None, state.global_step > 0
+        if trainer is None:
+            lacks = "batches are not seen, and the metrics reach only an active wandb run and later callbacks"
+            notices.once(
+                "trainer", f"the Trainer was not found, so {lacks}. Pass tokens_per_batch= a number."
+            )
+        elif trainer.is_model_parallel:
+            notices.once("devices", f"the model is spread over devices, and only {args.device} is measured")
+        saved = Path(checkpoint or _checkpoint_folder(args, state), STATE_FILE)
+        meter = Meter(
+            model,
+            torch.device("cpu") if args.device.type == "cpu" else args.device,
+            self._options,
+            notices,
+            sinks=self._sinks(trainer, notices) if state.is_world_process_zero else {},
+            run_log=self._options.run_log_path(Path(args.output_dir, FILE_NAME)),
+            totals=resumed_totals(lambda: _read(saved) if state.global_step else None, notices),
+            wrapper=trainer and trainer.model_wrapped,
+            total_steps=state.max_steps or None,
+            started=self._started,
+            precision="bf16" if args.bf16 else "fp16" if args.fp16 else None,
+        )
+        if trainer is not None:
+            self._wrap(trainer)
+        return meter
+
+    def _sinks(self, trainer: Any, notices: Notices) -> dict[str, Sink]:
+        callbacks = trainer.callback_handler.callbacks if trainer else []
+        sinks: dict[str, Sink] = {"the console": lambda metrics, _: setattr(self, "_latest", metrics)}
+        for index, callback in enumerate(callbacks):
+            if internals.is_reporter(callback) and not internals.is_wandb(callback):
+                sinks[f"callback {index} ({type(callback).__name__})"] = partial(_report, trainer, callback)
+        theirs: dict[str, Any] = {}
+        if any(map(internals.is_wandb, callbacks)):
+            theirs = {"axis": "train/global_step", "prefix": "train/"}
+        return {**sinks, "wandb": WandbSink(self._options, notices, first_step=_FIRST_STEP, **theirs)}
+
+    def _wrap(self, trainer: Any) -> None:
+        """Around all of an event's hooks, so that the order of the callbacks changes no figure."""
+        wrappers, handler = self._wrappers, trainer.callback_handler
+        wrappers.around(trainer, "training_step", self._training_step)
+        wrappers.before(handler, "on_substep_end", self._end_batch)
+        wrappers.before(handler, "on_step_end", lambda: self._end_step(trainer.state))
+        wrappers.before(handler, "on_log", self._poll)  # the Trainer has just waited for the device
+        wrappers.before(handler, "on_save", lambda: self._save_totals(trainer.args, trainer.state))
+        for event, cause in (
+            ("on_evaluate", VALIDATION),
+            ("on_predict", VALIDATION),
+            ("on_save", CHECKPOINT),
+        ):
+            wrappers.after(handler, event, partial(self._skip_gap, cause))
+        # Reporters close in their own hook, and the progress bar lets go of the terminal.
+        wrappers.before(handler, "on_train_end", self._close)
+        wrappers.after(handler, "on_train_end", lambda: self._end(trainer.state))
+        internals.on_error(trainer, wrappers, lambda: self._end(trainer.state))
+        for callback in filter(internals.reads_logs, handler.callbacks):
+            if internals.is_console(callback):
+                internals.add_to_logs(callback, wrappers, self._headline)
+            elif callback is not self and not internals.is_reporter(callback):
+                internals.add_to_logs(callback, wrappers, lambda: self._latest)
+
+    def _headline(self) -> dict[str, float]:
+        return {key: self._latest[key] for key in HEADLINE if key in self._latest}
+
+    def _training_step(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._start_batch(args[1] if len(args) > 1 else kwargs.get("inputs"))
+        return original(*args, **kwargs)
+
+    def _start_batch(self, batch: Any) -> None:
+        with self._session as meter:
+            if meter:
+                if self._skips_data:  # a resume first reads past the batches that it has trained on
+                    self._skips_data = False
+                    meter.skip_gap(STARTUP)
+                meter.start_batch(batch)
+
+    def _end_batch(self) -> None:
+        with self._session as meter:
+            if meter:
+                meter.end_batch()
+
+    def _end_step(self, state: Any) -> None:
+        with self._session as meter:
+            if meter:
+                meter.end_batch()
+                meter.end_step(state.global_step - _FIRST_STEP)
+
+    def _save_totals(self, args: Any, state: Any) -> None:
+        # Not `ExportableState`: the Trainer would replace this callback on a resume, and warn where it is absent.
+        with self._session as meter:
+            if meter:
+                text, folder = json.dumps(meter.totals().state()), _checkpoint_folder(args, state)
+                try:
+                    if state.is_world_process_zero and folder.is_dir():
+                        (folder / STATE_FILE).write_text(text + "\n")
+                except OSError as error:
+                    self._session.notices.once("state", f"the totals are not saved ({describe(error)})")
+
+    def _close(self) -> None:
+        self._abandon_batch()
+        self._session.close()
+
+    def _finish(self) -> None:
+        try:
+            self._close()
+        finally:
+            self._wrappers.remove()
+
+    def _end(self, state: Any) -> None:
+        self._finish()
+        if self._started is not None and state.is_world_process_zero:
+            self._started = None  # an exception passes through several wrappers
+            self._print_summary()
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._poll()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if logs and "train_runtime" in logs:  # the last row: loading the best model is no part of the run
+            self._close()
+        elif self._hooks_only and logs and "loss" in logs:
+            self._poll()
+            logs.update(self._latest)
+
+    # Without the Trainer, these hooks stand in for the wrappers.
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._hooks_only:
+            self._start_batch(UNSEEN)
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._hooks_only:
+            self._end_batch()
+            self._start_batch(UNSEEN)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._hooks_only:
+            self._end_step(state)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._hooks_only:
+            self._skip_gap(VALIDATION)
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._hooks_only:
+            self._save_totals(args, state)
+            self._skip_gap(CHECKPOINT)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._hooks_only:
+            self._end(state)
+
+
+def _report(trainer: Any, reporter: Any, metrics: dict[str, float], step: int) -> None:
+    internals.report(trainer, reporter, metrics, step + _FIRST_STEP)
+
+
+def _checkpoint_folder(args: Any, state: Any) -> Path:
+    return Path(args.output_dir, f"checkpoint-{state.global_step}")
+
+
+def _read(path: Path) -> Any:
+    return json.loads(path.read_bytes()) if path.exists() else None

@@ -1,0 +1,91 @@
+"""Everything that the Hugging Face callback needs of a Trainer beyond its hooks. Tests on a real one use each part."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from mfu_monitor.integrations.wrapping import Wrappers
+
+try:
+    from transformers import PrinterCallback, ProgressCallback, TrainerCallback
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        'MFUTrainerCallback needs an extra: pip install "mfu-monitor[transformers]"'
+    ) from error
+
+# What the training loop calls. The first covers the others, in the versions that have it.
+_LOOP = ("_run_epoch", "get_batch_samples", "training_step", "_maybe_log_save_evaluate", "_finalize_training")
+# Those that can be sent extra rows, under an earlier step. DVCLive, for one, counts its calls as steps.
+_REPORTERS = ("Wandb", "TensorBoard", "MLflow", "Comet", "ClearML", "Neptune", "Trackio")
+
+
+def running_trainer(state: Any) -> tuple[Any, str | None]:
+    """The Trainer that is calling a hook, and the checkpoint it resumed from. Hooks are given neither."""
+    frame, trainer = inspect.currentframe(), None
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            names = frame.f_locals
+            attributes = getattr(names.get("self"), "__dict__", {})
+            if attributes.get("state") is state and "callback_handler" in attributes:
+                trainer = names["self"]
+                if checkpoint := names.get("resume_from_checkpoint"):
+                    return trainer, str(checkpoint)
+    return trainer, None
+
+
+def on_error(trainer: Any, wrappers: Wrappers, action: Callable[[], None]) -> None:
+    """No hook is called after an exception."""
+    for name in _LOOP:
+        if hasattr(trainer, name):
+            wrappers.on_error(trainer, name, action)
+    wrappers.on_error(trainer.callback_handler, "on_epoch_begin", action)
+
+
+def _bases(callback: Any) -> list[str]:
+    return [
+        k.__name__ for k in type(callback).__mro__ if k.__module__.startswith("transformers.integrations")
+    ]
+
+
+def is_wandb(callback: Any) -> bool:
+    return "WandbCallback" in _bases(callback)
+
+
+def is_reporter(callback: Any) -> bool:
+    return any(name.removesuffix("Callback") in _REPORTERS for name in _bases(callback))
+
+
+def is_console(callback: Any) -> bool:
+    return isinstance(callback, PrinterCallback | ProgressCallback)
+
+
+def reads_logs(callback: Any) -> bool:
+    return getattr(type(callback), "on_log", TrainerCallback.on_log) is not TrainerCallback.on_log
+
+
+def report(trainer: Any, reporter: Any, metrics: dict[str, float], step: int) -> None:
+    """To one reporter, under a step that may be over. `Trainer.log` would also reset TRL's running means."""
+    state, handler = copy.copy(trainer.state), trainer.callback_handler
+    state.global_step = step
+    names = ("model", "processing_class", "optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader")
+    given = {name: getattr(handler, name, None) for name in names}
+    reporter.on_log(trainer.args, state, copy.copy(trainer.control), logs=metrics, **given)
+
+
+def add_to_logs(callback: Any, wrappers: Wrappers, metrics: Callable[[], Mapping[str, float]]) -> None:
+    """This callback alone sees the metrics in the Trainer's own rows of training loss."""
+
+    def on_log(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        logs = kwargs.get("logs") or {}
+        added = {key: value for key, value in metrics().items() if key not in logs} if "loss" in logs else {}
+        logs.update(added)  # in place, since the callback may add keys for those after it
+        try:
+            return original(*args, **kwargs)
+        finally:
+            for key in added:
+                logs.pop(key, None)
+
+    wrappers.around(callback, "on_log", on_log)

@@ -1,0 +1,58 @@
+"""Runs `mfu-monitor dashboard` beside a training run.
+
+A thread would do the imports under the training's GIL, and would be cut off or waited for at the end of a short run.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from mfu_monitor.notices import Notices, describe
+
+THREAD_NAME = "mfu-monitor dashboard"
+
+
+def save_in_background(run: Any, name: bool | str, notices: Notices) -> None:
+    if run.offline:
+        later = f"After `wandb sync`, run `mfu-monitor dashboard {run.entity or 'ENTITY'}/{run.project or 'PROJECT'}`."
+        notices.once("dashboard", f"no dashboard was saved, since the wandb run is offline. {later}")
+        return
+    command = [sys.executable, "-m", "mfu_monitor", "dashboard", f"{run.entity}/{run.project}"]
+    if isinstance(name, str):
+        command.append(f"--name={name}")
+    paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]
+    given = {
+        "WANDB_BASE_URL": run.settings.base_url,
+        "WANDB_API_KEY": run.settings.api_key,
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+    }
+    environment = {**os.environ, **{key: value for key, value in given.items() if value}}
+    environment.pop("WANDB_SERVICE", None)  # the run's service ends with the run
+    threading.Thread(target=_run, args=(command, environment, notices), name=THREAD_NAME, daemon=True).start()
+
+
+def _run(command: list[str], environment: dict[str, str], notices: Notices) -> None:
+    try:
+        done = subprocess.run(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+    except (OSError, ValueError) as error:
+        notices.once("dashboard", f"no dashboard was saved ({describe(error)})")
+        return
+    if done.returncode:
+        reason = done.stderr.strip().rpartition("\n")[2].removeprefix("mfu-monitor: ")
+        notices.once("dashboard", f"no dashboard was saved: {reason}")
+    else:
+        with contextlib.suppress(OSError, ValueError):
+            print(f"mfu-monitor: the dashboard is at {done.stdout.strip()}", file=sys.stderr, flush=True)

@@ -1,0 +1,147 @@
+"""Takes a run's rows, sources, charts and summary to wandb. It never imports wandb: the user has, or it idles."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from mfu_monitor.notices import Notices
+from mfu_monitor.options import Options
+from mfu_monitor.reporting.dashboard_process import save_in_background
+from mfu_monitor.reporting.wandb_backlog import MAX_LAG_S, Row
+from mfu_monitor.reporting.wandb_history import History, history_of
+
+CONFIG_KEY = "mfu_monitor"
+WATERFALL, BATCH_SIZES = "perf/waterfall", "perf/batch_sizes"
+_RATES = ("mfu", "mamfu", "hfu", "tflops", "tokens_per_s", "samples_per_s")
+_SHARES = ("data_wait_fraction", "padding_fraction", "goodput", "straggler_spread")
+_OTHERS = (
+    "peak_memory_gib",
+    "energy_kwh",
+    "slowest_rank",
+    "steady_steps",
+    "step_time_p10_s",
+    "step_time_p90_s",
+)
+
+
+class WandbSink:
+    """
+    Args:
+        run: By default whichever is active when the first row comes.
+        axis: The key that a trainer logs its step under, if one writes to the run.
+        prefix: What that trainer puts before each key.
+        first_step: The number that it gives to our step 0.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        notices: Notices,
+        *,
+        run: Any = None,
+        axis: str | None = None,
+        prefix: str = "",
+        first_step: int = 0,
+    ) -> None:
+        self._options, self._notices = options, notices
+        self._run, self._axis, self._prefix, self._first_step = run, axis, prefix, first_step
+        self._history: History | None = None
+        self._notes: list[tuple[str, Mapping[str, Any]]] = []  # until there is a run
+        self._config: dict[str, Any] = {}
+        self._last_step: int | None = None
+        self._unshown_s = 0.0
+        self._wants_dashboard = bool(options.dashboard)
+        if run is not None or axis:
+            self._connect()  # to see the user's rows from the start
+
+    def _connect(self) -> History | None:
+        if self._history is None:
+            run = self._run or getattr(sys.modules.get("wandb"), "run", None)
+            if run is not None and getattr(run, "disabled", False) is not True:
+                self._run, self._history = run, history_of(run)
+                self._history.follow(self._axis, self._prefix)
+        return self._history
+
+    def __call__(self, metrics: dict[str, float], step: int) -> None:
+        steps = self._options.log_every_n_steps if self._last_step is None else step - self._last_step
+        self._last_step = step
+        if history := self._connect():
+            row = Row(metrics, step + self._first_step, max(steps, 1))
+            history.add(row)
+            self._take_notes(history)
+            self._unshown_s = self._unshown_s + row.seconds if history.backlog else 0.0
+            if self._unshown_s > MAX_LAG_S:  # the user logs rarely: the runs table, at least, is up to date
+                self._unshown_s = 0.0
+                self._run.summary.update({self._prefix + key: value for key, value in metrics.items()})
+
+    def note(self, kind: str, fields: Mapping[str, Any]) -> None:
+        self._notes.append((kind, fields))
+        if history := self._connect():
+            self._take_notes(history)
+        elif kind == "summary" and self._wants_dashboard:
+            self._notices.once("dashboard", "no dashboard was saved, since no wandb run was active")
+
+    def _take_notes(self, history: History) -> None:
+        if self._wants_dashboard:
+            self._wants_dashboard = False
+            save_in_background(self._run, self._options.dashboard, self._notices)
+        while self._notes:
+            kind, fields = self._notes.pop(0)
+            if kind == "header":
+                history.final_summary = {}
+            if kind in ("header", "summary"):
+                self._config.update(_config(fields))
+                self._run.config.update({CONFIG_KEY: dict(self._config)}, allow_val_change=True)
+            if kind == "summary":
+                history.final_summary = _summary(fields, self._prefix)
+                self._run.summary.update(history.final_summary)
+            elif kind == "explain":
+                history.attach({WATERFALL: _waterfall(fields)})
+            elif kind == "batch_size":
+                history.attach({BATCH_SIZES: _batch_sizes(fields)})
+
+
+def _config(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """From a header or a summary, which knows more: a later step can bring a new dtype or source."""
+    names = ("device", "world_size", "layout", "attention", "estimator", "flops_source")
+    config = {name: fields[name] for name in names if fields.get(name)}
+    config["peaks"] = {
+        peak["dtype"]: {key: value for key, value in peak.items() if key not in ("device", "dtype")}
+        for peak in fields["peaks"]
+    }
+    if "environment" in fields:
+        config["version"] = fields["environment"]["mfu_monitor"]
+    return config
+
+
+def _summary(fields: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """With and without the prefix, so that runs of any trainer share the columns of the runs table."""
+    values = {name: fields[name] for name in (*_RATES, *_SHARES, *_OTHERS)}
+    values["step_time_s"] = fields["step_time_median_s"]
+    return {
+        f"{start}perf/{name}": value
+        for start in {"", prefix}
+        for name, value in values.items()
+        if value is not None
+    }
+
+
+def _waterfall(explanation: Mapping[str, Any]) -> Any:
+    wandb, total = sys.modules["wandb"], explanation["step_time_s"]
+    # Numbered, since the chart sorts its bars by label.
+    rows = [
+        [f"{index:02} {part['label']}", part["seconds"], part["seconds"] / total]
+        for index, part in enumerate(explanation["waterfall"], 1)
+    ]
+    table = wandb.Table(columns=["part", "seconds", "share"], data=rows)
+    return wandb.plot.bar(table, "part", "share", title="Where the step time goes")
+
+
+def _batch_sizes(search: Mapping[str, Any]) -> Any:
+    wandb = sys.modules["wandb"]
+    columns = ["batch_size", "samples_per_s", "tokens_per_s", "mfu", "peak_memory_gib"]
+    timed = [trial for trial in search["trials"] if trial["samples_per_s"] is not None]
+    table = wandb.Table(columns=columns, data=sorted([trial[name] for name in columns] for trial in timed))
+    return wandb.plot.line(table, "batch_size", "samples_per_s", title="Throughput by batch size")
