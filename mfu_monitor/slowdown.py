@@ -90,7 +90,9 @@ class Slowdown:
         work = record.work
         if record.kind not in (STEADY, COMPILE) or not work.seconds > 0:
             return None
-        amount = next((n for n in (work.flops, work.tokens, work.samples) if n > 0), 1.0)
+        amount = (
+            work.flops if work.flops > 0 else next((n for n in (work.tokens, work.samples) if n > 0), 1.0)
+        )
         size = round(math.log2(amount) * _SIZES_PER_DOUBLING)
         throttled = bool(sensors.get("perf/throttle_thermal") or sensors.get("perf/throttle_hardware"))
         self._block.append(

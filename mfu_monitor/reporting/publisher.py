@@ -58,7 +58,7 @@ class Publisher:
         try:
             self._writer = self._writer or RunLogWriter(self._path)
             write(self._writer)
-        except (OSError, ValueError) as error:
+        except (OSError, TypeError, ValueError) as error:
             self._notices.once("run log", f"the run log {self._path} is not written ({describe(error)})")
             self._path = None
 

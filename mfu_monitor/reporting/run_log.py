@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import json
 import os
 import platform
 import sys
@@ -12,13 +11,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from mfu_monitor._version import __version__
 
 FORMAT = "mfu-monitor-run-log"
 VERSION = 1
 FILE_NAME = "mfu_run.jsonl"
 
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_encode = msgspec.json.Encoder(enc_hook=float).encode  # ten times as fast as `json`; the hook is for NumPy
 
 
 def environment() -> dict[str, str]:
@@ -48,7 +49,7 @@ class RunLogWriter:
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("a+b", buffering=0)
-        self._lines: list[str] = []
+        self._lines: list[bytes] = []
         try:
             self._end_torn_line()
         except BaseException:
@@ -65,12 +66,13 @@ class RunLogWriter:
         self._lines.append(_encode({"type": kind, **fields}))
 
     def write_step(self, step: int, kind: str, metrics: Mapping[str, float]) -> None:
-        self.write("step", {"step": step, "kind": kind, "time": round(time.time(), 3), **metrics})
+        line = {"type": "step", "step": step, "kind": kind, "time": round(time.time(), 3), **metrics}
+        self._lines.append(_encode(line))
 
     def flush(self) -> None:
         lines, self._lines = self._lines, []
         if lines:
-            self._file.write("\n".join([*lines, ""]).encode())
+            self._file.write(b"\n".join([*lines, b""]))
 
     def close(self) -> None:
         self._file.close()
