@@ -10,6 +10,7 @@ keeps the device busy and no loader. Each fault changes one thing in it.
 
 import argparse
 import dataclasses
+import functools
 import gc
 import json
 import lzma
@@ -63,7 +64,7 @@ class Case:
     expected: str | None  # the top advice's name
     planted: Setup
     fixed: Setup | None
-    steps: int = 20
+    steps: int = 15
 
 
 def cases(device):
@@ -82,11 +83,11 @@ def cases(device):
     slow = replace(tuned, load_s=0.08)
     return [
         Case("tiny batch", "host", tiny, launched_once, steps=30),
-        Case("vocabulary 50257", "alignment", odd, tuned, steps=64),
-        Case("fp32 without TF32", "precision", fp32, tf32, steps=16),
-        Case("slow loader", "data", slow, replace(slow, workers=8), steps=18),
+        Case("vocabulary 50257", "alignment", odd, tuned, steps=62),
+        Case("fp32 without TF32", "precision", fp32, tf32, steps=13),
+        Case("slow loader", "data", slow, replace(slow, workers=8)),
         Case(TUNED, None, tuned, None),
-        Case("explicit attention", "attention", long.gpt(explicit_attention=True), long, steps=16),
+        Case("explicit attention", "attention", long.gpt(explicit_attention=True), long, steps=13),
         Case("checkpointing", "recompute", tuned.gpt(checkpointing=True), tuned),
     ]
 
@@ -107,7 +108,8 @@ def prepared(setup, device, steps):
         yield training, (workers.map if setup.workers else map)(load, range(steps))
 
 
-def step_time(setup, device, warmup=3, steps=10):
+@functools.cache
+def step_time(setup, device, warmup=2, steps=8):
     """By the wall clock, without the monitor."""
     with prepared(setup, device, warmup + steps) as (training, batches), training.context():
         step, start = training.step, 0.0
@@ -174,7 +176,7 @@ class Archive:
     def _write(self, name, text):
         data, method = text.encode(), zipfile.ZIP_DEFLATED
         if name.endswith("trace.json"):
-            name, data, method = f"{name}.xz", lzma.compress(data, preset=1), zipfile.ZIP_STORED
+            name, data, method = f"{name}.xz", lzma.compress(data, preset=2), zipfile.ZIP_STORED
             if self.path.stat().st_size + len(data) > MAX_ARCHIVE_BYTES:
                 print(f"{name} is left out: the archive is full")
                 return

@@ -81,7 +81,9 @@ class Adviser:
         if waited >= _MIN_WAIT_S and self._share(DATA) >= MIN_GAIN:
             # With batches at hand the host gets ahead, if it is the faster, and the gaps within a step close too.
             rest = self._account.step.seconds - waited
-            gaps = 0.0 if host_s is None else min(self._spent(HOST), max(0.0, rest - host_s))
+            gaps = 0.0
+            if host_s is not None and not self._recording.on_cpu:
+                gaps = min(self._spent(HOST), max(0.0, rest - host_s - self._profile.between_batches_s))
             yield self._advice(
                 "data",
                 "Load batches ahead of the step",
@@ -107,14 +109,14 @@ class Adviser:
         if profile.syncs:
             waits = ", ".join(f"{name} ({calls:.3g} a step)" for name, calls in sorted(profile.syncs.items()))
             evidence += f" The host cannot run ahead, since it waits for the device in {waits}."
-            change = f"keep values on the device (no .item() or .cpu() in the step); then {change}"
+            change = f"no .item() or .cpu() in the step, and pinned, non_blocking copies; then {change}"
         yield self._advice("host", title, evidence, change, idle)
 
     def _retimed(self, changes: list[retiming.Change]) -> tuple[float, float]:
         """The step's time in these products, and their speed-up. The timed ones speak for the lighter rest."""
         before = after = 0.0
         for change in changes:
-            if timed := self._capture.retimings.get(change.key):
+            if (timed := self._capture.retimings.get(change.key)) and timed[0] > 0:
                 before += change.seconds
                 after += change.seconds * timed[1] / timed[0]
         return sum(
@@ -174,7 +176,7 @@ class Adviser:
         before, after = sum(f.seconds for f, _ in timed), sum(f.passes * fused for f, (_, fused) in timed)
         if not timed:
             yield f"{seen} A fused kernel may be faster, but it could not be tried."
-        elif before >= _MIN_SPEEDUP * after:
+        elif before >= _MIN_SPEEDUP * after > 0:
             yield self._advice(
                 "attention",
                 "Use fused attention",

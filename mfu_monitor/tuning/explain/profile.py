@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from mfu_monitor.flops.count import FORWARD, OPTIMIZER, RECOMPUTE
 from mfu_monitor.tuning.explain.capture import Recording
-from mfu_monitor.tuning.explain.signatures import Signature, Signatures, is_priced, shapes_of
+from mfu_monitor.tuning.explain.signatures import Product, Signature, Signatures, is_priced, shapes_of
 from mfu_monitor.tuning.explain.trace import Operator, Stretch, Trace
 
 MATMUL, ATTENTION, OTHER, COMMUNICATION, DATA = "matmul", "attention", "other", "communication", "data"
@@ -118,6 +118,7 @@ def read_profile(text: str, recording: Recording) -> Profile:
         profile.graphed_s += seconds * stretch.graphed
         profile.launches += weight * (not stretch.graphed)
     profile.usage = dict(usage)
+    profile.between_batches_s = max(profile.between_batches_s, _updates_between_batches(trace, recording))
     began = stretches[0].start if stretches else 0.0
     elapsed = sum(
         weight * (finished[batch] - finished.get(batch - 1, began))
@@ -128,6 +129,12 @@ def read_profile(text: str, recording: Recording) -> Profile:
     profile.idle_s = math.inf if recording.weights[0] else max(0.0, elapsed / 1e6 - profile.seconds())
     profile.syncs = _syncs(trace, recording)
     return profile
+
+
+def _updates_between_batches(trace: Trace, recording: Recording) -> float:
+    """The host's time in an optimizer that steps outside the monitored block."""
+    places = [(*trace.place(start), duration) for start, duration in trace.updates]
+    return sum(recording.weights[batch] * us / 1e6 for batch, outside, us in places if outside and batch >= 0)
 
 
 def _syncs(trace: Trace, recording: Recording) -> dict[str, float]:
@@ -198,7 +205,8 @@ class _Classifier:
 
     def _find_scores(self, operators: Iterable[Operator]) -> list[Scores]:
         """A softmax over what one batched product gives and another takes."""
-        softmaxed, products = set(), {}
+        softmaxed = set()
+        products: dict[Product | None, None] = {}  # in order
         for operator in operators:
             if "softmax" in operator.name and "log_softmax" not in operator.name:
                 shapes = [shape for shape in shapes_of(operator) if len(shape) > 2]

@@ -17,6 +17,7 @@ from torch.autograd import profiler as backend
 from mfu_monitor.flops.internals import replaced
 from mfu_monitor.hardware.devices import selected, synchronize
 
+MAX_TRACE_BYTES = 512 * 2**20  # reading takes several times this in memory
 # Every profiler of torch's calls one of these before it touches the state that all of them share.
 _ENTRIES = ("_prepare_profiler", "_run_on_profiler_start")
 _NSIGHT_VARIABLES = ("NSYS_PROFILING_SESSION_ID", "NV_COMPUTE_PROFILER_PERFWORKS_DIR")
@@ -82,4 +83,8 @@ class Recorder:
         with tempfile.TemporaryDirectory(prefix="mfu-monitor-") as folder:
             path = Path(folder, "trace.json")
             self._profile.export_chrome_trace(str(path))
+            if path.stat().st_size > MAX_TRACE_BYTES:
+                raise ValueError(
+                    f"the trace is over {MAX_TRACE_BYTES // 2**20} MiB, which is too much to read"
+                )
             return path.read_text(encoding="utf-8", errors="replace")

@@ -80,6 +80,7 @@ class Trace:
                 threads[event["tid"]].append(event)
         nested = {thread: self._nest(found) for thread, found in threads.items()}
         self._find_updates(updates)
+        self.updates = [(event["ts"], event["dur"]) for event in updates]
         self._cut(marks)
         self._launch_order = sorted(self._launches)
         self.compiled = any(_COMPILED.match(operator.name) for operator in self.operators)
@@ -160,10 +161,10 @@ class Trace:
         args = event.get("args", {})
         launch = self._launches.get(args.get("correlation", -2))
         operator = self._by_id.get(args.get("External id", -2))
-        # Either link may be missing, and in old traces the id may be that of an unrelated operator.
-        if launch and not (operator and operator.start <= launch.start <= operator.end):
-            operator = launch.parent or (operator if args["correlation"] != args.get("External id") else None)
-        cause = launch or operator
+        # The id rests on no clock, so it comes first. It may be missing, or only repeat the launch's own.
+        if operator is None or args["External id"] == args.get("correlation"):
+            operator = launch.parent if launch else None
+        cause = operator or launch
         graphed = launch is not None and "GraphLaunch" in launch.name
         if cause is None and self._launch_order:
             # The device runs behind the host, so the launch before the missing one tells the batch best.
