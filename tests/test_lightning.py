@@ -83,14 +83,21 @@ def test_the_arithmetic(clock):
     )
 
 
-@pytest.mark.parametrize("ours_first", [True, False])
-def test_pytorch_lightning_takes_it_bare_in_either_import_order(ours_first):
-    imports = ["from mfu_monitor import MFUCallback", "import pytorch_lightning as pl"][
-        :: 1 if ours_first else -1
-    ]
-    check = "pl.Trainer(callbacks=MFUCallback()); print(pl.utilities.rank_zero.rank_zero_module.log.name)"
-    result = python("-c", "; ".join([*imports, check]))
-    assert result.stdout.startswith("pytorch_lightning"), result.stderr
+def test_pytorch_lightning_takes_it_bare_in_either_import_order():
+    script = """if True:
+        import os, sys, torchmetrics  # the slow part, which both orders share
+        assert not any("lightning" in name and "utilities" not in name for name in sys.modules)
+        imports = ["from mfu_monitor import MFUCallback", "import pytorch_lightning as pl"]
+        if child := os.fork():
+            os.waitpid(child, 0)
+            imports.reverse()
+        exec("; ".join(imports))
+        pl.Trainer(callbacks=MFUCallback())
+        print(pl.utilities.rank_zero.rank_zero_module.log.name, flush=True)
+        os._exit(0)
+    """
+    result = python("-c", script)
+    assert [line.split(".")[0] for line in result.stdout.split()] == ["pytorch_lightning"] * 2, result.stderr
 
 
 def test_a_fit_under_pytorch_lightning():

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import WandbLogger
 from wandb_files import axes, column, config, history, summary
 
-from mfu_monitor import MFUCallback, Monitor, find_batch_size
+from mfu_monitor import MFUCallback, Monitor, MonitorWarning, find_batch_size
 from mfu_monitor.notices import Notices
 from mfu_monitor.options import Options
 from mfu_monitor.records import Work, rates
@@ -212,6 +212,13 @@ def test_the_waterfall_and_the_batch_size_curve_are_charts(wandb):
     assert wandb_files.table(HERE, "perf/waterfall") == [["01 ideal", 1, 0.25], ["02 data", 3, 0.75]]
     curve = [row[:2] for row in wandb_files.table(HERE, "perf/batch_sizes")]
     assert curve == [[t.batch_size, t.samples_per_s] for t in search.trials if t.samples_per_s] != []
+
+
+def test_a_run_that_is_finished_early_costs_one_warning(wandb):
+    wandb.init()
+    with pytest.warns(MonitorWarning, match="finished before the monitor"):
+        monitor = loop(4, lambda step: step == 1 and wandb.finish())
+    assert ours(history(HERE)) == [(0, 32), (1, 64)] and len(monitor.summary().warnings) == 1
 
 
 def test_a_disabled_run_is_left_alone(wandb):

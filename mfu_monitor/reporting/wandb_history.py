@@ -31,6 +31,7 @@ class History:
     def __init__(self, run: Any) -> None:
         self._axis: str | None = None  # the trainer's step key
         self._prefix = ""
+        self.is_finished = False
         self.backlog = Backlog()
         self.final_summary: dict[str, Any] = {}
         self._run, self._pid, self._lock = run, os.getpid(), threading.RLock()
@@ -153,6 +154,7 @@ class History:
 
     def _finish(self, finish: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._flush()
+        self.is_finished = True
         atexit.unregister(self._flush)
         for name in ("_log", "_finish"):
             vars(self._run).pop(name, None)

@@ -57,6 +57,10 @@ class WandbSink:
             self._connect()  # to see the user's rows from the start
 
     def _connect(self) -> History | None:
+        if self._history and self._history.is_finished:
+            self._run = self._history = None
+            message = "the wandb run finished before the monitor, so it lacks the steady-state summary"
+            self._notices.once("wandb", message)
         if self._history is None:
             run = self._run or getattr(sys.modules.get("wandb"), "run", None)
             if run is not None and getattr(run, "disabled", False) is not True:
