@@ -27,7 +27,7 @@ def _wrapped(text: str, first: str) -> list[str]:
 
 
 def _cut(name: str) -> str:
-    return name if len(name) <= _NAME else f"{name[: _NAME - 3]}..."
+    return name if len(name) <= _NAME else f"{name[: _NAME - 15]}...{name[-12:]}"
 
 
 def _waterfall(e: Explanation) -> list[str]:
