@@ -138,7 +138,11 @@ def test_the_smallest_size_does_not_fit(clock):
 def test_a_cpu_search_stops_short_of_the_memory_there_is(monkeypatch):
     monkeypatch.setattr("mfu_monitor.hardware.memory.free_host_bytes", lambda: 2**29)
     result = find_batch_size(
-        lambda size: torch.ones(size, 2**22).sum(), objective="largest", headroom=0, device="cpu"
+        lambda size: torch.ones(size, 2**22).sum(),
+        min_size=8,  # one trial cannot tell its own memory from the process's, which may be large
+        objective="largest",
+        headroom=0,
+        device="cpu",
     )
     assert (
         result.stopped_by == "memory" and 16 <= max(trial.batch_size for trial in result.trials) <= 36

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from features import needs_grouped_matmul
 from helpers import cli
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -49,7 +50,7 @@ def graphs(monkeypatch):
         return graph
 
     monkeypatch.setattr(torch, "compile", lambda fn, **options: real(fn, backend=backend, **options))
-    with torch._dynamo.config.patch(recompile_limit=1):
+    with torch._dynamo.config.patch(cache_size_limit=1):  # `recompile_limit`, by its name in every torch
         yield seen
     torch.compiler.reset()
 
@@ -197,6 +198,14 @@ def test_routing():
     assert matmul.group_sizes(10, 3, 1000) == [8, 1, 1]
 
 
+def test_a_torch_without_grouped_matmuls_still_times_the_dense_ones(bench, monkeypatch):
+    monkeypatch.delattr(torch, "_grouped_mm", raising=False)
+    rows = bench("matmul --shapes 30x8x16 --experts 4")
+    assert [row["status"] for row in rows] == ["ok", "unsupported", "unsupported"]
+    assert "has no grouped matmul" in rows[1]["note"]
+
+
+@needs_grouped_matmul
 def test_matmul_rows(bench):
     rows = bench("matmul --shapes 30x8x16,30x8x7 --experts 4")
     assert [row["routing"] for row in rows] == ["dense", "even", "skewed"] * 2

@@ -69,7 +69,10 @@ MODELS = {
     "granite": (GROUPED, BIASED),
     "starcoder2": (GROUPED, WINDOW | {"use_bias": False}),
     "smollm3": (GROUPED, QWEN_WINDOW | BIASED | {"no_rope_layer_interval": 2}),
-    "gpt_oss": (MOE, WINDOW | {"attention_bias": False}),
+    "gpt_oss": (
+        GROUPED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+        WINDOW | {"attention_bias": False},
+    ),
     "deepseek_v2": (DEEPSEEK | LATENT, {"q_lora_rank": None, "attention_bias": True, "mlp_bias": True}),
     "deepseek_v3": (
         DEEPSEEK | LATENT,
@@ -96,7 +99,9 @@ def build(values, model_class=None):
         return getattr(transformers, model_class)(config)
     masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     auto = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
-    return auto.from_config(config, attn_implementation="eager", experts_implementation="eager")
+    model = auto.from_config(config, attn_implementation="eager", experts_implementation="eager")
+    model.tie_weights()  # which an early transformers 5 leaves out on the meta device
+    return model
 
 
 def parameters(model):
@@ -124,7 +129,12 @@ def test_matches_the_real_model(values):
     model = build(values)
     flops, weights = run(model)
     kept_share = sum((layer > 0).sum().item() for layer in weights) / sum(layer.numel() for layer in weights)
-    for config in (values, model.config, json.loads(model.config.to_json_string())):
+    saved = json.loads(model.config.to_json_string())
+    window, reloaded = (
+        getattr(c, "sliding_window", 0) for c in (model.config, model.config.from_dict(dict(saved)))
+    )
+    # Older transformers halve a two-sided window at each load, so what they save is another model.
+    for config in (values, model.config, *[saved] * (window == reloaded)):
         full, masked = config_flops(config, T), config_flops(config, T, attention="masked")
         assert full.parameters == parameters(model)
         assert full.flops_per_token == pytest.approx(flops, rel=1e-9)

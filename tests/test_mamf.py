@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from features import needs_fp8_matmul
 from helpers import FIXTURES, ROOT, Tiny, cli, fit, ids
 from hypothesis import given
 from hypothesis import strategies as st
@@ -46,7 +47,7 @@ def test_a_search_is_saved_and_the_callback_uses_it_and_says_so():
     assert "calibration by `mfu-monitor mamf`" in str(callback.summary())
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp8"])
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", pytest.param("fp8", marks=needs_fp8_matmul)])
 def test_other_dtypes_on_the_cpu(dtype):
     result = find_mamf("cpu", dtype)
     assert device_peak("cpu", dtype).mamf_tflops == result.mamf_tflops > 0

@@ -32,6 +32,11 @@ def read_config(config: Any) -> Mapping[str, Any]:
     if not isinstance(values, Mapping):
         kind = type(config).__name__
         raise TypeError(f"config must be a path, a name, a mapping or have to_dict(), and {kind} is none")
+    window = getattr(config, "sliding_window", None)
+    two_sided = values.get("model_type") == "gemma3_text" and values.get("use_bidirectional_attention")
+    if two_sided and window and window == values.get("sliding_window"):
+        # A loaded config holds its window halved, and older transformers write it out so.
+        return {**values, "sliding_window": 2 * (window - 1)}
     return values
 
 
