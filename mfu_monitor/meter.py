@@ -213,10 +213,14 @@ class Meter:
         if self._open is None:
             self._graphs = graphs_compiled()
 
-    def pause(self, cause: str) -> None:
-        self._timeline.pause(cause)
+    def before_gap(self) -> None:
+        """Something long, such as validation, is about to begin."""
         self._interrupt()
         self.poll()
+
+    def pause(self, cause: str) -> None:
+        self._timeline.pause(cause)
+        self.before_gap()
         self._estimator.pause(True)
 
     def resume(self) -> None:

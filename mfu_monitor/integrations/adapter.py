@@ -40,9 +40,9 @@ class Adapter:
     ) -> None:
         """
         Args:
-            flops_per_batch: Forward and backward FLOPs of one micro-batch on one device: a number, or a function
+            flops_per_batch: Forward and backward FLOPs of one micro-batch of one replica: a number, or a function
                 of the batch. By default the module's attribute of that name, or else they are counted.
-            tokens_per_batch: Tokens in one micro-batch on one device: a number, or a function of the batch.
+            tokens_per_batch: Tokens in one micro-batch of one replica: a number, or a function of the batch.
             estimator: How FLOPs are counted: "auto", "operators", "formula", "thop" or "fvcore".
             attention: "full" counts every query-key pair, as PaLM does; "masked" only those that the mask keeps.
             peak_tflops: One device's theoretical dense peak, for whatever dtype the step runs in.
@@ -91,6 +91,11 @@ class Adapter:
         with self._session as meter:
             if meter:
                 meter.poll()
+
+    def _before_gap(self) -> None:
+        with self._session as meter:
+            if meter:
+                meter.before_gap()
 
     def _skip_gap(self, cause: str) -> None:
         with self._session as meter:

@@ -136,7 +136,7 @@ class MFUCallback(Adapter, internals.EitherCallback):
                     meter.end_step(internals.logger_step(trainer))
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._poll()
+        self._before_gap()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._skip_gap(VALIDATION)

@@ -171,7 +171,7 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
             self._print_summary()
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._poll()
+        self._before_gap()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if logs and "train_runtime" in logs:  # the last row: loading the best model is no part of the run
