@@ -85,7 +85,7 @@ def hostile_log():
     }
     start = header(device=HOSTILE, started=HOSTILE, environment={HOSTILE: HOSTILE})
     records = start, search(), step(0, kind=HOSTILE), *steps(1, 3), explain(HOSTILE, MARKUP), summary
-    return write(*records, name="<i>run&lt;.jsonl")
+    return write(*records, name="<i>run&lt;%{y}.jsonl")
 
 
 def page_of(capsys, *logs):
@@ -171,7 +171,7 @@ def test_a_page_of_too_many_runs_has_the_last_and_says_so(capsys):
 def test_text_stays_text(capsys, others):
     page = page_of(capsys, hostile_log(), *others)
     assert not re.search(r"<img|<!--|<i>|<b>x", markup_of(page)) and HOSTILE in html.unescape(markup_of(page))
-    assert not re.search(r"<img|<i>|<b>x", json.dumps(charts_of(page)))
+    assert not re.search(r"<img|<i>|<b>x|;%\{y\}", json.dumps(charts_of(page)))
 
 
 def test_a_run_log_is_never_overwritten(capsys):

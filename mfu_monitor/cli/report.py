@@ -1,6 +1,7 @@
 """`mfu-monitor report`."""
 
 import re
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -57,5 +58,6 @@ def _text(run: Any, *, named: bool) -> str:
 
 
 def _printable(text: str) -> str:
-    """Text from a file must not steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
+    """Text from a file must not steer the terminal, or fail on one that lacks its characters."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text).encode(encoding, "replace").decode(encoding)

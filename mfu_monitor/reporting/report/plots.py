@@ -56,9 +56,9 @@ def x_axis(title: str, **options: Any) -> Json:
 
 
 def plain(text: str, width: int = 60) -> str:
-    """Plotly reads tags and entities in its labels. Never put the result in a `hovertemplate`."""
+    """Plotly reads tags, entities and %{fields} in its labels."""
     lines = textwrap.wrap(text, width, max_lines=3, placeholder="...")
-    return "<br>".join(html.escape(line, quote=False) for line in lines)
+    return "<br>".join(html.escape(line, quote=False).replace("%", "&#37;") for line in lines)
 
 
 def rounded(values: Iterable[float]) -> list[float]:

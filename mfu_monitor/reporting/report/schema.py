@@ -102,6 +102,10 @@ class StoredSummary(Struct):
     warnings: tuple[str, ...] = ()
     explanation: Explanation | None = None
 
+    def __post_init__(self) -> None:
+        if self.tflops_by_attention and self.attention not in self.tflops_by_attention:
+            raise ValueError("the summary has no figures under its own attention convention")
+
 
 class Trial(Struct):
     batch_size: Annotated[int, Meta(gt=0)]
