@@ -78,7 +78,7 @@ class Reader:
         if not self.segments:
             raise self._refusal()
 
-    def _lines(self, file: io.BufferedReader) -> Iterator[bytes]:
+    def _lines(self, file: io.BufferedReader[Any]) -> Iterator[bytes]:
         start = file.peek(4)[: 2**14]
         for signatures, cause in _OTHER_FILES.items():
             if start.startswith(signatures):
