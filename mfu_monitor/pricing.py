@@ -20,6 +20,7 @@ from mfu_monitor.tuning.quick import measure_quickly
 
 # A rotary embedding's one fp32 product is not worth a measurement, nor the loss of MFU for want of a peak.
 NEGLIGIBLE_SHARE = 1e-4
+_LEAST_PLAUSIBLE = 0.03  # of a CPU's estimated peak
 
 
 class Pricer:
@@ -41,7 +42,7 @@ class Pricer:
         peak = peak_of(self.identity, precision, saved)
         bounds_estimate = self.identity.type == "cpu" and options.peak_tflops is None
         if peak.mamf_tflops is None and (options.mamf_tflops is None or bounds_estimate):
-            peak = peak_of(self.identity, precision, self._measure(precision))
+            peak = peak_of(self.identity, precision, self._measure(precision, peak))
         if options.peak_tflops is not None:
             peak = dataclasses.replace(
                 peak, theoretical_tflops=float(options.peak_tflops), theoretical_source="peak_tflops argument"
@@ -52,10 +53,14 @@ class Pricer:
             )
         return peak
 
-    def _measure(self, precision: str) -> Calibration | None:
+    def _measure(self, precision: str, peak: DevicePeak) -> Calibration | None:
         self.measurements += 1
         try:
             measured = measure_quickly(self._device, self.identity, precision)
+            # Threads that share their cores wait for each other, and a matmul then takes a thousand times as long.
+            on_cpu = self.identity.type == "cpu" and precision == "fp32"
+            if on_cpu and measured.burst_tflops < _LEAST_PLAUSIBLE * (peak.theoretical_tflops or 0):
+                raise TimeoutError("other work is holding up the CPU")
         except Exception as error:
             message = f"MAMFU is not logged: a {precision} matmul could not be measured ({describe(error)})."
             self._notices.once("mamf", f"{message} Pass mamf_tflops= to give the figure.")

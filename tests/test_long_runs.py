@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -269,3 +270,14 @@ with Monitor(torch.nn.Linear(1, 1), run_log="log", flops_per_batch=1, peak_tflop
     logged = [line["step"] for line in read_log("log")[1:]]
     assert logged == list(range(len(logged)))
     assert ended[-1] - ended[min(len(logged), len(ended)) - 1] < 1
+
+
+def test_a_matmul_peak_that_other_work_held_up_is_neither_used_nor_saved(home, monkeypatch):
+    # Every matmul takes as long as the scheduler's turn, as when its threads share their cores.
+    slowed = SimpleNamespace(seconds=[0.05] * 4)
+    monkeypatch.setattr("mfu_monitor.tuning.quick.time_runs", lambda *args, **kwargs: slowed)
+    net = tiny_net()
+    with pytest.warns(MonitorWarning, match="other work is holding up the CPU"):
+        rows, _ = monitored(net, [ids()] * 3, net, peak_tflops=None, mamf_tflops=None)
+    assert len(rows.values("perf/mfu")) == 3 and not rows.values("perf/mamfu")
+    assert not list(home.rglob("*.json"))

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import io
 import logging
-import os
 import warnings
 from pathlib import Path
 from typing import Annotated
@@ -26,7 +25,6 @@ def demo(
 ) -> None:
     """Train a small GPT on Python's own source, and show its tokens/s, MFU and MAMFU."""
     output.mkdir(parents=True, exist_ok=True)
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler writes into the progress bar
     typer.echo("Training a small GPT on the source of Python's library...", err=True)
     from mfu_monitor.reporting.report.files import write_report
     from mfu_monitor.reporting.report.runs import read_runs

@@ -37,6 +37,7 @@ class Recorder:
     """Records from its construction on. `displaced` tells that it stopped because another profiler began."""
 
     def __init__(self, device: torch.device) -> None:
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
         kinds = torch.profiler.ProfilerActivity
         wanted = {kinds.CPU, getattr(kinds, device.type.upper(), kinds.CPU)}
         self.displaced = False
