@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def needs(what, attempt):
@@ -24,7 +23,7 @@ def _grouped_matmul():
 
 needs_fp8_matmul = needs("FP8 matmul for the CPU", _fp8_matmul)
 needs_grouped_matmul = needs("grouped matmul for the CPU", _grouped_matmul)
-WATCHES_COMPILED = hasattr(TorchDispatchMode, "ignore_compile_internals")
+WATCHES_COMPILED = hasattr(torch.utils._python_dispatch, "set_is_in_mode_without_ignore_compile_internals")
 needs_to_watch_compiled = pytest.mark.skipif(not WATCHES_COMPILED, reason="see test_old_torch.py")
 
 

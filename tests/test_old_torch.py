@@ -29,7 +29,6 @@ STEP = 8 * LAYER  # three layers, of which the first needs no gradient for its i
 @pytest.fixture(autouse=True)
 def _cannot_watch_compiled(monkeypatch):
     monkeypatch.setattr(internals, "can_watch_compiled", lambda: False)
-    monkeypatch.setattr(internals.PassiveMode, "ignore_compile_internals", classmethod(lambda cls: False))
     torch.compiler.reset()
     # A new torch.compile also pins the dispatch keys that the mode had switched on. An old one does not.
     pin = torch._C._ForceDispatchKeyGuard

@@ -25,12 +25,14 @@ _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _ENGINE_CALL = torch.autograd.graph._engine_run_backward.__code__
 _CHECKPOINT_FILE = torch.utils.checkpoint.__file__
 _OPTIMIZER_FILE = sys.modules[torch.optim.Optimizer.__module__].__file__
+# This one release has the feature, but its guards still notice the mode. Only compiling twice would show that.
+_RECOMPILES_FOR_A_MODE = torch.__version__.startswith("2.9.")
 _creates_graph: list[bool] = []  # of each backward pass that is running under `on_backward`
 
 
 def can_watch_compiled() -> bool:
     """If not, Dynamo gives up for good on code that it meets under a dispatch mode. See `modes.watching`."""
-    return hasattr(TorchDispatchMode, "ignore_compile_internals")
+    return hasattr(TorchDispatchMode, "ignore_compile_internals") and not _RECOMPILES_FOR_A_MODE
 
 
 class PassiveMode(TorchDispatchMode):
