@@ -48,7 +48,7 @@ def other_ranks(
             sender.send(row_of(StepRecord(step, STEADY, work, arrivals=tuple(random.random(POINTS)))))
             if step == steps - 1:
                 sender.tell(steps=steps, failed=False)
-            sender._exchange(last=True)
+            sender._exchange(last=False)
 
 
 def cpu_seconds(thread: threading.Thread) -> float:

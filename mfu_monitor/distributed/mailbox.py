@@ -9,6 +9,7 @@ import atexit
 import itertools
 import json
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from mfu_monitor.notices import describe
 INTERVAL_S = 0.1
 _ROWS_PER_KEY = 64  # a small job's keys hold several steps, since each call takes the GIL from training
 _MAX_UNSENT = 10_000
+_TRUST_S = 30.0  # for which rank 0 is taken to go on listening
 
 _runs = itertools.count()  # every rank opens its monitors in the same order
 
@@ -74,7 +76,7 @@ class Sender(_Link):
     def __init__(
         self, rank: int, world_size: int, connect: Callable[[], Any], run: int | None = None
     ) -> None:
-        self.sent = 0
+        self.sent, self._heard_until = 0, 0.0
         self._rows: deque[tuple[float, ...]] = deque(maxlen=_MAX_UNSENT)
         self._events: deque[dict[str, Any]] = deque()
         super().__init__(rank, world_size, connect, run)
@@ -87,10 +89,15 @@ class Sender(_Link):
     def tell(self, **event: Any) -> None:
         self._events.append({"rank": self._rank, **event})
 
+    def _is_heard(self) -> bool:
+        """What nobody collects would fill the store."""
+        if time.monotonic() > self._heard_until and self._store.check([self._key("listening")]):
+            self._heard_until = time.monotonic() + _TRUST_S
+        return time.monotonic() <= self._heard_until
+
     def _exchange(self, last: bool) -> None:
         events = len(self._events)  # counted first, so that no farewell overtakes a row
-        # What nobody collects would fill the store.
-        if not (self._rows or events) or not (last or self._store.check([self._key("listening")])):
+        if not (self._rows or events) or not (last or self._is_heard()):
             return
         rows = [self._rows.popleft() for _ in range(len(self._rows))]
         for key, group in itertools.groupby(rows, lambda row: int(row[1]) // self._steps_per_key):
