@@ -38,6 +38,7 @@ class BatchInfo(NamedTuple):
     structure: str  # all that must be equal for two batches to be the same kind
     dims: tuple[int, ...]  # every size of every array
     opaque: bool  # it has no array whose shape would tell the work, only text, say
+    boundaries: int | None = None  # which leaf marks packed documents, and may be padded with empty ones
 
 
 def _collect(value: Any, path: Path, leaves: list[Leaf], arrays: list[Any]) -> None:
@@ -145,6 +146,9 @@ def _understand(leaves: tuple[Leaf, ...]) -> BatchInfo:
         structure=str([(path, dtype, len(shape)) for path, dtype, shape in leaves]),
         dims=tuple(int(size) for _, _, shape in leaves for size in shape),
         opaque=bool(leaves) and all(dtype is None for _, dtype, _ in leaves),
+        boundaries=next(
+            (i for i, leaf in enumerate(leaves) if _name(leaf) == "cu_seq_lens_q" and len(leaf[2]) == 1), None
+        ),
     )
 
 
@@ -155,6 +159,15 @@ def inspect(batch: Any) -> tuple[BatchInfo, list[Any]]:
     _collect(batch, (), leaves, arrays)
     info = _understand(tuple(leaves))
     return info, [arrays[index] for index in info.masks]
+
+
+def count_samples(batch: Any, info: BatchInfo) -> Any:
+    """A number, or a host tensor like that of `count_unpadded`."""
+    if info.boundaries is None:
+        return info.samples
+    arrays: list[Any] = []
+    _collect(batch, (), [], arrays)
+    return count_unpadded([torch.as_tensor(arrays[info.boundaries]).diff()])
 
 
 def count_unpadded(masks: list[Any]) -> Any:

@@ -19,6 +19,7 @@ from mfu_monitor.flops.count import Count
 from mfu_monitor.flops.estimator import Estimator
 from mfu_monitor.flops.internals import graphs_compiled
 from mfu_monitor.flops.registry import precision_of
+from mfu_monitor.flops.sharding import TensorGroup
 from mfu_monitor.ledger import Ledger
 from mfu_monitor.notices import Notices, describe
 from mfu_monitor.options import Options, per_batch
@@ -86,7 +87,6 @@ class Meter:
         # On an accelerator, fp32 weights say little: autocast may be on inside the step.
         if precision or device.type == "cpu" or expected not in ("fp32", "tf32"):
             self._pricer.prepare(expected)
-        self._estimator = Estimator(model, device, options, notices, expected)
         self._nvtx = options.nvtx and device.type == "cuda"
         self._range = 0
         if options.nvtx and not self._nvtx:
@@ -106,6 +106,8 @@ class Meter:
                 model, model if wrapper is None else wrapper, device, clock, options, notices
             )
             self._arrivals = self._member.arrivals
+        group = self._member.tensor_group if self._member else TensorGroup()
+        self._estimator = Estimator(model, device, options, notices, expected, group)
         self._ledger = Ledger(
             device,
             self._pricer,
@@ -142,17 +144,18 @@ class Meter:
         try:
             info, masks = batches.inspect(batch)
             unpadded = batches.count_unpadded(masks) if masks else math.nan
+            samples = batches.count_samples(batch, info)
         except Exception as error:
             self._notices.once(
                 "batch", f"the batch could not be read ({describe(error)}). Pass tokens_per_batch=."
             )
-            info, unpadded = _UNREADABLE, math.nan
+            info, unpadded, samples = _UNREADABLE, math.nan, math.nan
         tokens = info.tokens
         if self._options.tokens_per_batch is not None:
             tokens = self._given_tokens(batch)
             if tokens != info.tokens:
                 unpadded = math.nan  # the mask describes other tokens than those
-        self._open = self._estimator.begin(batch, info), info.samples, tokens, unpadded
+        self._open = self._estimator.begin(batch, info), samples, tokens, unpadded
         if self._explainer:
             self._explainer.start_batch(batch, watched=self._open[0])
 
@@ -268,7 +271,7 @@ class Meter:
             outside += self._timeline.read_outside(batch.span)
             seconds, waited = self._timeline.read(batch.span)
             tokens, unpadded = batch.tokens * batch.scale, float(batch.unpadded) * batch.scale
-            work = Work(*batch.priced[:7], batch.samples, tokens, unpadded, seconds, waited)
+            work = Work(*batch.priced[:7], float(batch.samples), tokens, unpadded, seconds, waited)
             total = work if total is None else total.plus(work)
             kind = batch.kind if kind == STEADY else kind
         arrivals = self._arrivals.read(step.arrivals) if self._arrivals else ()

@@ -288,16 +288,21 @@ def model_parallel_strategy():
     return outcome(fit(callback, Parallel(), replica_batches(rank() // 2), **options), callback.summary())
 
 
-def two_by_two():
+def tensor_parallel():
     mesh, batches = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")), replica_batches(rank() // 2)
-    unnamed = init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b"))
     compiled = split(transformer(1), mesh["tp"], attention=False)
     return {
-        "FSDP2 and tensor": train(shard(split(transformer(), unnamed["b"]), unnamed["a"]), batches),
         "attention repeated": train(split(transformer(), mesh["tp"], attention=False), batches),
         "compiled": train(compiled, batches, forward=torch.compile(compiled, backend="aot_eager")),
         "given": train(split(transformer(), mesh["tp"]), batches, flops_per_batch=1e9),
-        "hybrid sharding": train(shard(transformer(), unnamed), replica_batches(rank())),
+    }
+
+
+def with_fsdp2():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b"))  # which tell nothing
+    return {
+        "tensor": train(shard(split(transformer(), mesh["b"]), mesh["a"]), replica_batches(rank() // 2)),
+        "hybrid sharding": train(shard(transformer(), mesh), replica_batches(rank())),
     }
 
 

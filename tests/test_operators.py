@@ -317,3 +317,23 @@ def test_fp8_and_grouped_products_on_the_gpu():
         grouped = flops_of(lambda: torch._grouped_mm(a, b, offsets(16, 64)))
         scaled = flops_of(MULTIPLY_ADDS["scaled"][0])
     assert (grouped.by_dtype, scaled.by_dtype) == ({"bf16": 6 * 64 * 32 * 48}, {"fp8": 2 * 16 * 32 * 48})
+
+
+@pytest.mark.parametrize("outputs", [16, 24])
+def test_a_matmul_that_an_autograd_function_runs_again_is_recomputation(outputs):
+    class SquaredOutputs(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, weight):
+            context.save_for_backward(x, weight)
+            return (x @ weight).square().sum()
+
+        @staticmethod
+        def backward(context, gradient):
+            x, weight = context.saved_tensors
+            # With 16 outputs nothing is run again, and a gradient has the very layout of the forward matmul.
+            inner = 2 * gradient * (x @ weight if outputs == 24 else x)
+            return inner @ weight.T.contiguous(), x.T @ inner
+
+    x, weight = torch.randn(8, 16, requires_grad=True), torch.randn(16, outputs, requires_grad=True)
+    counted, product = flops_of(lambda: SquaredOutputs.apply(x, weight)), 2 * 8 * 16 * outputs
+    assert (counted.total, counted.recomputed) == (3 * product, product * (outputs == 24))

@@ -9,15 +9,19 @@ from pathlib import Path
 
 import pytest
 import torch
+from features import needs_to_watch_compiled
 from helpers import FLOPS_PER_TOKEN, ROOT, VOCAB, WIDTH, python, read_log
 
 from mfu_monitor import MFUCallback
 
-UNDER_TORCHRUN = """
-    lightning_ddp inner_model_and_mixed_devices fsdp fsdp2 slow_loader slow_optimizer unharmed unseen_layout
-    uneven_steps failing_monitor warning_on_rank_1 state_on_rank_0 context_parallel pipeline batch_sizes
+# A job that raises takes those after it along, so those that an old torch cannot run are left out.
+HAS_FSDP2 = hasattr(torch.cpu.Stream, "record_event")
+needs_fsdp2 = pytest.mark.skipif(not HAS_FSDP2, reason="this torch has no FSDP2 for the CPU")
+UNDER_TORCHRUN = f"""
+    lightning_ddp inner_model_and_mixed_devices fsdp slow_optimizer {"fsdp2 slow_loader" * HAS_FSDP2} unharmed
+    unseen_layout uneven_steps failing_monitor warning_on_rank_1 state_on_rank_0 context_parallel batch_sizes pipeline
 """
-FORKED = "2,killed_rank 2,killed_store 4,two_by_two,model_parallel_strategy"
+FORKED = "2,killed_rank 2,killed_store 4,tensor_parallel" + ",with_fsdp2,model_parallel_strategy" * HAS_FSDP2
 
 
 def run_once(factory, name, *args):
@@ -86,14 +90,23 @@ def test_different_devices_give_the_work_over_the_sum_of_their_peaks(two):
     assert job["mamfu"] == pytest.approx(job["mfu"] * 1250 / 1000)
 
 
-def test_fsdp_and_fsdp2(two):
+def test_fsdp(two):
     assert_job(two("fsdp"), 27, 27 * FLOPS_PER_TOKEN, 2)
+
+
+@needs_fsdp2
+def test_fsdp2(two):
     assert_job(two("fsdp2"), 27, transformer_flops(1, 10) + transformer_flops(1, 17), 2)
 
 
 @pytest.mark.parametrize(
     ("name", "slow"),
-    [("lightning_ddp", 1), ("fsdp", 1), ("fsdp2", 0), ("slow_loader", 1), ("slow_optimizer", 1)],
+    [
+        ("lightning_ddp", 1),
+        ("fsdp", 1),
+        ("slow_optimizer", 1),
+        *[("fsdp2", 0), ("slow_loader", 1)] * HAS_FSDP2,
+    ],
 )
 def test_a_rank_that_is_slowed_is_named_wherever_in_the_step_it_is(two, name, slow):
     job = two(name)
@@ -159,17 +172,23 @@ def test_ranks_agree_on_a_batch_size_and_none_hangs(two):
     assert "a step calls barrier" in first[6] and "a step calls barrier" in second[6]
 
 
-@pytest.mark.parametrize("name", ["FSDP2 and tensor", "attention repeated", "compiled"])
-def test_data_2_by_tensor_2_counts_tokens_and_flops_once(forked, name):
-    job = forked("two_by_two")[name]
-    assert job["layout"] == "data 2 x tensor 2"
-    assert_job(job, 200, transformer_flops(8, 25, layers=1 if name == "compiled" else 2), 4)
+def test_data_2_by_tensor_2_counts_tokens_and_flops_once(forked):
+    jobs = forked("tensor_parallel")
+    assert jobs["attention repeated"]["layout"] == "data 2 x tensor 2"
+    assert_job(jobs["attention repeated"], 200, transformer_flops(8, 25), 4)
+    assert_job(jobs["given"], 200, 2e9, 4)
 
 
-def test_model_parallel_strategy_a_given_count_and_hybrid_sharding(forked):
+@needs_to_watch_compiled
+def test_compiled_tensor_parallelism(forked):
+    assert_job(forked("tensor_parallel")["compiled"], 200, transformer_flops(8, 25, layers=1), 4)
+
+
+@needs_fsdp2
+def test_fsdp2_on_a_mesh_of_2_by_2(forked):
     assert_job(forked("model_parallel_strategy"), 200, transformer_flops(8, 25), 4)
-    assert_job(forked("two_by_two")["given"], 200, 2e9, 4)
-    assert_job(forked("two_by_two")["hybrid sharding"], 400, transformer_flops(16, 25), 4)
+    assert_job(forked("with_fsdp2")["tensor"], 200, transformer_flops(8, 25), 4)
+    assert_job(forked("with_fsdp2")["hybrid sharding"], 400, transformer_flops(16, 25), 4)
 
 
 def test_a_killed_rank_holds_up_nobody(forked):
@@ -199,6 +218,7 @@ def two_hosts():
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
 
+@needs_fsdp2
 def test_the_fsdp2_recipe_across_two_hosts(two_hosts):
     job = {
         "MASTER_ADDR": "192.0.2.1",

@@ -300,11 +300,12 @@ def test_sft_trainer_on_packed_data():
 
     callback = MFUTrainerCallback(**PEAKS)
     assert run(callback) == run()  # with the means that TRL keeps between two rows
-    assert logged("perf/step_tokens") == [16] * 4
+    assert logged("perf/step_tokens") == [16] * 4 and logged("perf/total_samples") == [2, 4, 6, 8]
     # TRL's fused head skips the last position, and computes its logits again in backward.
     executed = flops(1, 16) + (15 * 8 - 16 * 6) * WIDTH * VOCAB
     hardware = zip(logged("perf/hfu"), logged("perf/step_time_s"), strict=True)
     assert [hfu * seconds * 1000e12 for hfu, seconds in hardware] == close([executed] * 4)
+    assert logged("perf/step_flops") == close([executed - 15 * 2 * WIDTH * VOCAB] * 4)
     summary = callback.summary()
     assert summary.tflops_by_attention["masked"] < summary.tflops
 

@@ -11,10 +11,11 @@ from torch import nn
 
 from mfu_monitor.distributed.exchange import ONE_DEVICE_ONLY
 from mfu_monitor.distributed.hooks import QuietHook, hookable
-from mfu_monitor.distributed.internals import rank_and_world_size
+from mfu_monitor.distributed.internals import rank_and_world_size, replica_ranks
 from mfu_monitor.distributed.layout import Layout, find_layout, meshes_of
 from mfu_monitor.distributed.stragglers import Arrivals
 from mfu_monitor.flops.count import Count
+from mfu_monitor.flops.sharding import TensorGroup
 from mfu_monitor.notices import Notices, describe
 from mfu_monitor.options import Options
 from mfu_monitor.timing.clock import Clock
@@ -35,7 +36,7 @@ class Member:
         self._options, self._notices = options, notices
         self.layout: Layout | None = None
         self.arrivals: Arrivals | None = None
-        self.tensor_ranks = 1  # over which DTensors split the weights
+        self.tensor_group = TensorGroup()
         self._handles = []
         self._embedded = 0  # ids that the batch's largest embedding lookup had
         self._is_whole = True
@@ -47,8 +48,8 @@ class Member:
             advice = 'Pass parallelism= a DeviceMesh or group sizes, such as {"data": 4, "pipeline": 2}.'
             notices.once("ranks", f"the ranks' work is not added up ({reason}). {ONE_DEVICE_ONLY} {advice}")
             return
-        if meshes_of(wrapper):
-            self.tensor_ranks = layout.tensor
+        if layout.tensor > 1 and meshes_of(wrapper):  # without DTensors, all work is taken to be split
+            self.tensor_group = _tensor_group(wrapper, layout.tensor)
         if layout.pipeline == 1:  # stages are meant to run at different times
             is_wrapper = isinstance(model, nn.parallel.DistributedDataParallel)
             self.arrivals = Arrivals(model.get_submodule("module") if is_wrapper else model, device, clock)
@@ -110,3 +111,18 @@ class Member:
             handle.remove()
         if self.arrivals:
             self.arrivals.close()
+
+
+def _tensor_group(model: nn.Module, ranks: int) -> TensorGroup:
+    whole, split = set(), set()
+    sharded_by_fsdp = any(map(replica_ranks, model.modules()))
+    for weight in (p for p in model.parameters() if p.ndim == 2):
+        shape, placements = list(weight.shape), getattr(weight, "placements", ())
+        # The tensor dimension is a mesh's last. FSDP's comes before it, and has the first Shard.
+        shards = [placement for placement in placements if not placement.is_replicate()]
+        if shards[sharded_by_fsdp:]:
+            shape[shards[-1].dim] = -(-shape[shards[-1].dim] // ranks)
+            split.add(tuple(sorted(shape)))
+        else:
+            whole.add(tuple(sorted(shape)))
+    return TensorGroup(ranks, frozenset(whole), frozenset(split))

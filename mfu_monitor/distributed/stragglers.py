@@ -18,6 +18,7 @@ from torch import nn
 
 from mfu_monitor.distributed.hooks import QuietHook, can_hook
 from mfu_monitor.distributed.internals import after_backward
+from mfu_monitor.flops.internals import graphs_compiled
 from mfu_monitor.timing.clock import Clock
 
 _MODULES = 3  # each has three points: forward begins, forward ends, backward begins
@@ -33,7 +34,15 @@ class Arrivals:
         self._start = self._next_start = None
         self._marks: dict[int, Any] = {}
         self._in_batch = self._in_backward = False
+        self._unhooked: nn.Module | None = model
         self._handles = []
+        weights = [p for p in model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
+        if weights and weights[-1].is_leaf:
+            self._handles.append(
+                weights[-1].register_post_accumulate_grad_hook(QuietHook(self._backward_runs))
+            )
+
+    def _hook_modules(self, model: nn.Module) -> None:
         for index, module in enumerate(islice(_spine(model), _MODULES)):
             point = _FIRST_MODULE + 3 * index
             # Prepended, to come before FSDP's own hooks, which wait.
@@ -41,11 +50,6 @@ class Arrivals:
                 module.register_forward_pre_hook(QuietHook(partial(self._first, point)), prepend=True),
                 module.register_forward_hook(QuietHook(partial(self._forward_ends, point + 1)), prepend=True),
             ]
-        weights = [p for p in model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
-        if weights and weights[-1].is_leaf:
-            self._handles.append(
-                weights[-1].register_post_accumulate_grad_hook(QuietHook(self._backward_runs))
-            )
 
     def _may_mark(self) -> bool:
         return self._in_batch and not (self._on_cuda and torch.cuda.is_current_stream_capturing())
@@ -98,6 +102,10 @@ class Arrivals:
         self._start = None
 
     def end_step(self) -> Marks:
+        # Only after a step is it known that nothing is compiled. A hooked block would need a graph of its own.
+        model, self._unhooked = self._unhooked, None
+        if model is not None and not graphs_compiled():
+            self._hook_modules(model)
         marks, self._marks = (self._start, self._marks), {}
         self._start, self._next_start = self._next_start, None
         if self._start is None:

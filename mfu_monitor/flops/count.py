@@ -19,6 +19,10 @@ class Entry:
     flops: float
     kept: float = 1.0  # the share of query-key pairs that the attention mask keeps
     module: str = ""
+    split: bool | None = (
+        False  # whether it is one rank's part of a tensor-parallel operator, if that was seen
+    )
+    sizes: tuple[int, ...] = ()  # M, K and N of a matmul
 
     def under(self, attention: str) -> float:
         return self.flops * self.kept if attention == "masked" else self.flops
@@ -56,13 +60,15 @@ class Count:
         return sum(self.by_precision(attention, recomputed=recomputed).values())
 
 
-def count_of(trace: Trace, source: str) -> Count:
-    return Count(_parts(trace.entries), source, tuple(sorted(trace.missing)), trace.masks_read)
+def count_of(trace: Trace, source: str, tensor_ranks: int = 1) -> Count:
+    """Of work that all `tensor_ranks` repeat, each counts an equal share."""
+    return Count(_parts(trace.entries, tensor_ranks), source, tuple(sorted(trace.missing)), trace.masks_read)
 
 
-def _parts(entries: Iterable[Entry]) -> dict[Part, float]:
+def _parts(entries: Iterable[Entry], tensor_ranks: int) -> dict[Part, float]:
     parts: dict[Part, float] = defaultdict(float)
     for entry in entries:
+        copies = 1 if entry.split else tensor_ranks
         for attention in ("full", "masked"):
-            parts[attention, entry.phase == RECOMPUTE, entry.precision] += entry.under(attention)
+            parts[attention, entry.phase == RECOMPUTE, entry.precision] += entry.under(attention) / copies
     return dict(parts)

@@ -18,6 +18,7 @@ from mfu_monitor.flops.count import Count, count_of
 from mfu_monitor.flops.from_config import ConfigCounter
 from mfu_monitor.flops.internals import next_node_number
 from mfu_monitor.flops.region import HIDDEN
+from mfu_monitor.flops.sharding import TensorGroup
 from mfu_monitor.flops.step import UnseenError, WatchedBatch
 from mfu_monitor.notices import Notices, describe
 from mfu_monitor.options import PEERS, Options, per_batch, require_peer
@@ -44,9 +45,16 @@ def missing_message(missing: tuple[str, ...]) -> str:
 
 class Estimator:
     def __init__(
-        self, model: nn.Module, device: torch.device, options: Options, notices: Notices, precision: str
+        self,
+        model: nn.Module,
+        device: torch.device,
+        options: Options,
+        notices: Notices,
+        precision: str,
+        group: TensorGroup,
     ) -> None:
         self._model, self._device, self._options, self._notices = model, device, options, notices
+        self._group = group
         self._methods = methods_for(options.estimator)
         self._cache = CountCache(options.attention)
         self._config: ConfigCounter | None = None
@@ -149,9 +157,10 @@ class Estimator:
             count, replay_s = count_of(probe.result(), peers.source(self._methods[0])), 0.0
         else:
             trace = probe.result(replay=self._key is not None)
+            self._group.settle(trace)
             replayed = ", with compiled code replayed on fake tensors" * probe.replayed
             count, replay_s = (
-                count_of(trace, f"operator formulas on a watched step{replayed}"),
+                count_of(trace, f"operator formulas on a watched step{replayed}", self._group.ranks),
                 probe.replay_s,
             )
         if total := count.total("full"):

@@ -70,6 +70,11 @@ def dispatches_itself(kind: Any) -> bool:
     return kind is not FakeTensor and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def local_shard(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Of a DTensor. `to_local` would add a node to the graph."""
+    return getattr(tensor, "_local_tensor", None)
+
+
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 

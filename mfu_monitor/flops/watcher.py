@@ -9,7 +9,8 @@ import torch
 
 from mfu_monitor.flops import explicit_attention, internals, registry
 from mfu_monitor.flops.calls import Call, Cost, Formula
-from mfu_monitor.flops.count import BACKWARD, OPTIMIZER, Entry, Trace
+from mfu_monitor.flops.count import BACKWARD, OPTIMIZER, RECOMPUTE, Entry, Trace
+from mfu_monitor.flops.sharding import Shards
 from mfu_monitor.notices import describe
 
 # These run the operator that is their first argument, or their second.
@@ -18,6 +19,7 @@ _RUNS_ANOTHER = {
     "higher_order::graphsafe_run_with_rng_state": 0,
     "higher_order::run_with_rng_state": 1,
 }
+_MATMULS = {"aten::mm": 0, "aten::_scaled_mm": 0, "aten::addmm": 1}  # where their two matrices begin
 
 
 class _Kind(NamedTuple):
@@ -56,10 +58,16 @@ class Watcher(internals.PassiveMode):
         self._divert, self._module_names = divert, module_names
         self._kinds: dict[Any, _Kind] = {}
         self._explicit = explicit_attention.ExplicitAttention(read_masks)
+        self._shards, self._is_split = Shards(), False
+        self._layouts: set[tuple[Any, ...]] = set()  # of forward matmuls, with their autograd node
         self._origins: dict[int, Entry] = {}  # the forward entry of each autograd node
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(map(internals.dispatches_itself, types)):
+            try:
+                self._shards.see_distributed((args, kwargs))
+            except Exception as error:
+                self.error = error
             return NotImplemented  # a subclass such as DTensor goes first, and we see its plain operators
         kwargs = kwargs or {}
         kind = self._kinds.get(func) or self._classify(func)
@@ -67,9 +75,11 @@ class Watcher(internals.PassiveMode):
             with self:  # autograd, which is off, is what usually takes `linear` apart
                 return internals.run_composite(func, args, kwargs)
         out = func(*args, **kwargs)
-        if kind.matters and self.error is None and not self.paused:
+        if (kind.matters or self._shards.active) and self.error is None and not self.paused:
             try:
-                self._observe(func, kind, args, kwargs, out)
+                self._is_split = self._shards.active and self._shards.follow(kind.name, (args, kwargs), out)
+                if kind.matters:
+                    self._observe(func, kind, args, kwargs, out)
             except Exception as error:
                 self.error = error
         return out
@@ -129,12 +139,30 @@ class Watcher(internals.PassiveMode):
         entry = Entry(
             kind.name, phase, registry.precision_of(kind.name, operand), flops, 1 if kept is None else kept
         )
+        entry.split = self._is_split if diverted is None else None
+        if kind.name in _MATMULS and _all_dense(args):
+            left, right = args[_MATMULS[kind.name] :][:2]
+            entry.sizes = (*left.shape, right.shape[1])
+            if diverted is None and kind.name != "aten::_scaled_mm":  # whose layouts are all alike
+                self._see_repeat(entry, node, (number, entry.sizes, left.stride(), right.stride()), right)
         trace.entries.append(entry)
         if phase == BACKWARD:
             self._inherit(entry, number)
         elif diverted is None:
             self._explicit.see_product(entry, args, out)
             self._remember(entry, number, any(t.requires_grad for t in tensors))
+
+    def _see_repeat(self, entry: Entry, node: Any, layout: tuple[Any, ...], weight: torch.Tensor) -> None:
+        """An autograd function that saves memory, such as a fused loss, runs its forward matmul again in backward.
+
+        A gradient's operands are transposed, unless a square one was copied.
+        """
+        if node is None:
+            self._layouts.add(layout)
+        elif (
+            layout in self._layouts and weight.shape[0] != weight.shape[1] and internals.is_custom_node(node)
+        ):
+            entry.phase = RECOMPUTE
 
     def _is_here(self, where: torch.device, trace: Trace) -> bool:
         if self._device is None or where == self._device:

@@ -10,7 +10,6 @@ import tempfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -63,38 +62,6 @@ def live_metrics(trainer: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def fetches_itself(module: Any) -> bool:
     return "dataloader_iter" in inspect.signature(module.training_step).parameters
-
-
-def _wrap_method(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Callable[[], None]:
-    """For one object, where Lightning has no hook. Returns the undo."""
-    original, was_own = getattr(owner, name), name in vars(owner)
-    wrapper = wrap(original)
-
-    def undo() -> None:
-        if vars(owner).get(name) is wrapper:
-            setattr(owner, name, original) if was_own else delattr(owner, name)
-
-    setattr(owner, name, wrapper)
-    return undo
-
-
-def after_each_call(owner: Any, name: str, action: Callable[[], None]) -> Callable[[], None]:
-    def call(original: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(*args, **kwargs)
-        finally:
-            action()
-
-    return _wrap_method(owner, name, lambda original: partial(call, original))
-
-
-def before_next_call(owner: Any, name: str, action: Callable[[], None]) -> None:
-    def call(original: Any, *args: Any, **kwargs: Any) -> Any:
-        undo()
-        action()
-        return original(*args, **kwargs)
-
-    undo = _wrap_method(owner, name, lambda original: partial(call, original))
 
 
 def _package(instance: Any) -> str:

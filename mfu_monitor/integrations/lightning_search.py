@@ -11,6 +11,7 @@ from mfu_monitor import batches
 from mfu_monitor.flops.isolation import Snapshot
 from mfu_monitor.hardware.devices import release_cached_memory
 from mfu_monitor.integrations import lightning_internals as internals
+from mfu_monitor.integrations.wrapping import Wrappers
 from mfu_monitor.notices import warn
 from mfu_monitor.options import check_positive
 from mfu_monitor.tuning.batch_size import together
@@ -72,9 +73,7 @@ class BatchSizeSearch(internals.EitherCallback):
             raise ValueError(f"BatchSizeSearch cannot be used here: {reason}")
         self._size, self._shapes_before = None, []
         # The model is on its device by then, and nothing has yet been derived from the batch size.
-        internals.before_next_call(
-            trainer.strategy, "setup_optimizers", lambda: self._choose(trainer, pl_module)
-        )
+        Wrappers().before_next(trainer.strategy, "setup_optimizers", lambda: self._choose(trainer, pl_module))
 
     def _obstacle(self, trainer: Any, module: Any) -> str | None:
         kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}

@@ -41,7 +41,7 @@ def on_error(trainer: Any, wrappers: Wrappers, action: Callable[[], None]) -> No
     for name in _LOOP:
         if hasattr(trainer, name):
             wrappers.on_error(trainer, name, action)
-    wrappers.on_error(trainer.callback_handler, "on_epoch_begin", action)
+    wrappers.on_error(trainer.callback_handler, "call_event", action)
 
 
 def _bases(callback: Any) -> list[str]:

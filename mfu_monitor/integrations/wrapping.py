@@ -30,6 +30,15 @@ class Wrappers:
 
         self.around(owner, name, call)
 
+    def before_next(self, owner: Any, name: str, action: Callable[[], None]) -> None:
+        """Once: all wrappers are removed first."""
+
+        def act() -> None:
+            self.remove()
+            action()
+
+        self.before(owner, name, act)
+
     def after(self, owner: Any, name: str, action: Callable[[], None]) -> None:
         """Whether the method returns or raises."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -36,6 +36,7 @@ def progress_bar(
         else:
             console.out(text, highlight=False)
 
-    with Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not drawn) as bar:
+    bar = Progress(*columns, console=console, auto_refresh=False, transient=True)
+    with bar if drawn else nullcontext():
         task = bar.add_task("", total=None)
         yield update

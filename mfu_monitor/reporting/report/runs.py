@@ -93,7 +93,8 @@ def _fit(group: list[Segment], segment: Segment) -> int:
     if (old.device, old.world_size, old.attention) != (new.device, new.world_size, new.attention):
         return 0
     carried = segment["total_flops"][0] - segment["step_flops"][0]
-    before = np.concatenate([own["total_flops"][own["step"] == start - 1] for own in group])
+    # Lightning 2.4 logs the first step after a resume under the number of the last before it.
+    before = np.concatenate([own["total_flops"][np.isin(own["step"], (start - 1, start))] for own in group])
     if not len(before):
         return 1  # the last steps of a killed run may not have been written
     if carried > 0 and np.isfinite(before).any():

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import nn
 
+from mfu_monitor.distributed.internals import rank_and_world_size
 from mfu_monitor.flops import internals
-from mfu_monitor.ranks import rank_and_world_size
 
 T = TypeVar("T")
 _COLLECTIVE = re.compile(

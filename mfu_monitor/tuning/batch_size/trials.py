@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from mfu_monitor import batches
+from mfu_monitor.distributed.internals import rank_and_world_size
 from mfu_monitor.flops.count import BACKWARD, Count, count_of
 from mfu_monitor.flops.internals import graphs_compiled
 from mfu_monitor.flops.modes import watching
@@ -23,7 +24,6 @@ from mfu_monitor.hardware.memory import PeakMemory, is_out_of_memory
 from mfu_monitor.notices import Notices
 from mfu_monitor.options import Options
 from mfu_monitor.pricing import Pricer
-from mfu_monitor.ranks import rank_and_world_size
 from mfu_monitor.records import rates
 from mfu_monitor.tuning.batch_size.plan import OUT_OF_DATA, OUT_OF_MEMORY, Trial
 from mfu_monitor.tuning.batch_size.together import NoCollectives, no_python_collectives

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from mfu_monitor.distributed.internals import rank_and_world_size
 from mfu_monitor.flops.count import Count
 from mfu_monitor.notices import Notices, describe
 from mfu_monitor.options import Options
 from mfu_monitor.pricing import Pricer
-from mfu_monitor.ranks import rank_and_world_size
 from mfu_monitor.records import COMPILE, PROFILED, STEADY, StepRecord, Work
 from mfu_monitor.tuning.explain import window
 from mfu_monitor.tuning.explain.analysis import analyse
