@@ -358,18 +358,19 @@ def free_port():
         return server.getsockname()[1]
 
 
+def run_as(index, names):
+    os.environ.update(RANK=str(index), LOCAL_RANK=str(index), GROUP_RANK="0", TORCHELASTIC_RUN_ID="tests")
+    run(names)
+
+
 def fork(ranks, names):
-    """Saves each rank the imports."""
-
-    def start(index):
-        os.environ.update(RANK=str(index), LOCAL_RANK=str(index), GROUP_RANK="0", TORCHELASTIC_RUN_ID="tests")
-        run(names)
-
+    """Saves each rank the imports, but CUDA does not survive it."""
+    context = multiprocessing.get_context("spawn" if os.environ.get("CUDA_VISIBLE_DEVICES") != "" else "fork")
     size = str(ranks)
     os.environ.update(
         MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size
     )
-    processes = [multiprocessing.get_context("fork").Process(target=start, args=[i]) for i in range(ranks)]
+    processes = [context.Process(target=run_as, args=[index, names]) for index in range(ranks)]
     for process in processes:
         process.start()
     for process in processes:
