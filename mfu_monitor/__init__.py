@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from mfu_monitor._version import __version__
 
 if TYPE_CHECKING:
-    from mfu_monitor.flops.config import config_flops
+    from mfu_monitor.flops.config.formula import config_flops
     from mfu_monitor.flops.one_step import count_flops
     from mfu_monitor.flops.registry import register_flops
     from mfu_monitor.hardware.peaks import device_peak
@@ -42,7 +42,7 @@ _HOMES = {
     "Monitor": "monitor",
     "MonitorWarning": "notices",
     "benchmark": "tuning.benchmark",
-    "config_flops": "flops.config",
+    "config_flops": "flops.config.formula",
     "count_flops": "flops.one_step",
     "device_peak": "hardware.peaks",
     "find_batch_size": "tuning.batch_size.search",

@@ -245,9 +245,8 @@ class Meter:
         if ended and self._explainer and self._explainer.end_step():
             self._timeline.skip_gap(OTHER)
         prompt = self._on_cpu and self._steps <= _PROMPT_CPU_STEPS
-        if (
-            prompt or self._member or time.monotonic() >= self._next_poll
-        ):  # rank 0 waits for every rank's steps
+        # In a job of several ranks, rank 0 waits for every rank's steps.
+        if prompt or self._member or time.monotonic() >= self._next_poll:
             self.poll()
 
     def poll(self) -> None:

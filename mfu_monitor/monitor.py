@@ -10,52 +10,20 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.hooks import RemovableHandle
 
-from mfu_monitor.distributed.groups import Parallelism
 from mfu_monitor.meter import Meter
 from mfu_monitor.notices import Notices
 from mfu_monitor.options import Options, PerBatch, RunLog, check_choice, check_positive
+from mfu_monitor.parallelism import Parallelism
 from mfu_monitor.records import CHECKPOINT, OTHER, STARTUP, VALIDATION, Totals
 from mfu_monitor.reporting.run_log import FILE_NAME
 from mfu_monitor.reporting.wandb_sink import WandbSink
 from mfu_monitor.session import Session
 from mfu_monitor.summary import Summary
 from mfu_monitor.timing.clock import now
+from mfu_monitor.updates import Updates
 
 MAX_ACCUMULATION = 1024
-
-
-class _Updates:
-    """Tells a batch that only added to the gradients from one that ended in an update."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.ever = False
-        self._model = model
-        self._stepped = False
-        self._probe: tuple[torch.Tensor, int] | None = None
-        self._hook: RemovableHandle = register_optimizer_step_post_hook(self._on_step)
-
-    def _on_step(self, *_: Any) -> None:
-        self._stepped = True  # a flag, since a compiled optimizer would recompile for each value of a counter
-
-    def happened(self) -> bool:
-        """Since the last call: an optimizer stepped, the weights changed, or no gradient is waiting."""
-        stepped, self._stepped = self._stepped, False
-        if self._probe is not None:
-            weight, version = self._probe
-            stepped = stepped or weight._version != version
-        if not stepped and (self._probe is None or self._probe[0].grad is None):
-            waiting = next((p for p in self._model.parameters() if p.grad is not None), None)
-            self._probe = None if waiting is None else (waiting, 0)
-        if self._probe is not None:
-            self._probe = self._probe[0], self._probe[0]._version
-        self.ever = self.ever or stepped
-        return stepped or self._probe is None
-
-    def close(self) -> None:
-        self._hook.remove()
 
 
 class Monitor:
@@ -118,7 +86,7 @@ class Monitor:
         self._model, self._log, self._total_steps = model, log, total_steps
         self._totals, self._started = Totals(), now()
         self._session = Session()
-        self._updates: _Updates | None = None
+        self._updates: Updates | None = None
         self._latest: dict[str, float] = {}
         self._guessed = False  # whether the batches that wait for a step's end were taken for accumulation
         self._in_step = self._stepped = self._closed = False
@@ -126,7 +94,7 @@ class Monitor:
     def _build(self, notices: Notices) -> Meter:
         tensor = next(itertools.chain(self._model.parameters(), self._model.buffers()), None)
         run_log = self._options.run_log
-        self._updates = _Updates(self._model)
+        self._updates = Updates(self._model)
         return Meter(
             self._model,
             torch.device("cpu") if tensor is None else tensor.device,
@@ -218,7 +186,7 @@ class Monitor:
         """The totals and the step count, to be saved in a checkpoint. This waits for the device."""
         with self._session as meter:
             if meter:
-                meter.drain()
+                meter.totals()  # brings ours up to date, and warns if other ranks lag
         return self._totals.state()
 
     def load_state_dict(self, state: Mapping[str, float | None]) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mfu_monitor.distributed.groups import Parallelism, group_sizes
+from mfu_monitor.parallelism import Parallelism, group_sizes
 
 PerBatch = float | Callable[[Any], float]
 RunLog = str | os.PathLike[str] | bool | None

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 STEADY, WARM_UP, WATCHED, COMPILE, PROFILED = "steady", "warm-up", "watched", "compile", "profiled"
 VALIDATION, CHECKPOINT, STARTUP, OTHER = "validation", "checkpoint", "startup", "other"  # time outside steps
+CAUSES = (VALIDATION, CHECKPOINT, STARTUP, OTHER)
+# The metrics that are work over time. Over several steps, each is weighted by step time.
+RATES = ("mfu", "mamfu", "hfu", "tflops", "tokens_per_s", "samples_per_s", "data_wait_fraction")
 
 
 class Work(NamedTuple):

@@ -17,10 +17,8 @@ BLOCK = 10  # steps that are judged together
 SLOW = 1.15  # a block's time over its usual time
 SLOW_BLOCKS, SLOW_STEPS = 3, 8  # a few stalls close together are no lasting drop
 _SIZES_PER_DOUBLING = 8
-_LEAST_KNOWN, _MOST_LEARNT = (
-    5,
-    1000,
-)  # steps of one size; a baseline that stops learning shows a slow decay too
+# Steps of one size. A baseline that stops learning shows a slow decay too.
+_LEAST_KNOWN, _MOST_LEARNT = 5, 1000
 _STANDARD_ERRORS = 4
 _SHORTEST_S, _LONG_ENOUGH_S = 1.0, 60.0
 
@@ -64,7 +62,7 @@ class _Sums:
 @dataclass
 class _Drop:
     since: int
-    recompiled: bool
+    recompiled: bool = False
     sums: _Sums = field(default_factory=_Sums)
     usual_s: float = 0.0
     variance: float = 0.0  # of usual_s - sums.seconds, had nothing changed
@@ -120,7 +118,7 @@ class Slowdown:
                 return None
             tails = list(accumulate(reversed(excess)))
             known = known[-1 - tails.index(max(tails)) :]
-            self._drop = _Drop(known[0][0].number, False)
+            self._drop = _Drop(known[0][0].number)
         drop = self._drop
         self._extend(drop, known)
         drop.unlearnt += block[: _MOST_LEARNT - len(drop.unlearnt)]

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mfu_monitor.hardware.peaks import DevicePeak
-from mfu_monitor.records import STEADY, StepRecord, Work, rates
+from mfu_monitor.records import RATES, STEADY, StepRecord, Work, rates
+from mfu_monitor.reporting.console import summary_text
 from mfu_monitor.tuning.explain.result import Explanation
 
 MAX_STEP_TIMES = 8192
@@ -52,8 +53,6 @@ class Summary:
     explanation: Explanation | None = None
 
     def __str__(self) -> str:
-        from mfu_monitor.reporting.console import summary_text
-
         return summary_text(self)
 
 
@@ -100,9 +99,7 @@ class SteadyState:
             figures["slowest_rank"] = max(self._late_s, key=self._late_s.__getitem__)
         work, devices, whole_job = self._sum[2:5]
         own = rates(work, devices, whole_job=whole_job)
-        for name in ("tokens_per_s", "samples_per_s", "tflops", "mfu", "mamfu", "hfu"):
-            figures[name] = own.get(f"perf/{name}")
-        for name in ("data_wait_fraction", "padding_fraction"):
+        for name in (*RATES, "padding_fraction"):
             figures[name] = own.get(f"perf/{name}")
         other = rates(Work(work.other_flops, work.other_peak_s, seconds=work.seconds), devices)
         both = {attention: own, "masked" if attention == "full" else "full": other}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from mfu_monitor.records import CHECKPOINT, OTHER, STARTUP, STEADY, VALIDATION, StepRecord
+from mfu_monitor.records import CAUSES, STARTUP, STEADY, StepRecord
 
-_KEYS = {cause: f"perf/{cause}_fraction" for cause in (VALIDATION, CHECKPOINT, STARTUP, OTHER)}
+_KEYS = {cause: f"perf/{cause}_fraction" for cause in CAUSES}
 _RECENT_STEPS = 200
 
 

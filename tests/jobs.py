@@ -17,6 +17,7 @@ import sys
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -212,6 +213,20 @@ def state_on_rank_0():
     ask = lambda step, monitor: rank() == 0 and states.append(monitor.state_dict()["tokens"])  # noqa: E731
     train(DDP(tiny_net()), [uneven_batch()] * 4, before=ask)
     return states
+
+
+def state_while_rank_1_lags():
+    """Rank 1 is still inside its first step when rank 0 asks."""
+    net = DDP(tiny_net())
+    with mock.patch.object(exchange, "ASKING_PATIENCE_S", 0.05), Monitor(net, **PEAKS) as monitor:
+        with monitor.step(uneven_batch(), accumulating=False):
+            net(uneven_batch()).sum().backward()
+            if rank() == 1:
+                dist.barrier()
+        if rank() == 0:
+            tokens = monitor.state_dict()["tokens"]
+            dist.barrier()
+    return rank() == 0 and {"tokens": tokens, "warnings": monitor.summary().warnings}
 
 
 def context_parallel():

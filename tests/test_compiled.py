@@ -278,7 +278,7 @@ def test_where_watching_cannot_be_trusted_either_the_count_says_so():
 
 @needs_to_watch_compiled
 def test_or_the_config_formula_takes_over(monkeypatch):
-    monkeypatch.setattr("mfu_monitor.flops.internals.template_kernels_loaded", lambda: True)  # as on a GPU
+    monkeypatch.setattr("mfu_monitor.flops.dynamo.template_kernels_loaded", lambda: True)  # as on a GPU
     model, batch = zoo.build("llama_gqa")
     rows, summary = train(model, branching(model), batch, steps=3)
     assert rows.values("perf/step_flops") == pytest.approx([207_618_048] * 3, rel=1e-3)
@@ -335,9 +335,8 @@ def test_inductor_on_the_gpu(wrap, checkpointed, options):
 @pytest.mark.gpu
 def test_max_autotune_on_the_gpu():
     model = nn.Linear(128, 128, bias=False).cuda()
-    with torch._inductor.config.patch(
-        max_autotune_gemm_backends="TRITON"
-    ):  # so that no matmul stays in sight
+    # So that no matmul stays in sight.
+    with torch._inductor.config.patch(max_autotune_gemm_backends="TRITON"):
         call = torch.compile(lambda x: model(x).float().square().mean(), mode="max-autotune")
         check_on_the_gpu(model, call, {"x": torch.randn(128, 128, device="cuda")}, 4 * 128**3, False)
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from mfu_monitor.flops.config import config_flops
+from mfu_monitor import config_flops
 from mfu_monitor.flops.config.architectures import ARCHITECTURES
 
 T = 9

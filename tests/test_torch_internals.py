@@ -1,11 +1,11 @@
-"""Each private torch API in flops/internals.py does what we take it to do."""
+"""Each private torch API in flops/internals.py and flops/dynamo.py does what we take it to do."""
 
 import torch
 from features import Orthogonalising
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from mfu_monitor.flops import internals, modes
+from mfu_monitor.flops import dynamo, internals, modes
 
 aten = torch.ops.aten
 
@@ -75,15 +75,15 @@ def test_compiled_calls_are_heard_and_still_compiled():
         call.on_exit(lambda: events.append("left"))
 
     events, x, graphs = [], torch.ones(1), internals.graphs_compiled()
-    with internals.on_compiled_call(hear), modes.watching(Notes(None)):
+    with dynamo.on_compiled_call(hear), modes.watching(Notes(None)):
         torch.compile(double, backend="aot_eager")(x)
     assert events == [(double, (x,), False), "left"] and internals.graphs_compiled() == graphs + 1
 
 
 def test_cuda_graphs_are_known_to_hide_kernels():
     heard = []
-    with internals.on_compiled_call(heard.append):
+    with dynamo.on_compiled_call(heard.append):
         torch.compile(lambda: None, mode="reduce-overhead")()
     assert heard[0].hides_kernels
     layer = nn.Linear(1, 1)
-    assert internals.unwrap_compiled(torch.compile(layer)) is layer
+    assert dynamo.unwrap_compiled(torch.compile(layer)) is layer

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from mfu_monitor.cli.arguments import Precision, usual_precision
 from mfu_monitor.cli.output import Json, print_json, print_table
 from mfu_monitor.reporting.console import number
 from mfu_monitor.reporting.progress import progress_bar
@@ -18,10 +19,7 @@ def batch_size(
         ),
     ] = "small",
     seq_len: Annotated[int, typer.Option(min=1, help="Tokens in a sequence.")] = 1024,
-    precision: Annotated[
-        str | None,
-        typer.Option(help="fp32, tf32, bf16-mixed or bf16. By default bf16-mixed, or fp32 on a CPU."),
-    ] = None,
+    precision: Precision = None,
     forward_only: Annotated[
         bool, typer.Option("--forward-only", help="No backward and no optimizer.")
     ] = False,
@@ -49,7 +47,7 @@ def batch_size(
         min_size=min_size, max_size=max_size, objective=objective, headroom=headroom, budget_s=budget_s
     )
     spec, found = model_spec(model), find_device(device)
-    precision = precision or ("fp32" if found.type == "cpu" else "bf16-mixed")
+    precision = precision or usual_precision(found.type == "cpu")
     too_large = f"even a batch of {min_size} of {spec.name} does not fit in the memory of {found}"
     if (
         found.type == "cpu"

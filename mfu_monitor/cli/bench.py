@@ -1,67 +1,64 @@
 """`mfu-monitor bench`."""
 
 import os
-import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from mfu_monitor.cli import lists
+from mfu_monitor.cli.arguments import (
+    Convention,
+    Device,
+    ForwardOnly,
+    Heads,
+    Layers,
+    MamfTflops,
+    PeakTflops,
+    Width,
+    device_to_time,
+    size,
+    usual_precision,
+)
 from mfu_monitor.cli.output import Json, print_json, print_table
 from mfu_monitor.options import CONVENTIONS, Options, check_choice, check_positive
-from mfu_monitor.precisions import precision_name
 
 if TYPE_CHECKING:
     from mfu_monitor.tuning.bench.report import Report
 
 app = typer.Typer(help="Time a model's training step, attention or matmuls. Comma lists sweep.")
 
-_LARGEST = 2**31 - 1
-
-
-def _listed(*flags: str, help: str) -> Any:
-    return typer.Option(*flags, metavar="LIST", help=help)
-
-
-def _size(help: str) -> Any:
-    return typer.Option(min=1, max=_LARGEST, metavar="N", help=help)
-
-
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
-Device = Annotated[str | None, typer.Option(help="cpu, cuda:1 and so on; the accelerator by default.")]
-Repeats = Annotated[int | None, _size("Timed runs of each case; by default as many as fit a short budget.")]
-ForwardOnly = Annotated[bool, typer.Option("--forward-only", help="Run without gradients.")]
-Convention = Annotated[
-    str, typer.Option(help="full counts every query-key pair; masked only those that the mask keeps.")
+Repeats = Annotated[int | None, size("Timed runs of each case; by default as many as fit a short budget.")]
+BatchSizes = Annotated[
+    str | None, lists.option("--batch-sizes", "--batch-size", help="Sequences in a batch.")
 ]
-BatchSizes = Annotated[str | None, _listed("--batch-sizes", "--batch-size", help="Sequences in a batch.")]
 SeqLens = Annotated[
-    str | None, _listed("--seq-lens", "--seq_lens", "--seq-len", help="Tokens in a sequence.")
+    str | None, lists.option("--seq-lens", "--seq_lens", "--seq-len", help="Tokens in a sequence.")
 ]
-Dtypes = Annotated[str | None, _listed("--dtypes", "--dtype", help="bf16 by default; fp32 on a CPU.")]
+Dtypes = Annotated[str | None, lists.option("--dtypes", "--dtype", help="bf16 by default; fp32 on a CPU.")]
 
 
 @app.command()
 def model(
     models: Annotated[
         str | None,
-        _listed("--models", "--model", help="tiny, 124M, 355M, 774M, 1558M, or a Hugging Face config."),
+        lists.option("--models", "--model", help="tiny, 124M, 355M, 774M, 1558M, or a Hugging Face config."),
     ] = None,
-    layers: Annotated[int | None, _size("A custom GPT's layers.")] = None,
-    width: Annotated[int | None, _size("A custom GPT's width.")] = None,
-    heads: Annotated[int | None, _size("A custom GPT's heads; width / 64 by default.")] = None,
-    vocab: Annotated[int | None, _size("A custom GPT's vocabulary; 50304 by default.")] = None,
+    layers: Layers = None,
+    width: Width = None,
+    heads: Heads = None,
+    vocab: Annotated[int | None, size("A custom GPT's vocabulary; 50304 by default.")] = None,
     batch_sizes: BatchSizes = None,
     seq_lens: SeqLens = None,
     precisions: Annotated[
-        str | None, _listed("--precisions", "--precision", help="fp32, tf32, bf16-mixed, bf16.")
+        str | None, lists.option("--precisions", "--precision", help="fp32, tf32, bf16-mixed, bf16.")
     ] = None,
-    modes: Annotated[str, _listed("--modes", "--mode", help="eager, compiled.")] = "eager",
+    modes: Annotated[str, lists.option("--modes", "--mode", help="eager, compiled.")] = "eager",
     forward_only: ForwardOnly = False,
     attention: Convention = "full",
-    peak_tflops: Annotated[float | None, typer.Option(help="The peak for MFU, in TFLOP/s.")] = None,
-    mamf_tflops: Annotated[float | None, typer.Option(help="The peak for MAMFU, in TFLOP/s.")] = None,
+    peak_tflops: PeakTflops = None,
+    mamf_tflops: MamfTflops = None,
     memory_snapshot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a CUDA memory snapshot of each case.")
     ] = None,
@@ -87,15 +84,15 @@ def model(
     ):
         raise ValueError(f"--memory-snapshot must be a file in a folder that can be written, not {snapshot}")
     grid = (
-        _choices("--precisions", precisions, "fp32" if cpu else "bf16-mixed", TRAINING_PRECISIONS),
-        _choices("--modes", modes, "", MODES),
-        _numbers("--batch-sizes", batch_sizes, "2" if cpu else "8"),
-        _numbers("--seq-lens", seq_lens, "128" if cpu else "1024"),
+        lists.choices("--precisions", precisions, usual_precision(cpu), TRAINING_PRECISIONS),
+        lists.choices("--modes", modes, "", MODES),
+        lists.numbers("--batch-sizes", batch_sizes, "2" if cpu else "8"),
+        lists.numbers("--seq-lens", seq_lens, "128" if cpu else "1024"),
     )
     custom = [custom_spec(layers, width, heads, vocab)] if layers and width else []
     if not custom and (layers or width or heads or vocab):
         raise ValueError("a custom size needs both --layers and --width")
-    names = [] if custom and models is None else _items("--models", models, "tiny" if cpu else "124M")
+    names = [] if custom and models is None else lists.items("--models", models, "tiny" if cpu else "124M")
     sweep = ModelSweep(
         device=found,
         options=options,
@@ -118,18 +115,18 @@ def model(
 def attention(
     implementations: Annotated[
         str | None,
-        _listed(
+        lists.option(
             "--implementations",
             "--impl",
             help="explicit, compiled, sdpa-math, sdpa-flash, sdpa-efficient, sdpa-cudnn, tiled.",
         ),
     ] = None,
-    d_heads: Annotated[str, _listed("--d-heads", "--d_heads", help="Sizes of a head.")] = "64",
+    d_heads: Annotated[str, lists.option("--d-heads", "--d_heads", help="Sizes of a head.")] = "64",
     seq_lens: SeqLens = None,
     batch_sizes: BatchSizes = None,
-    heads: Annotated[str | None, _listed("--heads", help="Numbers of heads.")] = None,
+    heads: Annotated[str | None, lists.option("--heads", help="Numbers of heads.")] = None,
     dtypes: Dtypes = None,
-    causal: Annotated[str, _listed("--causal", help="yes, no, or yes,no for both.")] = "yes",
+    causal: Annotated[str, lists.option("--causal", help="yes, no, or yes,no for both.")] = "yes",
     forward_only: ForwardOnly = False,
     attention: Convention = "full",
     repeats: Repeats = None,
@@ -148,13 +145,13 @@ def attention(
     cases = AttentionSweep(
         device=found, attention=attention, forward_only=forward_only, repeats=repeats
     ).cases(
-        _choices("--implementations", implementations, ",".join(usual), IMPLEMENTATIONS),
-        _dtypes(dtypes, cpu, TOLERANCES),
-        [answer == "yes" for answer in _choices("--causal", causal, "", ("yes", "no"))],
-        _numbers("--batch-sizes", batch_sizes, "1" if cpu else "4"),
-        _numbers("--heads", heads, "4" if cpu else "16"),
-        _numbers("--d-heads", d_heads, ""),
-        _numbers("--seq-lens", seq_lens, "128,512" if cpu else "1024,4096"),
+        lists.choices("--implementations", implementations, ",".join(usual), IMPLEMENTATIONS),
+        lists.dtypes(dtypes, cpu, TOLERANCES),
+        [answer == "yes" for answer in lists.choices("--causal", causal, "", ("yes", "no"))],
+        lists.numbers("--batch-sizes", batch_sizes, "1" if cpu else "4"),
+        lists.numbers("--heads", heads, "4" if cpu else "16"),
+        lists.numbers("--d-heads", d_heads, ""),
+        lists.numbers("--seq-lens", seq_lens, "128,512" if cpu else "1024,4096"),
     )
     pairs = "every query-key pair" if attention == "full" else "only the pairs that the mask keeps"
     legend = f"Mean to TFLOP/s are of the forward pass. Relative is speed over explicit. FLOPs count {pairs}."
@@ -163,12 +160,14 @@ def attention(
 
 @app.command()
 def matmul(
-    shapes: Annotated[str | None, _listed("--shapes", "--shape", help="MxNxK, where K is shared.")] = None,
+    shapes: Annotated[
+        str | None, lists.option("--shapes", "--shape", help="MxNxK, where K is shared.")
+    ] = None,
     dtypes: Dtypes = None,
     experts: Annotated[
-        str | None, _listed("--experts", help="Also split the M rows among this many experts.")
+        str | None, lists.option("--experts", help="Also split the M rows among this many experts.")
     ] = None,
-    routings: Annotated[str | None, _listed("--routings", "--routing", help="even, skewed.")] = None,
+    routings: Annotated[str | None, lists.option("--routings", "--routing", help="even, skewed.")] = None,
     skew: Annotated[
         float | None, typer.Option(help="The Zipf exponent of skewed routing; 1 by default.")
     ] = None,
@@ -188,63 +187,21 @@ def matmul(
     dense_only = shapes is not None and experts is None
     if dense_only and (routings is not None or skew is not None):
         raise ValueError("--routings and --skew need --experts")
-    listed = _items("--shapes", shapes, "512x512x512" if cpu else "4096x4096x4096,16384x2048x4096")
+    listed = lists.items("--shapes", shapes, "512x512x512" if cpu else "4096x4096x4096,16384x2048x4096")
     cases = MatmulSweep(device=found, skew=skew or 1.0, repeats=repeats).cases(
-        [Shape(*_sides(text)) for text in listed],
-        _dtypes(dtypes, cpu, DTYPES),
-        [] if dense_only else _numbers("--experts", experts, "8" if cpu else "8,64"),
-        _choices("--routings", routings, ",".join(ROUTINGS), ROUTINGS),
+        [Shape(*lists.sides(text)) for text in listed],
+        lists.dtypes(dtypes, cpu, DTYPES),
+        [] if dense_only else lists.numbers("--experts", experts, "8" if cpu else "8,64"),
+        lists.choices("--routings", routings, ",".join(ROUTINGS), ROUTINGS),
     )
     legend = "Relative is speed over the dense product. Imbalance is the busiest expert's rows over the mean."
     _print(report.sweep(cases, columns.MATMUL, found), csv, json, 2, *[legend] * (not dense_only))
 
 
 def _start(device: str | None, csv: bool, json: bool) -> tuple[Any, bool]:
-    """The device, and whether it is a CPU, which gets smaller defaults."""
-    from mfu_monitor.hardware.devices import find_device
-
     if csv and json:
         raise ValueError("give --csv or --json, but not both")
-    found = find_device(device)
-    if found.type == "meta":
-        raise ValueError("the meta device computes nothing, so it cannot be timed")
-    return found, found.type == "cpu"
-
-
-def _items(flag: str, text: str | None, default: str) -> list[str]:
-    items = [item.strip() for item in (default if text is None else text).split(",") if item.strip()]
-    if not items:
-        raise ValueError(f"{flag} is empty")
-    return list(dict.fromkeys(items))
-
-
-def _choices(flag: str, text: str | None, default: str, choices: tuple[str, ...]) -> list[str]:
-    items = _items(flag, text and text.lower().replace("_", "-"), default)
-    for item in items:
-        check_choice(flag, item, choices)
-    return items
-
-
-def _dtypes(text: str | None, cpu: bool, choices: Iterable[str]) -> list[str]:
-    names = map(precision_name, _items("--dtypes", text, "fp32" if cpu else "bf16"))
-    return _choices("--dtypes", ",".join(names), "", tuple(choices))
-
-
-def _whole(flag: str, text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,10}", text.strip()) or not 0 < int(text) <= _LARGEST:
-        raise ValueError(f"{flag} takes whole numbers from 1 to {_LARGEST:,}, not {text!r}")
-    return int(text)
-
-
-def _numbers(flag: str, text: str | None, default: str) -> list[int]:
-    return [_whole(flag, item) for item in _items(flag, text, default)]
-
-
-def _sides(text: str) -> list[int]:
-    sides = text.lower().split("x")
-    if len(sides) != 3:
-        raise ValueError(f"a shape is MxNxK, such as 4096x8192x4096, not {text!r}")
-    return [_whole("--shapes", side) for side in sides]
+    return device_to_time(device)
 
 
 def _print(result: "Report", csv: bool, json: bool, text_columns: int, *legend: str) -> None:

@@ -12,15 +12,17 @@ import typer
 
 from mfu_monitor.cli.output import Json, print_json
 
+_OUTPUT = Path("mfu-demo")
+
 
 def demo(
     steps: Annotated[
         int | None, typer.Option(min=3, max=100_000, help="Steps to train. By default 100, or 10 seconds.")
     ] = None,
     cpu: Annotated[bool, typer.Option("--cpu", help="Train on the CPU even if there is a GPU.")] = False,
-    output: Annotated[Path, typer.Option(file_okay=False, help="Folder for the logs and the report.")] = Path(
-        "mfu-demo"
-    ),
+    output: Annotated[
+        Path, typer.Option(file_okay=False, help="Folder for the logs and the report.")
+    ] = _OUTPUT,
     json: Json = False,
 ) -> None:
     """Train a small GPT on Python's own source, and show its tokens/s, MFU and MAMFU."""
@@ -33,9 +35,8 @@ def demo(
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", module="lightning"
-        )  # advice about a script that the user did not write
+        # Its advice is about a script that the user did not write.
+        warnings.filterwarnings("ignore", module="lightning")
         summary, run_log = run_demo(output, steps, cpu)
     report = run_log.with_name("report.html")
     write_report(read_runs([run_log]), report)

@@ -7,7 +7,20 @@ from typing import Annotated
 
 import typer
 
-from mfu_monitor.cli.bench import Convention, Device, ForwardOnly, _size, _start
+from mfu_monitor.cli.arguments import (
+    Convention,
+    Device,
+    ForwardOnly,
+    Heads,
+    Layers,
+    MamfTflops,
+    PeakTflops,
+    Precision,
+    Width,
+    device_to_time,
+    size,
+    usual_precision,
+)
 from mfu_monitor.cli.output import Json, print_json
 from mfu_monitor.notices import MonitorWarning
 from mfu_monitor.reporting.progress import progress_bar
@@ -19,16 +32,13 @@ def explain(
         typer.Argument(help="tiny, 124M, 355M, 774M, 1558M, or a Hugging Face config. 124M; tiny on a CPU."),
     ] = None,
     named: Annotated[str | None, typer.Option("--model", hidden=True)] = None,  # as `bench model` takes it
-    layers: Annotated[int | None, _size("A custom GPT's layers.")] = None,
-    width: Annotated[int | None, _size("A custom GPT's width.")] = None,
-    heads: Annotated[int | None, _size("A custom GPT's heads; width / 64 by default.")] = None,
-    vocab: Annotated[int | None, _size("The GPT's vocabulary, in place of its own.")] = None,
-    batch_size: Annotated[int | None, _size("Sequences in a batch; 8, or 4 on a CPU.")] = None,
-    seq_len: Annotated[int | None, _size("Tokens in a sequence; 1024, or 128 on a CPU.")] = None,
-    precision: Annotated[
-        str | None,
-        typer.Option(help="fp32, tf32, bf16-mixed or bf16. By default bf16-mixed, or fp32 on a CPU."),
-    ] = None,
+    layers: Layers = None,
+    width: Width = None,
+    heads: Heads = None,
+    vocab: Annotated[int | None, size("The GPT's vocabulary, in place of its own.")] = None,
+    batch_size: Annotated[int | None, size("Sequences in a batch; 8, or 4 on a CPU.")] = None,
+    seq_len: Annotated[int | None, size("Tokens in a sequence; 1024, or 128 on a CPU.")] = None,
+    precision: Precision = None,
     compile: Annotated[bool, typer.Option("--compile", help="Compile the model.")] = False,
     checkpointing: Annotated[
         bool, typer.Option("--checkpointing", help="Checkpoint each of the GPT's blocks.")
@@ -41,8 +51,8 @@ def explain(
         int, typer.Option(min=12, metavar="N", help="Steps to run, of which a few are profiled.")
     ] = 24,
     attention: Convention = "full",
-    peak_tflops: Annotated[float | None, typer.Option(help="The peak for MFU, in TFLOP/s.")] = None,
-    mamf_tflops: Annotated[float | None, typer.Option(help="The peak for MAMFU, in TFLOP/s.")] = None,
+    peak_tflops: PeakTflops = None,
+    mamf_tflops: MamfTflops = None,
     run_log: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a run log, for `report`.")
     ] = None,
@@ -57,7 +67,7 @@ def explain(
     from mfu_monitor.workloads.gpt import GPTConfig
     from mfu_monitor.workloads.training import ModelSpec, Training, custom_spec, model_spec
 
-    found, cpu = _start(device, False, json)
+    found, cpu = device_to_time(device)
     options = {
         "attention": attention,
         "peak_tflops": peak_tflops,
@@ -80,7 +90,7 @@ def explain(
             raise ValueError(f"--{next(iter(changes)).replace('_', '-')} is for the packaged GPT only")
         spec = ModelSpec(spec.name, dataclasses.replace(spec.config, **changes))  # type: ignore[arg-type]
     batch_size, seq_len = batch_size or (4 if cpu else 8), seq_len or (128 if cpu else 1024)
-    precision = precision or ("fp32" if cpu else "bf16-mixed")
+    precision = precision or usual_precision(cpu)
 
     try:
         scores = 12 * batch_size * spec.sizes.layers * spec.sizes.heads * seq_len**2 * explicit_attention

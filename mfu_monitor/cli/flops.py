@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
+from mfu_monitor.cli.arguments import Convention
 from mfu_monitor.cli.output import Json, print_fields, print_json, print_table
-from mfu_monitor.flops.config import config_flops
+from mfu_monitor.flops.config.formula import config_flops
 from mfu_monitor.options import CONVENTIONS, Options, check_choice, check_positive
 from mfu_monitor.reporting.console import duration, number, percent
 
@@ -20,9 +21,7 @@ def flops(
         typer.Argument(help="A config.json, its folder, a hub name, or a preset such as llama-3.1-8b."),
     ],
     seq_len: Annotated[float, typer.Option(metavar="N", help="Tokens in one sequence.")],
-    attention: Annotated[
-        str, typer.Option(help="full counts every query-key pair; masked only those that the mask keeps.")
-    ] = "full",
+    attention: Convention = "full",
     tokens_per_s: Annotated[
         float | None, typer.Option(help="The whole job's throughput, to get its MFU.")
     ] = None,

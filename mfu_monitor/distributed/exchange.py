@@ -64,10 +64,8 @@ class Collector:
         self._own: deque[tuple[StepRecord, float]] = deque()
         self._waiting_s = 0.0  # the summed time of those steps
         self._booked, self._last_step = 0, -1
-        self._broken: tuple[float, int] = (
-            math.inf,
-            0,
-        )  # the first step that a failed monitor lacks, and its rank
+        # The first step that a failed monitor lacks, and its rank.
+        self._broken: tuple[float, int] = (math.inf, 0)
         self._staying = set(range(1, math.prod(layout)))
         self._gave_up = False
 

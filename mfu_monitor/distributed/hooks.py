@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mfu_monitor.distributed.internals import is_compiled
+from mfu_monitor.flops.dynamo import is_compiled
 
 
 class QuietHook:

@@ -67,8 +67,10 @@ def replica_ranks(module: nn.Module) -> set[int]:
     return set()
 
 
-def is_compiled(module: nn.Module) -> bool:
-    return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
+def settle_buckets(module: nn.parallel.DistributedDataParallel) -> None:
+    """DDP's second forward ever agrees on a gradient order with the other ranks. This does so at once."""
+    if module.reducer._rebuild_buckets():
+        module._has_rebuilt_buckets = True
 
 
 def after_backward(action: Callable[[], None]) -> None:

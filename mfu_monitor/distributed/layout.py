@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from mfu_monitor.distributed import internals
-from mfu_monitor.distributed.groups import CONTEXT, DATA, PIPELINE, TENSOR, Parallelism, group_sizes, kind_of
+from mfu_monitor.parallelism import CONTEXT, DATA, PIPELINE, TENSOR, Parallelism, group_sizes, kind_of
 
 
 class Layout(NamedTuple):

@@ -40,7 +40,7 @@ def _band(call: Call, heads_first: bool) -> tuple[int | None, int | None, bool]:
     return left, right, mask_type == 2 or not (heads_first or mask_type)
 
 
-def _lengths(call: Call, q: torch.Tensor, k: torch.Tensor) -> list[tuple[int, int]] | None:
+def _lengths(call: Call) -> list[tuple[int, int]] | None:
     """The query and key lengths of variable-length sequences."""
     starts_q = call.get("cum_seq_q", "cu_seqlens_q", "cu_seq_q")
     starts_k = call.get("cum_seq_k", "cu_seqlens_k", "cu_seq_k", default=starts_q)
@@ -54,7 +54,7 @@ def _lengths(call: Call, q: torch.Tensor, k: torch.Tensor) -> list[tuple[int, in
 
 def _attention(call: Call, *, heads_first: bool, backward: bool) -> Cost:
     q, k, v = call.get("query", "q"), call.get("key", "k"), call.get("value", "v")
-    lengths = _lengths(call, q, k) if q.ndim == 3 or not heads_first else None
+    lengths = _lengths(call) if q.ndim == 3 or not heads_first else None
     if lengths is not None:
         copies = q.shape[-2]  # heads; key-value heads do not matter, as each query head does its own work
     else:

@@ -39,9 +39,8 @@ class _Kind:
         self.may_probe = True
         self.varies = False
         self.cyclic = False
-        self.owed = (
-            PROBE if opaque else 2
-        )  # batches still to be watched in a row; the first may have initialised something
+        # Batches still to be watched in a row. The first may have initialised something.
+        self.owed = PROBE if opaque else 2
 
     @property
     def wants_samples(self) -> bool:
@@ -175,9 +174,8 @@ class CountCache:
             put(self._kinds, key, _Kind(self._attention, opaque), MAX_KINDS)
         kind = self._kinds[key]
         kind.graphs.learn(dims, nodes, count, kind.agrees)
-        if (
-            kind.graphs.due != self._batches or kind.owed
-        ):  # a rare step that came as expected changes nothing else
+        # A rare step that came as expected changes nothing else.
+        if kind.graphs.due != self._batches or kind.owed:
             kind.learn(dims, count)
         now = self._batches
         if now >= self._recheck_at:

@@ -19,9 +19,8 @@ class Entry:
     flops: float
     kept: float = 1.0  # the share of query-key pairs that the attention mask keeps
     module: str = ""
-    split: bool | None = (
-        False  # whether it is one rank's part of a tensor-parallel operator, if that was seen
-    )
+    # Whether it is one rank's part of a tensor-parallel operator, if that was seen.
+    split: bool | None = False
     sizes: tuple[int, ...] = ()  # M, K and N of a matmul
 
     def under(self, attention: str) -> float:

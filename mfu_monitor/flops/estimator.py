@@ -19,7 +19,7 @@ from mfu_monitor.flops.from_config import ConfigCounter
 from mfu_monitor.flops.internals import next_node_number
 from mfu_monitor.flops.region import HIDDEN
 from mfu_monitor.flops.sharding import TensorGroup
-from mfu_monitor.flops.step import UnseenError, WatchedBatch
+from mfu_monitor.flops.step import SOURCE, UnseenError, WatchedBatch
 from mfu_monitor.notices import Notices, describe
 from mfu_monitor.options import PEERS, Options, per_batch, require_peer
 from mfu_monitor.precisions import precision_name
@@ -159,10 +159,7 @@ class Estimator:
             trace = probe.result(replay=self._key is not None)
             self._group.settle(trace)
             replayed = ", with compiled code replayed on fake tensors" * probe.replayed
-            count, replay_s = (
-                count_of(trace, f"operator formulas on a watched step{replayed}", self._group.ranks),
-                probe.replay_s,
-            )
+            count, replay_s = count_of(trace, SOURCE + replayed, self._group.ranks), probe.replay_s
         if total := count.total("full"):
             self._mix = {precision: flops / total for precision, flops in count.by_precision("full").items()}
         self._needs_mix, self._last_spread = False, None
@@ -241,10 +238,8 @@ class Estimator:
         if self._last_spread is None or self._last_spread[0] != flops:
             is_argument = self._options.flops_per_batch is not None
             source = "flops_per_batch argument" if is_argument else "the module's flops_per_batch attribute"
-            self._last_spread = (
-                flops,
-                self._spread(Count({(self._options.attention, False, ""): flops}, source)),
-            )
+            count = Count({(self._options.attention, False, ""): flops}, source)
+            self._last_spread = flops, self._spread(count)
         return self._last_spread[1]
 
     def _spread(self, count: Count) -> Count:

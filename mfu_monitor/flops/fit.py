@@ -77,9 +77,8 @@ def _candidates(variables: int) -> Iterator[list[tuple[int, ...]]]:
     if not 0 < variables <= 5:
         return
     yield _up_to(variables, 2)
-    for batch in range(
-        variables
-    ):  # linear in the batch size, whichever size that is, and quadratic in the rest
+    # Linear in the batch size, whichever size that is, and quadratic in the rest.
+    for batch in range(variables):
         for exponents in ((1,), (0, 1)):
             yield [(*p[:batch], e, *p[batch:]) for e in exponents for p in _up_to(variables - 1, 2)]
     if variables == 1:

@@ -8,7 +8,9 @@ from typing import Any
 
 from torch import nn
 
+from mfu_monitor.flops.config.formula import config_flops
 from mfu_monitor.flops.count import Count
+from mfu_monitor.options import CONVENTIONS
 
 
 class ConfigCounter:
@@ -40,8 +42,6 @@ class ConfigCounter:
         return self._by_shapes(token_shapes)
 
     def _count(self, token_shapes: tuple[tuple[int, ...], ...]) -> Count:
-        from mfu_monitor.flops.config import config_flops
-
         config = self._owner.config
         parts = {
             (attention, False, ""): sum(
@@ -51,6 +51,6 @@ class ConfigCounter:
                 ).flops_per_token
                 for shape in token_shapes
             )
-            for attention in ("full", "masked")
+            for attention in CONVENTIONS
         }
         return Count(parts, f"formula from the {config.to_dict()['model_type']} config", self._outside)

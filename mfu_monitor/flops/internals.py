@@ -1,4 +1,4 @@
-"""The private torch APIs that counting relies on, with modes.py. tests/test_torch_internals.py checks each one."""
+"""The private torch APIs that counting relies on, with dynamo.py and modes.py. test_torch_internals.py checks each."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch._dynamo
-from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -73,6 +72,15 @@ def dispatches_itself(kind: Any) -> bool:
 def local_shard(tensor: torch.Tensor) -> torch.Tensor | None:
     """Of a DTensor. `to_local` would add a node to the graph."""
     return getattr(tensor, "_local_tensor", None)
+
+
+def is_fsdp(module: torch.nn.Module) -> bool:
+    return "fsdp" in type(module).__module__
+
+
+def communicates(name: str) -> bool:
+    """Whether the operator of this name involves other ranks."""
+    return "c10d" in name
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
@@ -193,26 +201,6 @@ def graphs_compiled() -> int:
 
 
 @contextmanager
-def fresh_compiler_afterwards() -> Iterator[None]:
-    """Graphs compiled inside neither hit the recompile limit nor count towards it later."""
-    before, config = graphs_compiled(), torch._dynamo.config
-    limit = "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit"
-    try:
-        with config.patch({limit: 256, f"accumulated_{limit}": 4096}):
-            yield
-    finally:
-        if graphs_compiled() != before:
-            torch.compiler.reset()  # which also forgets that the batch size varied
-
-
-def template_kernels_loaded() -> bool:
-    """Whether Inductor has made matmul or flex-attention kernels of its own, which no mode sees."""
-    codecache = sys.modules.get("torch._inductor.codecache")
-    generated = codecache.PyCodeCache.modules if codecache else ()
-    return any("_tem_" in name or "flex_attention" in name for module in generated for name in vars(module))
-
-
-@contextmanager
 def replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
     original = vars(owner)[name]
     setattr(owner, name, wrap(original))
@@ -222,7 +210,7 @@ def replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None
         setattr(owner, name, original)
 
 
-def _is_compiler_at_work() -> bool:
+def is_compiler_at_work() -> bool:
     """It calls backward and compiled functions of its own while it traces."""
     return torch._guards.CompileContext.try_get() is not None or get_proxy_mode() is not None
 
@@ -244,60 +232,7 @@ def on_backward(notify: Callable[[tuple[Any, ...], bool], None]) -> Any:
 
     @torch.compiler.disable
     def tell(roots: tuple[Any, ...], accumulates: bool) -> None:
-        if not _is_compiler_at_work():
+        if not is_compiler_at_work():
             notify(roots, accumulates)
 
     return replaced(torch.autograd, "_engine_run_backward", wrap)
-
-
-class CompiledCall(NamedTuple):
-    function: Callable[..., Any]  # as it was before torch.compile
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    hides_kernels: bool  # behind CUDA graphs or autotuned templates
-    on_exit: Callable[[Callable[[], None]], None]
-
-
-def on_compiled_call(notify: Callable[[CompiledCall], None]) -> Any:
-    """A context in which `notify` hears of each call to anything that torch.compile returned.
-
-    That wrapper asks for the compiler's stance before it runs anything, so listening there changes no graph.
-    """
-
-    def wrap(original: Any) -> Any:
-        def callback_from_stance(callback: Any) -> Any:
-            chosen = original(callback)
-            if chosen is not None:
-                prior = set_eval_frame(None)  # an old torch asks with Dynamo on
-                try:
-                    tell(sys._getframe())
-                finally:
-                    set_eval_frame(prior)
-            return chosen
-
-        torch._dynamo.eval_frame.skip_code(callback_from_stance.__code__)
-        return callback_from_stance
-
-    def tell(frame: Any) -> None:
-        ours = frame.f_code
-        while frame.f_code is ours:  # past other listeners
-            frame = frame.f_back
-        scope = frame.f_locals
-        if {"fn", "args", "kwargs", "cleanups"} <= scope.keys() and not _is_compiler_at_work():
-            config = getattr(scope.get("self"), "compiler_config", None) or {}
-            hides = any(config.get(k) for k in ("triton.cudagraphs", "max_autotune", "max_autotune_gemm"))
-            notify(CompiledCall(scope["fn"], scope["args"], scope["kwargs"], hides, scope["cleanups"].append))
-
-    return replaced(torch._dynamo.eval_frame, "_callback_from_stance", wrap)
-
-
-def unwrap_compiled(value: Any) -> Any:
-    return getattr(value, "_orig_mod", value) if isinstance(value, torch._dynamo.OptimizedModule) else value
-
-
-def called_module(function: Any) -> torch.nn.Module | None:
-    """The module whose call a `CompiledCall.function` is, if it is one."""
-    inner = getattr(function, "__wrapped__", function)
-    if getattr(inner, "__name__", "") in ("_call_impl", "_wrapped_call_impl", "forward"):
-        inner = getattr(inner, "__self__", None)
-    return inner if isinstance(inner, torch.nn.Module) else None

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 
-from mfu_monitor.flops import internals
+from mfu_monitor.flops import dynamo, internals
 from mfu_monitor.flops.autograd_graph import edges
 
 
@@ -19,7 +19,7 @@ def watching(mode: internals.PassiveMode) -> Iterator[None]:
     """In place of `with mode`, wherever the code inside may be compiled."""
     with ExitStack() as stack:
         if not internals.can_watch_compiled():
-            stack.enter_context(internals.on_compiled_call(_leave_call))
+            stack.enter_context(dynamo.on_compiled_call(_leave_call))
             stack.enter_context(internals.on_backward(_leave_compiled_nodes))
             stack.enter_context(_back_for_recomputation(mode))
         stack.enter_context(mode)
@@ -47,7 +47,7 @@ def _is_compiled(node: Any) -> bool:
     return node is not None and node.name() == "CompiledFunctionBackward"
 
 
-def _leave_call(call: internals.CompiledCall) -> None:
+def _leave_call(call: dynamo.CompiledCall) -> None:
     if undo := _step_aside():
         call.on_exit(undo)
 

@@ -14,11 +14,12 @@ from torch import nn
 from mfu_monitor import batches
 from mfu_monitor.flops import peers
 from mfu_monitor.flops.count import BACKWARD, FORWARD, RECOMPUTE, Entry, Trace
+from mfu_monitor.flops.dynamo import uncompiled_name
 from mfu_monitor.flops.estimator import methods_for, missing_message
 from mfu_monitor.flops.from_config import ConfigCounter
 from mfu_monitor.flops.internals import on_backward
 from mfu_monitor.flops.isolation import isolated, map_leaves, scratch_copy, tensors_within
-from mfu_monitor.flops.step import WatchedBatch
+from mfu_monitor.flops.step import SOURCE, WatchedBatch
 from mfu_monitor.notices import describe, warn
 from mfu_monitor.options import CONVENTIONS, ESTIMATORS, PEERS, check_choice
 
@@ -125,10 +126,7 @@ def _run(step: Callable[[Any], Any], batch: Any, backward: bool) -> None:
 
 
 def _by_running(model: nn.Module, run: Callable[[], None], method: str) -> tuple[Trace, str]:
-    names = {
-        id(module): name.replace("_orig_mod.", "").removesuffix("_orig_mod").rstrip(".")
-        for name, module in model.named_modules()
-    }
+    names = {id(module): uncompiled_name(name) for name, module in model.named_modules()}
     probe = (
         peers.PeerBatch(model, method) if method in PEERS else WatchedBatch(model, None, module_names=names)
     )
@@ -139,9 +137,7 @@ def _by_running(model: nn.Module, run: Callable[[], None], method: str) -> tuple
         finally:
             probe.stop()
     try:
-        return probe.result(), peers.source(
-            method
-        ) if method in PEERS else "operator formulas on a watched step"
+        return probe.result(), peers.source(method) if method in PEERS else SOURCE
     except Exception as error:
         raise _CounterError(describe(error)) from error
 

@@ -14,13 +14,8 @@ from torch.utils.hooks import RemovableHandle
 
 from mfu_monitor.flops import registry
 from mfu_monitor.flops.count import BACKWARD, FORWARD, Entry, Trace
-from mfu_monitor.flops.internals import (
-    CompiledCall,
-    called_module,
-    current_phase,
-    on_compiled_call,
-    unwrap_compiled,
-)
+from mfu_monitor.flops.dynamo import CompiledCall, called_module, on_compiled_call, unwrap_compiled
+from mfu_monitor.flops.internals import current_phase
 from mfu_monitor.flops.isolation import isolated, map_leaves, scratch_copy, tensors_within
 
 

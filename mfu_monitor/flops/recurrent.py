@@ -66,9 +66,8 @@ def _stack_backward(call: Call) -> int:
     for start in range(0, len(weights), stride * directions):
         layer = weights[start : start + stride * directions]
         trained = any(w.requires_grad for w in layer)
-        for own in (
-            (layer[:stride], layer[stride:])[:directions] if trained or input_wanted or state_wanted else ()
-        ):
+        has_backward = trained or input_wanted or state_wanted
+        for own in (layer[:stride], layer[stride:])[:directions] if has_backward else ():
             matrices = _matrices(own)
             flops += _layer_backward(_positions(x), state.shape[1], matrices, input_wanted, state_wanted)
         input_wanted = input_wanted or state_wanted or trained

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from mfu_monitor.flops import internals
+from mfu_monitor.flops import dynamo
 from mfu_monitor.flops.count import BACKWARD, FORWARD, RECOMPUTE, Trace
 from mfu_monitor.flops.replay import Recording
 
@@ -77,4 +77,4 @@ class Region:
     def _may_hide_work(self) -> bool:
         """Whether watching alone may have missed kernels, or taken recomputation for gradients."""
         recomputes = self.seen.flops(BACKWARD) > 2.02 * self.seen.flops(FORWARD, RECOMPUTE)
-        return self.hides_kernels or recomputes or internals.template_kernels_loaded()
+        return self.hides_kernels or recomputes or dynamo.template_kernels_loaded()

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mfu_monitor.flops import internals
+from mfu_monitor.flops import dynamo, internals
 from mfu_monitor.flops.calls import FORMULAS
 from mfu_monitor.flops.count import Trace
 from mfu_monitor.flops.internals import FakeTensor, FakeTensorMode
@@ -69,7 +69,7 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 class Recording:
     """A compiled call's function, arguments and ambient settings, taken as the call begins."""
 
-    def __init__(self, call: internals.CompiledCall, device: torch.device) -> None:
+    def __init__(self, call: dynamo.CompiledCall, device: torch.device) -> None:
         self.function = call.function
         self.arguments = map_leaves((call.args, call.kwargs), torch.Tensor, _argument)
         self._with_gradient: dict[tuple[int, int], tuple[tuple[int, ...], int, int]] = {}
@@ -122,7 +122,7 @@ class _Shield(internals.PassiveMode):
         name = internals.operator_name(func)
         tensors = internals.tensors_in((args, kwargs))
         real = [t for t in tensors if not isinstance(t, FakeTensor)]
-        if "c10d" in name:
+        if internals.communicates(name):
             raise UnsafeReplayError("it communicates with other ranks")
         if any(t.requires_grad and _address(t) not in self._ours for t in real):
             raise UnsafeReplayError("it uses trainable tensors from outside its modules and arguments")
@@ -198,7 +198,7 @@ def replaying(
         return watcher.trace
 
     roots = [model, *(module for recording in recordings for module in recording.modules())]
-    if any("fsdp" in type(module).__module__ for root in roots for module in root.modules()):
+    if any(internals.is_fsdp(module) for root in roots for module in root.modules()):
         raise UnsafeReplayError("its weights are sharded")
     with (
         warnings.catch_warnings(),

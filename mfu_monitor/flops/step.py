@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mfu_monitor.flops import internals, modes
+from mfu_monitor.flops import dynamo, internals, modes
 from mfu_monitor.flops.autograd_graph import edges, hides_product
 from mfu_monitor.flops.count import FORWARD, OPTIMIZER, Trace
 from mfu_monitor.flops.region import Region
@@ -19,10 +19,9 @@ from mfu_monitor.flops.replay import Recording, autocast_dtype, replaying
 from mfu_monitor.flops.watcher import Watcher
 from mfu_monitor.notices import describe
 
-_MODE_SENSITIVE = (
-    "ProdBackward",
-    "CumprodBackward",
-)  # under any mode these take a path that rounds otherwise
+SOURCE = "operator formulas on a watched step"
+# Under any mode these take a path that rounds otherwise.
+_MODE_SENSITIVE = ("ProdBackward", "CumprodBackward")
 
 
 class UnseenError(RuntimeError):
@@ -56,7 +55,7 @@ class WatchedBatch:
 
     def start(self) -> None:
         with ExitStack() as stack:
-            stack.enter_context(internals.on_compiled_call(self._enter_region))
+            stack.enter_context(dynamo.on_compiled_call(self._enter_region))
             stack.enter_context(internals.on_backward(self._see_backward))
             stack.enter_context(modes.watching(self._watcher))
             self._stack = stack.pop_all()
@@ -76,7 +75,7 @@ class WatchedBatch:
     def compiled(self) -> bool:
         return internals.graphs_compiled() != self._graphs_before
 
-    def _enter_region(self, call: internals.CompiledCall) -> None:
+    def _enter_region(self, call: dynamo.CompiledCall) -> None:
         if self._open is not None or self._watcher.paused:
             return
         if owner := self._running_region():  # a checkpoint inside it is recomputing
@@ -94,7 +93,7 @@ class WatchedBatch:
         self._open = region
         bisect.insort(self._regions, region, key=lambda r: r.first_node)
 
-    def _record(self, call: internals.CompiledCall) -> Region:
+    def _record(self, call: dynamo.CompiledCall) -> Region:
         region = Region(FORWARD, call.hides_kernels, internals.next_node_number())
         try:
             region.phase = internals.current_phase()

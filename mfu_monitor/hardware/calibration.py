@@ -15,6 +15,7 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
+from mfu_monitor.atomic import write_atomically
 from mfu_monitor.hardware.devices import Identity, software
 from mfu_monitor.notices import describe, warn
 
@@ -103,10 +104,5 @@ def save(calibration: Calibration) -> Path:
         if saved is None and path.exists():
             raise OSError(f"{path} is in the way, and is left as it is")
         if calibration.method != "quick" or saved is None:
-            draft = path.with_suffix(f".{uuid.uuid4().hex[:8]}.tmp")
-            try:
-                draft.write_text(text + "\n", encoding="utf-8")
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
+            write_atomically(path, f"{text}\n".encode())
     return path

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 import torch
@@ -37,8 +38,13 @@ def find_device(device: str | torch.device | None) -> torch.device:
     return found
 
 
+def _offered(device: torch.device, name: str) -> Any:
+    """A function of the device's module, such as `torch.cuda`, or None."""
+    return getattr(getattr(torch, device.type, None), name, None)
+
+
 def properties(device: torch.device) -> object | None:
-    read = getattr(getattr(torch, device.type, None), "get_device_properties", None)
+    read = _offered(device, "get_device_properties")
     try:
         return read(device) if read else None
     except (AssertionError, RuntimeError):  # they only refine what the name says
@@ -49,7 +55,7 @@ def identify(device: torch.device) -> Identity:
     if device.type == "cpu":
         chip = cpu.processor()
         return Identity("cpu", chip.name, min(chip.cores, torch.get_num_threads()))
-    read_name = getattr(getattr(torch, device.type, None), "get_device_name", None)
+    read_name = _offered(device, "get_device_name")
     details = properties(device)
     units = getattr(details, "multi_processor_count", None)
     if units is None and (execution_units := getattr(details, "gpu_eu_count", None)):
@@ -60,7 +66,7 @@ def identify(device: torch.device) -> Identity:
 def peak_memory_bytes(device: torch.device) -> int | None:
     """The allocator's high-water mark, or the process's on a CPU. It is read, never reset."""
     if device.type != "cpu":
-        read = getattr(getattr(torch, device.type, None), "max_memory_allocated", None)
+        read = _offered(device, "max_memory_allocated")
         return int(read(device)) if read else None
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
@@ -71,7 +77,7 @@ def peak_memory_bytes(device: torch.device) -> int | None:
 
 def selected(device: torch.device) -> AbstractContextManager[object]:
     """Makes it the current device, on whose stream work is launched and captured."""
-    select = getattr(getattr(torch, device.type, None), "device", None)
+    select = _offered(device, "device")
     return select(device) if select and device.index is not None else nullcontext()
 
 
@@ -82,7 +88,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def release_cached_memory(device: torch.device) -> None:
-    empty_cache = getattr(getattr(torch, device.type, None), "empty_cache", None)
+    empty_cache = _offered(device, "empty_cache")
     if empty_cache:
         empty_cache()
 

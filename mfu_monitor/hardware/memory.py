@@ -87,6 +87,5 @@ class PeakMemory:
             if hasattr(module, "get_per_process_memory_fraction")
             else 1
         )
-        return module.max_memory_allocated(device), min(
-            free + module.memory_reserved(device), int(share * total)
-        )
+        capacity = min(free + module.memory_reserved(device), int(share * total))
+        return module.max_memory_allocated(device), capacity

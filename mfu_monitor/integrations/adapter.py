@@ -6,19 +6,16 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from mfu_monitor.distributed.groups import Parallelism
 from mfu_monitor.integrations.wrapping import Wrappers
 from mfu_monitor.notices import Notices, describe
 from mfu_monitor.options import Options, PerBatch, RunLog
+from mfu_monitor.parallelism import Parallelism
 from mfu_monitor.records import Totals
 from mfu_monitor.session import Session
 from mfu_monitor.summary import Summary
 
-HEADLINE = {
-    "perf/mfu": "mfu",
-    "perf/mamfu": "mamfu",
-    "perf/tokens_per_s": "tokens/s",
-}  # all that fits a console
+# All that fits a console.
+HEADLINE = {"perf/mfu": "mfu", "perf/mamfu": "mamfu", "perf/tokens_per_s": "tokens/s"}
 
 
 class Adapter:

@@ -102,7 +102,7 @@ class MFUCallback(Adapter, internals.EitherCallback):
         if wandb is None:
             sinks["wandb"] = WandbSink(self._options, notices)
         elif trainer.is_global_zero:
-            prefix = wandb._prefix and wandb._prefix + wandb.LOGGER_JOIN_CHAR
+            prefix = internals.key_prefix(wandb)
             sinks["wandb"] = WandbSink(
                 self._options, notices, run=wandb.experiment, axis="trainer/global_step", prefix=prefix
             )

@@ -60,6 +60,10 @@ def live_metrics(trainer: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     return connector._progress_bar_metrics, connector._callback_metrics
 
 
+def key_prefix(logger: Any) -> str:
+    return logger._prefix and logger._prefix + logger.LOGGER_JOIN_CHAR
+
+
 def fetches_itself(module: Any) -> bool:
     return "dataloader_iter" in inspect.signature(module.training_step).parameters
 
@@ -98,10 +102,8 @@ def loads_data_itself(trainer: Any) -> bool:
 
 def train_loader(trainer: Any) -> Any:
     """A new one, as a CombinedLoader."""
-    loader, combined = (
-        trainer.fit_loop._data_source.dataloader(),
-        _from(trainer, "utilities", "CombinedLoader"),
-    )
+    loader = trainer.fit_loop._data_source.dataloader()
+    combined = _from(trainer, "utilities", "CombinedLoader")
     return loader if isinstance(loader, combined) else combined(loader, "max_size_cycle")
 
 

@@ -180,10 +180,8 @@ class BatchSizeSearch(internals.EitherCallback):
         if len(shapes) > 1 and shapes[0] and shapes == self._shapes_before:
             raise ValueError(f"train_dataloader() gives the same batches whatever `{self._attribute}` is")
         self._shapes_before = shapes
-        turns, worst_case = (
-            itertools.cycle(fetched[:-1] or fetched),
-            self._worst_case,
-        )  # the last may be short
+        turns = itertools.cycle(fetched[:-1] or fetched)  # the last may be short
+        worst_case = self._worst_case
         return Steps(lambda: step(next(turns)), (lambda: step(worst_case(size))) if worst_case else None)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -200,6 +198,5 @@ class BatchSizeSearch(internals.EitherCallback):
 
 
 def _batch_size(loader: Any) -> int | None:
-    return getattr(loader, "batch_size", None) or getattr(
-        getattr(loader, "batch_sampler", None), "batch_size", None
-    )
+    sampler = getattr(loader, "batch_sampler", None)
+    return getattr(loader, "batch_size", None) or getattr(sampler, "batch_size", None)

@@ -1,1 +1,1 @@
-"""Where records go: the run log and the console."""
+"""Where records go: the run log, the console, wandb and the HTML report."""

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
 
+from mfu_monitor.records import RATES
+
 MAX_ROWS = 1024
 MAX_LAG_S = 30.0  # of step time
 
@@ -25,20 +27,10 @@ def _times(key: str) -> Callable[[Row], float]:
     return lambda row: row.metrics.get(key, 0.0) * row.steps
 
 
-_RATES = (
-    "mfu",
-    "mamfu",
-    "hfu",
-    "tflops",
-    "tokens_per_s",
-    "samples_per_s",
-    "data_wait_fraction",
-    "straggler_spread",
-)
 _MEANS = ("step_time_s", "step_flops", "step_tokens", "step_real_tokens")
 # Each ratio's denominator, so that a joined row is summed work over summed time. Other keys are levels.
 _WEIGHTS: dict[str, Callable[[Row], float]] = {
-    **{f"perf/{name}": _times("perf/step_time_s") for name in _RATES},
+    **{f"perf/{name}": _times("perf/step_time_s") for name in (*RATES, "straggler_spread")},
     **{f"perf/{name}": lambda row: row.steps for name in _MEANS},
     "perf/padding_fraction": _times("perf/step_tokens"),
     "perf/peak_tflops": lambda row: row.metrics.get("perf/mfu", 0.0) * row.seconds,

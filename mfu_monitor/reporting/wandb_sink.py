@@ -8,14 +8,14 @@ from typing import Any
 
 from mfu_monitor.notices import Notices
 from mfu_monitor.options import Options
+from mfu_monitor.records import RATES
 from mfu_monitor.reporting.dashboard_process import save_in_background
 from mfu_monitor.reporting.wandb_backlog import MAX_LAG_S, Row
 from mfu_monitor.reporting.wandb_history import History, history_of
 
 CONFIG_KEY = "mfu_monitor"
 WATERFALL, BATCH_SIZES = "perf/waterfall", "perf/batch_sizes"
-_RATES = ("mfu", "mamfu", "hfu", "tflops", "tokens_per_s", "samples_per_s")
-_SHARES = ("data_wait_fraction", "padding_fraction", "goodput", "straggler_spread")
+_SHARES = ("padding_fraction", "goodput", "straggler_spread")
 _OTHERS = (
     "peak_memory_gib",
     "energy_kwh",
@@ -122,7 +122,7 @@ def _config(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def _summary(fields: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     """With and without the prefix, so that runs of any trainer share the columns of the runs table."""
-    values = {name: fields[name] for name in (*_RATES, *_SHARES, *_OTHERS)}
+    values = {name: fields[name] for name in (*RATES, *_SHARES, *_OTHERS)}
     values["step_time_s"] = fields["step_time_median_s"]
     return {
         f"{start}perf/{name}": value

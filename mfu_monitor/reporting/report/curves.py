@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-RATES = ("mfu", "mamfu", "hfu", "tflops", "tokens_per_s", "samples_per_s", "data_wait_fraction")
+from mfu_monitor.records import RATES
+
 _OF_STEADY_STEPS = (*RATES, "step_time_s", "straggler_spread")
 _LEVELS = ("peak_memory_gib", "power_w", "sm_clock_mhz")
 BUCKETS = 600

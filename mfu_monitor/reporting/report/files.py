@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
+from mfu_monitor.atomic import write_atomically
 from mfu_monitor.reporting.report.reader import is_run_log
 from mfu_monitor.reporting.report.runs import Run
 
@@ -29,18 +29,6 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
         if path.exists() and not path.is_file():  # a pipe or a device is not to be replaced
             path.write_bytes(page)
         else:
-            _replace(Path(os.path.realpath(path)), page)
+            write_atomically(Path(os.path.realpath(path)), page)
     except OSError as error:
         raise OSError(f"{path} could not be written ({error.strerror or error})") from None
-
-
-def _replace(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        draft.write_bytes(content)
-        if path.exists():
-            draft.chmod(path.stat().st_mode)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -23,9 +23,8 @@ MAX_RUNS = 48  # keeps the page under 10 MB
 def render(runs: Sequence[Run]) -> str:
     notices: dict[str, list[str]] = {}
     if len(runs) > MAX_RUNS:
-        notices[
-            f"These are the last {MAX_RUNS} of {len(runs):,} runs. The option --json prints them all."
-        ] = []
+        message = f"These are the last {MAX_RUNS} of {len(runs):,} runs. The option --json prints them all."
+        notices[message] = []
         runs = runs[-MAX_RUNS:]
     templates = jinja2.Environment(
         loader=jinja2.FunctionLoader(_asset),

@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from mfu_monitor.records import CHECKPOINT, OTHER, STARTUP, STEADY, VALIDATION
-from mfu_monitor.reporting.report.curves import RATES, Curve, Points, curves, extremes
+from mfu_monitor.records import CAUSES, RATES, STEADY
+from mfu_monitor.reporting.report.curves import Curve, Points, curves, extremes
 from mfu_monitor.reporting.report.reader import Reader, Segment
 from mfu_monitor.reporting.report.schema import COLUMNS, BatchSizes, Header, StoredSummary
 from mfu_monitor.reporting.run_log import FILE_NAME
@@ -196,8 +196,7 @@ def _whole_run_figures(columns: Mapping[str, np.ndarray], group: list[Segment]) 
         "warnings": tuple(dict.fromkeys(message for summary in summaries for message in summary.warnings)),
     }
     if len(group) == 1 and (step := group[0].last_step):  # the wall time between resumes is not known
-        causes = (VALIDATION, CHECKPOINT, STARTUP, OTHER)
-        shares = {cause: _known(getattr(step, f"{cause}_fraction")) for cause in causes}
+        shares = {cause: _known(getattr(step, f"{cause}_fraction")) for cause in CAUSES}
         figures["time_outside_steps"] = {cause: share for cause, share in shares.items() if share}
         figures["goodput"] = _known(step.goodput)
     return figures

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mfu_monitor.flops.internals import fresh_compiler_afterwards
+from mfu_monitor.flops.dynamo import fresh_compiler_afterwards
 from mfu_monitor.hardware.devices import find_device, release_cached_memory, selected
 from mfu_monitor.notices import describe, warn
 from mfu_monitor.options import check_choice, check_positive
@@ -81,15 +81,16 @@ class BatchSizeResult:
                     "-" if getattr(trial, name) is None else show(getattr(trial, name))
                     for name, show in columns.values()
                 ),
-                "chosen"
-                if trial.batch_size == self.batch_size
-                else ""
-                if trial.status == OK
-                else trial.status,
+                self._remark(trial),
             ]
             for trial in self.trials
         ]
         return ["batch", *columns, ""], rows
+
+    def _remark(self, trial: Trial) -> str:
+        if trial.batch_size == self.batch_size:
+            return "chosen"
+        return "" if trial.status == OK else trial.status
 
     def conclusion(self) -> str:
         return (

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import nn
 
-from mfu_monitor.distributed.internals import rank_and_world_size
+from mfu_monitor.distributed.internals import rank_and_world_size, settle_buckets
 from mfu_monitor.flops import internals
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ def from_all_ranks(value: T) -> list[T]:
 def refuse_unsafe(modules: Sequence[nn.Module]) -> None:
     for module in modules:
         sharded = any(type(p).__name__ == "DTensor" for p in module.parameters(recurse=False))
-        if sharded or "fsdp" in type(module).__module__:
+        if sharded or internals.is_fsdp(module):
             raise ValueError(_refusal("a sharded model communicates inside forward and backward"))
         if isinstance(module, nn.SyncBatchNorm) and rank_and_world_size()[1] > 1:
             raise ValueError(_refusal("SyncBatchNorm communicates inside forward"))
@@ -64,7 +64,7 @@ class NoCollectives(internals.PassiveMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = internals.operator_name(func)
-        if "c10d" in name:
+        if internals.communicates(name):
             raise ValueError(f"{_refusal(f'the step calls {name}')}. A DDP model must be in preserve=")
         return func(*args, **kwargs or {})
 
@@ -74,9 +74,7 @@ def unsynchronised(modules: Sequence[nn.Module]) -> Iterator[None]:
     with ExitStack() as stack:
         for module in modules:
             if isinstance(module, nn.parallel.DistributedDataParallel):
-                # Its second forward ever agrees on a gradient order. Settle that now, with all ranks here.
-                if module.reducer._rebuild_buckets():
-                    module._has_rebuilt_buckets = True
+                settle_buckets(module)  # now, with all ranks here
                 stack.enter_context(module.no_sync())
                 stack.callback(
                     setattr, module, "require_forward_param_sync", module.require_forward_param_sync

@@ -114,9 +114,8 @@ class Runner:
         tokens = statistics.fmean(info.tokens for info in seen[untimed:]) if seen[untimed:] else math.nan
         work = self._pricer.price(count)._replace(samples=size, tokens=tokens, seconds=seconds)
         figures = rates(work)
-        scale = (
-            tokens / seen[0].tokens if varied and tokens > 0 < seen[0].tokens else 1
-        )  # the first was counted
+        # Only the first batch was counted.
+        scale = tokens / seen[0].tokens if varied and tokens > 0 < seen[0].tokens else 1
         return Trial(
             batch_size=size,
             step_time_s=seconds,
@@ -137,11 +136,8 @@ class Runner:
 
     def _warm_up(self, step: Callable[[], None]) -> tuple[Count | None, float]:
         """The first step's count, unless it is incomplete, and the last one's time."""
-        watch, graphs, start = (
-            WatchedBatch(self._model, self._device, read_masks=False),
-            graphs_compiled(),
-            time.perf_counter(),
-        )
+        watch = WatchedBatch(self._model, self._device, read_masks=False)
+        graphs, start = graphs_compiled(), time.perf_counter()
         with contextlib.nullcontext() if self._checked else watching(NoCollectives()):
             watch.start()
             try:

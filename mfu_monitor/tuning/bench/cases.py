@@ -19,9 +19,8 @@ Row = dict[str, Any]
 
 class Case(NamedTuple):
     settings: Row
-    measure: Callable[
-        [Row], None
-    ]  # adds figures as it gets them, so that a late failure keeps the early ones
+    # It adds figures as it gets them, so that a late failure keeps the early ones.
+    measure: Callable[[Row], None]
 
 
 class Unsupported(Exception):
