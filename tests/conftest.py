@@ -1,5 +1,10 @@
+import gc
 import os
+import sys
 import tempfile
+from pathlib import Path
+
+gc.set_threshold(200_000)  # as in startup/sitecustomize.py
 
 # Set before anything imports these libraries. Subprocesses inherit it.
 os.environ.update(
@@ -8,6 +13,7 @@ os.environ.update(
     WANDB_SILENT="true",
     TOKENIZERS_PARALLELISM="false",
     OMP_NUM_THREADS="1",
+    PYTHONPATH=os.pathsep.join([str(Path(__file__).parent / "startup"), *sys.path]),
 )
 _home = tempfile.TemporaryDirectory()
 os.environ["MFU_MONITOR_HOME"] = _home.name
@@ -26,6 +32,13 @@ settings.load_profile("quick")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Trainers and searches collect garbage, which is slow among all that the suite has imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -131,11 +131,8 @@ def read_log(path):
 
 
 def python(*args, timeout=180, **env):
-    environment = (
-        os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests"), *sys.path])} | env
-    )
     command = [sys.executable, *map(str, args)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environment)
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=os.environ | env)
 
 
 def cli(capsys, *args):

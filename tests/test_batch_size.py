@@ -144,9 +144,8 @@ def test_a_cpu_search_stops_short_of_the_memory_there_is(monkeypatch):
         headroom=0,
         device="cpu",
     )
-    assert (
-        result.stopped_by == "memory" and 16 <= max(trial.batch_size for trial in result.trials) <= 36
-    )  # 32 fit
+    assert result.stopped_by == "memory"
+    assert 16 <= max(trial.batch_size for trial in result.trials) <= 36  # 32 fit
 
 
 class Job:

@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, cli, python, read_log
+from helpers import cli, python, read_log
 
 from mfu_monitor.workloads.gpt import GPTConfig
 
@@ -29,36 +29,26 @@ def test_a_mistake_is_one_line_and_status_2(capsys, args, cause):
     assert (status, out, err.count("\n")) == (2, "", 1) and cause in err
 
 
-def test_demo():
-    result = python("-m", "mfu_monitor", "demo", "--cpu", "--steps", "4", "--json")
-    summary = json.loads(result.stdout)
+@pytest.fixture
+def same_log_levels(monkeypatch):
+    # The demo's would outlast the test.
+    monkeypatch.setattr("logging.Logger.setLevel", lambda self, level: None)
+
+
+def test_demo(capfd, same_log_levels):
+    status, out, err = cli(capfd, "demo", "--cpu", "--steps", "4", "--json")
+    summary = json.loads(out)
     assert 0 < summary["mfu"] <= summary["mamfu"] and summary["tokens_per_s"] > 0
-    assert "mamfu=" in result.stderr
+    assert status == 0 and "mamfu=" in err
     # 3 layers of width 192 on 8 x 128 bytes: 6N + 12LHQT for each token.
     per_token = 6 * (3 * 12 * 192**2 + 256 * 192) + 12 * 3 * 192 * 128
     assert read_log(summary["run_log"])[1]["perf/step_flops"] == 8 * 128 * per_token
     assert f"{summary['mfu']:.1%}" in Path(summary["report"]).read_text(encoding="utf-8")
 
 
-def test_the_demo_ends_by_pointing_to_a_report_with_a_waterfall(capsys, monkeypatch):
+def test_the_demo_ends_by_pointing_to_a_report_with_a_waterfall(capsys, monkeypatch, same_log_levels):
     small = GPTConfig(layers=1, width=32, heads=2, vocab=256, context=16), 2, "32-true"
     monkeypatch.setattr("mfu_monitor.workloads.demo._size_for_machine", lambda use_gpu: small)
-    monkeypatch.setattr("logging.Logger.setLevel", lambda self, level: None)  # it would outlast the test
     status, out, _ = cli(capsys, "demo", "--cpu", "--steps", "12")
     assert status == 0 and "MAMFU" in out
     assert "Where the MFU goes" in Path(out.split()[-1]).read_text(encoding="utf-8")
-
-
-@pytest.mark.parametrize(
-    "recipe",
-    [
-        ["lightning_trainer.py"],
-        ["plain_loop.py"],
-        ["lightning_cli.py", "fit", "--config", ROOT / "callbacks/lightning_cli.yaml"],
-    ],
-    ids=lambda recipe: recipe[0],
-)
-def test_recipes(recipe):
-    result = python(ROOT / "callbacks" / recipe[0], *recipe[1:])
-    assert result.returncode == 0, result.stderr
-    assert re.search(r"MAMFU +[\d.]+%", result.stdout)

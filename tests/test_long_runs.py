@@ -1,6 +1,5 @@
 """Goodput, time left, energy, slowdowns, and what a long run must survive."""
 
-import os
 import random
 import signal
 import subprocess
@@ -11,7 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import PEAKS, ROOT, FakeTime, Rows, Tiny, fit, ids, monitored, read_log, tiny_net
+from helpers import PEAKS, FakeTime, Rows, Tiny, fit, ids, monitored, read_log, tiny_net
 from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -259,10 +258,7 @@ with Monitor(torch.nn.Linear(1, 1), run_log="log", flops_per_batch=1, peak_tflop
             time.sleep(0.002)
         print(step, time.time(), flush=True)
 """
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
-    with subprocess.Popen(
-        [sys.executable, "-c", program], stdout=subprocess.PIPE, env=environment
-    ) as process:
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as process:
         lines = [process.stdout.readline() for _ in range(700)]
         process.kill()
         lines += process.stdout.readlines()

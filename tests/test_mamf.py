@@ -1,7 +1,6 @@
 import dataclasses
 import json
 import multiprocessing
-import os
 import signal
 import subprocess
 import sys
@@ -11,14 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 from features import needs_fp8_matmul
-from helpers import FIXTURES, ROOT, Tiny, cli, fit, ids
+from helpers import FIXTURES, Tiny, cli, fit, ids
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mfu_monitor import MFUCallback, MonitorWarning, device_peak, find_mamf
 from mfu_monitor.hardware import calibration
 from mfu_monitor.tuning import mamf, matmul_search, shapes
-from mfu_monitor.tuning.benchmark import Timing
+from mfu_monitor.tuning.benchmark import Timing, benchmark
 
 SMALL = ["--dtype", "float32", "--device", "cpu", "--num_iterations", "3", "--num_warmup_iterations", "1"]
 
@@ -26,6 +25,13 @@ SMALL = ["--dtype", "float32", "--device", "cpu", "--num_iterations", "3", "--nu
 @pytest.fixture(autouse=True)
 def _short_searches(monkeypatch, home):
     monkeypatch.setattr(matmul_search, "_CPU", matmul_search._Plan(0.0003, 0.2, 0.1, 0, 0, 0.05))
+
+    def undisturbed(*args, **kwargs):
+        """A search whose runs a busy machine held up would not be saved."""
+        timing = benchmark(*args, **kwargs)
+        return Timing(samples=(timing.median,) * len(timing.samples))
+
+    monkeypatch.setattr(matmul_search, "benchmark", undisturbed)
 
 
 @given(st.integers(14, 320), st.sampled_from([1, 2, 4, 8, 16]))
@@ -161,11 +167,9 @@ def test_a_bad_command_is_one_line_and_leaves_an_earlier_output_alone(capsys, li
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
 def test_ctrl_c_prints_the_best_so_far():
     line = "-m mfu_monitor mamf --m_range 0 9999 8 --n 64 --k 64 --dtype fp32 --device cpu --json --output_file out.txt"
-    path = os.pathsep.join([str(ROOT), *sys.path])
     process = subprocess.Popen(
         [sys.executable, *line.split()],
         stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": path},
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits "ignore"
     )
     try:

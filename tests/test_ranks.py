@@ -19,7 +19,8 @@ HAS_FSDP2 = hasattr(torch.cpu.Stream, "record_event")
 needs_fsdp2 = pytest.mark.skipif(not HAS_FSDP2, reason="this torch has no FSDP2 for the CPU")
 UNDER_TORCHRUN = f"""
     lightning_ddp inner_model_and_mixed_devices fsdp slow_optimizer {"fsdp2 slow_loader" * HAS_FSDP2} unharmed
-    unseen_layout uneven_steps failing_monitor warning_on_rank_1 state_on_rank_0 context_parallel batch_sizes pipeline
+    unseen_layout uneven_steps failing_monitor warning_on_rank_1 state_on_rank_0 state_while_rank_1_lags
+    context_parallel batch_sizes pipeline
 """
 FORKED = "2,killed_rank 2,killed_store 4,tensor_parallel" + ",with_fsdp2,model_parallel_strategy" * HAS_FSDP2
 
@@ -151,6 +152,11 @@ def test_totals_that_only_rank_0_asks_for_are_the_whole_jobs(two):
     assert two("state_on_rank_0") == [0, 27, 54, 81]
 
 
+def test_totals_that_lack_a_step_come_with_a_warning(two):
+    job = two("state_while_rank_1_lags")
+    assert job["tokens"] == 0 and len(job["warnings"]) == 1 and "lack the last steps" in job["warnings"][0]
+
+
 def test_a_sequence_split_over_two_ranks_counts_once(two):
     by_the_loader, in_the_step, given = two("context_parallel")
     for job in (by_the_loader, in_the_step):
@@ -225,8 +231,8 @@ def test_the_fsdp2_recipe_across_two_hosts(two_hosts):
         "MASTER_PORT": "29500",
         "WORLD_SIZE": "2",
         "GLOO_SOCKET_IFNAME": "cable",
+        "CUDA_VISIBLE_DEVICES": "",
     }
-    job |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
     ranks = []
     for rank, host in enumerate(two_hosts):
         Path(host).mkdir()

@@ -1,9 +1,12 @@
 """`Monitor` in other people's loops, and the recipes that can run in this process."""
 
 import csv
+import os
 import re
 import runpy
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,17 +17,37 @@ from mfu_monitor import Monitor
 RECIPE_FLOPS_PER_TOKEN = 6 * 128 * 1000
 
 
-def run(recipe, capsys):
+def run(recipe, capsys, *args):
     from accelerate.state import AcceleratorState, GradientState
 
     try:
-        names = runpy.run_path(str(ROOT / "callbacks" / recipe), run_name="__main__")
+        with (
+            mock.patch.dict(os.environ),  # a seed is kept there
+            mock.patch("sys.argv", [recipe, *args]),
+            mock.patch("sys.path", [str(ROOT / "callbacks"), *sys.path]),
+        ):
+            names = runpy.run_path(str(ROOT / "callbacks" / recipe), run_name="__main__")
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
     out = capsys.readouterr().out
     assert re.search(r"MAMFU +[\d.]+%", out)
     return names, out
+
+
+def test_lightning(capsys):
+    _, out = run("lightning_trainer.py", capsys)
+    assert "steady steps of 30 " in out
+
+
+def test_lightning_cli(capsys):
+    _, out = run("lightning_cli.py", capsys, "fit", "--config", str(ROOT / "callbacks/lightning_cli.yaml"))
+    assert "steady steps of 30 " in out
+
+
+def test_plain_loop(capsys):
+    names, _ = run("plain_loop.py", capsys)
+    assert names["monitor"].metrics["perf/step_flops"] == 2 * 16 * 64 * RECIPE_FLOPS_PER_TOKEN
 
 
 def test_hugging_face(capsys):

@@ -1,4 +1,3 @@
-import gc
 import inspect
 import json
 import shutil
@@ -24,13 +23,6 @@ RECOMPUTE = next(
     if name in inspect.signature(TrainingArguments).parameters
 )
 wandb = wandb_files.wandb
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _quick_collections():
-    gc.freeze()  # each `train()` collects garbage, which takes longer than the training
-    yield
-    gc.unfreeze()
 
 
 def flops(rows=ROWS, length=LENGTH):

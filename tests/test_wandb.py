@@ -182,9 +182,8 @@ def test_lightning_rows_share_its_axis_and_the_users_rows_keep_their_place_on_it
 
     rows, axis = fit_with_wandb(user), "trainer/global_step"
     assert ours(rows, axis) == ours(rows) == [(step, 32 * (step + 1)) for step in range(9)]
-    assert (
-        column(rows, "half", axis) == column(rows, "picture", axis) == [(3, 1)]
-    )  # the step of the last loss
+    # The step of the last loss.
+    assert column(rows, "half", axis) == column(rows, "picture", axis) == [(3, 1)]
     assert axes(HERE)["perf/mfu"] == axis and summary(HERE)["perf/steady_steps"] == 7
 
 
