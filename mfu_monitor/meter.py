@@ -122,9 +122,7 @@ class Meter:
         if search := recall(model):
             self._ledger.note("batch_size", search)
         self._explainer = (
-            Explainer(model, device, options, notices, self._pricer, self._ledger.note_explanation)
-            if options.explain
-            else None
+            Explainer(device, options, notices, self._ledger.note_explanation) if options.explain else None
         )
         self._ledger.add_outside([(STARTUP, now() - started)])
         self._timeline = Timeline(clock)
@@ -157,7 +155,7 @@ class Meter:
                 unpadded = math.nan  # the mask describes other tokens than those
         self._open = self._estimator.begin(batch, info), samples, tokens, unpadded
         if self._explainer:
-            self._explainer.start_batch(batch, watched=self._open[0])
+            self._explainer.start_batch(watched=self._open[0])
 
     def _given_tokens(self, batch: Any) -> float:
         try:
@@ -184,7 +182,7 @@ class Meter:
         if count is not self._count:
             self._price(count)
         if self._explainer:
-            kind = self._explainer.end_batch(kind, count, self._priced)
+            kind = self._explainer.end_batch(kind, count)
         self._batches.append(_Batch(span, kind, self._priced, samples, tokens, unpadded, scale))
 
     def _price(self, count: Count | None) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 PRECISIONS = ("bf16", "fp16", "tf32", "fp32", "fp64", "fp8", "fp4", "int8")
 
 _ALIASES = {
@@ -24,3 +26,14 @@ def precision_name(dtype: object) -> str:
     if name not in PRECISIONS:
         raise ValueError(f"unknown dtype {dtype!r}: use one of {', '.join(PRECISIONS)}")
     return name
+
+
+def allows_tf32(name: str) -> bool:
+    """For the operator of this name."""
+    import torch  # not above: `--help` needs this module
+
+    backend: Any = torch.backends.cuda.matmul
+    kind = next((kind for kind in ("conv", "rnn") if kind in name), None)
+    if not hasattr(backend, "fp32_precision"):  # where it exists, reading `allow_tf32` can raise
+        return (torch.backends.cudnn if kind else backend).allow_tf32
+    return (getattr(torch.backends.cudnn, kind) if kind else backend).fp32_precision == "tf32"

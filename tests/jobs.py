@@ -248,7 +248,8 @@ def pipeline():
     from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
     net, rows = transformer(4), Rows()
-    net = net[2:] if rank() else net[:2]
+    # On torch 2.6 the schedule fails if the last stage returns a view, as Linear does.
+    net = net[2:].append(nn.Tanh()) if rank() else net[:2]
     stage = PipelineStage(net, rank(), 2, torch.device("cpu"))
     schedule = ScheduleGPipe(stage, 2, loss_fn=lambda output, _: output.square().mean())
     with Monitor(net, log=rows.log_metrics, parallelism={"pipeline": 2}, **PEAKS) as monitor:

@@ -16,7 +16,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.checkpoint import checkpoint
 
 from mfu_monitor import MonitorWarning
-from mfu_monitor.flops import internals, modes, registry
+from mfu_monitor.flops import internals, modes
+from mfu_monitor.precisions import allows_tf32
 from mfu_monitor.timing.clock import CudaClock, EventClock, clock_for
 from mfu_monitor.tuning.batch_size.together import NoCollectives
 from mfu_monitor.tuning.matmul import exact_precision
@@ -199,7 +200,7 @@ def test_two_modes_leave_together_and_come_back_in_order():
 def test_tf32_by_its_old_switches(monkeypatch, allowed):
     monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(allow_tf32=allowed))
     monkeypatch.setattr(torch.backends, "cudnn", SimpleNamespace(allow_tf32=not allowed))
-    assert registry.allows_tf32("aten::mm") == allowed != registry.allows_tf32("aten::convolution")
+    assert allows_tf32("aten::mm") == allowed != allows_tf32("aten::convolution")
 
     before, written = "medium" if allowed else "highest", []
     monkeypatch.setattr(torch, "get_float32_matmul_precision", lambda: before)

@@ -280,3 +280,13 @@ def test_a_long_run_s_line_is_summed_work_over_summed_time():
     (run,) = read_runs([write(header(), *(step(number, 1 + 2 * (number % 2)) for number in range(2400)))])
     assert run.curves["tokens_per_s"].line[1] == pytest.approx(500)
     assert run.curves["step_time_s"].line[1] == pytest.approx(2)
+
+
+def test_the_stored_log_of_a_gpu_run_opens_whole(capsys):
+    """GPT-2 small at batch 16 x 1024 on an H100, with every key of one GPU and an explanation."""
+    status, out, _ = cli(capsys, "report", FIXTURES / "run_log_v1_h100.jsonl", "--json")
+    (run,) = json.loads(out)["runs"]
+    flops_per_token = 6 * (12 * 12 * 768**2 + 768 * 50257) + 12 * 12 * 768 * 1024
+    assert status == 0 and (run["steps"], run["notes"]) == (62, [])
+    assert run["mfu"] == pytest.approx(run["tokens_per_s"] * flops_per_token / 989.4e12)
+    assert run["explanation"]["advice"][0]["name"] == "alignment" and run["energy_kwh"] > 0

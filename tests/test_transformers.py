@@ -288,11 +288,15 @@ def test_sft_trainer_on_packed_data():
             callbacks=list(callbacks),
         )
         trainer.train()
+        fields.update(next(iter(trainer.get_train_dataloader())))
         return trainer.state.log_history[:2]
 
+    fields = set()
     callback = MFUTrainerCallback(**PEAKS)
     assert run(callback) == run()  # with the means that TRL keeps between two rows
-    assert logged("perf/step_tokens") == [16] * 4 and logged("perf/total_samples") == [2, 4, 6, 8]
+    assert logged("perf/step_tokens") == [16] * 4
+    # Where TRL does not mark the documents in the batch, a packed row is one sample.
+    assert logged("perf/total_samples") == ([2, 4, 6, 8] if "cu_seq_lens_q" in fields else [1, 2, 3, 4])
     # TRL's fused head skips the last position, and computes its logits again in backward.
     executed = flops(1, 16) + (15 * 8 - 16 * 6) * WIDTH * VOCAB
     hardware = zip(logged("perf/hfu"), logged("perf/step_time_s"), strict=True)

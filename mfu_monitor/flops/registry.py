@@ -11,7 +11,7 @@ from torch.utils import flop_counter
 
 from mfu_monitor.flops import attention, internals, products, recurrent  # noqa: F401  (they register formulas)
 from mfu_monitor.flops.calls import FORMULAS, Call, Formula
-from mfu_monitor.precisions import precision_name
+from mfu_monitor.precisions import allows_tf32, precision_name
 
 _USER_FORMULAS: dict[str, Formula] = {}
 
@@ -98,12 +98,9 @@ def precision_of(name: str, operand: torch.Tensor) -> str:
     return "tf32" if allows_tf32(name) and _has_tf32(operand.device) else "fp32"
 
 
-def allows_tf32(name: str) -> bool:
-    backend: Any = torch.backends.cuda.matmul
-    kind = next((kind for kind in ("conv", "rnn") if kind in name), None)
-    if not hasattr(backend, "fp32_precision"):  # where it exists, reading `allow_tf32` can raise
-        return (torch.backends.cudnn if kind else backend).allow_tf32
-    return (getattr(torch.backends.cudnn, kind) if kind else backend).fp32_precision == "tf32"
+def fp32_matmul_precision(device: torch.device) -> str:
+    """Either "tf32" or "fp32", by the present settings."""
+    return precision_of("aten::mm", torch.empty(0, dtype=torch.float32, device=device))
 
 
 def _has_tf32(device: torch.device) -> bool:

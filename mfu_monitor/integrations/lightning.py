@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from mfu_monitor.batches import UNSEEN
-from mfu_monitor.flops.registry import precision_of
+from mfu_monitor.flops.registry import fp32_matmul_precision
 from mfu_monitor.integrations import lightning_internals as internals
 from mfu_monitor.integrations.adapter import HEADLINE, Adapter, resumed_totals
 from mfu_monitor.integrations.handover import Handover
@@ -208,5 +208,5 @@ def _total_steps(trainer: Any, module: Any) -> int | None:
 
 def _precision(setting: str, device: torch.device) -> str | None:
     if setting.startswith("32"):
-        return precision_of("aten::mm", torch.empty(0, dtype=torch.float32, device=device))
+        return fp32_matmul_precision(device)
     return {"bf16": "bf16", "16": "fp16", "64": "fp64"}.get(setting.partition("-")[0])

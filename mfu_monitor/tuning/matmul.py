@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from mfu_monitor.flops.registry import allows_tf32
 from mfu_monitor.hardware.memory import free_host_bytes
 from mfu_monitor.options import check_positive
+from mfu_monitor.precisions import allows_tf32
 
 DTYPES = {
     "bf16": torch.bfloat16,

@@ -8,16 +8,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
-from torch import nn
 
 from mfu_monitor.distributed.internals import rank_and_world_size
 from mfu_monitor.flops.count import Count
 from mfu_monitor.notices import Notices, describe
 from mfu_monitor.options import Options
-from mfu_monitor.pricing import Pricer
 from mfu_monitor.records import COMPILE, PROFILED, STEADY, StepRecord, Work
 from mfu_monitor.tuning.explain import window
 from mfu_monitor.tuning.explain.analysis import analyse
@@ -54,21 +51,15 @@ class Explainer:
 
     def __init__(
         self,
-        model: nn.Module,
         device: torch.device,
         options: Options,
         notices: Notices,
-        pricer: Pricer,
         deliver: Callable[[Explanation], None],
     ) -> None:
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
-        self._device, self._attention, self._notices, self._deliver = (
-            device,
-            options.attention,
-            notices,
-            deliver,
-        )
+        self._device, self._attention = device, options.attention
+        self._notices, self._deliver = notices, deliver
         self._profiles = rank_and_world_size()[0] == 0
         self._steps = self._batches = self._attempts = 0
         self._last_steady_size = 0  # the batches of the last step, if it was steady
@@ -103,7 +94,7 @@ class Explainer:
         if self._profiles:
             self._notices.once("explain", f"there is no explanation: {reason}.")
 
-    def start_batch(self, batch: Any, *, watched: bool) -> None:
+    def start_batch(self, *, watched: bool) -> None:
         """The batch has arrived, and its work is about to begin."""
         if self._done:
             return
@@ -128,7 +119,7 @@ class Explainer:
         self._recorder = Recorder(self._device) if self._profiles else None
         return True
 
-    def end_batch(self, kind: str, count: Count | None, priced: Work) -> str:
+    def end_batch(self, kind: str, count: Count | None) -> str:
         """Returns the batch's kind: PROFILED if we slowed it."""
         self._batches += 1
         self._step_host_s += time.perf_counter() - self._batch_began

@@ -30,9 +30,8 @@ _BY_KERNEL_NAME = (
     ),
     (re.compile(r"Fused(Adam|Sgd|Optimizer)"), OPTIMIZER),
 )
-_GENERIC = re.compile(
-    r"cutlass::|std::|.*multi_tensor_apply"
-)  # only the template parameters say what it does
+# Only the template parameters of these say what they do.
+_GENERIC = re.compile(r"cutlass::|std::|.*multi_tensor_apply")
 _COLLECTIVE = re.compile(r"(void )?([nr]ccl|msccl|gloo:|\w*all_reduce)")
 _TRANSFER = re.compile(r"Memcpy (HtoD|DtoH)")
 

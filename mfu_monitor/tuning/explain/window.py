@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from mfu_monitor.flops.count import Count
-from mfu_monitor.flops.registry import precision_of
+from mfu_monitor.flops.registry import fp32_matmul_precision
 from mfu_monitor.hardware.devices import peak_memory_bytes, properties
 from mfu_monitor.tuning.explain.capture import Recording
 
@@ -32,9 +32,7 @@ class Window:
 
     def add(self, count: Count | None, *, steady: bool) -> None:
         self.batches.append(_Batch(count, steady))
-        self.tf32 = (
-            precision_of("aten::mm", torch.empty(0, dtype=torch.float32, device=self.device)) == "tf32"
-        )
+        self.tf32 = fp32_matmul_precision(self.device) == "tf32"
 
     def end_step(self) -> None:
         if self.batches:
