@@ -153,6 +153,38 @@ def slow_optimizer():
         return train(net, [uneven_batch()] * 8)
 
 
+def slow_before_a_collective():
+    """Which evens the ranks out before the next batch begins, as Lightning's and the Trainer's own do."""
+
+    def batches():
+        for _ in range(8):
+            late(1)()
+            dist.all_reduce(torch.zeros(1))
+            yield uneven_batch()
+
+    helper = dist.distributed_c10d._rank_not_in_group
+    found = train(DDP(tiny_net()), batches())
+    assert dist.distributed_c10d._rank_not_in_group is helper
+    return found
+
+
+def slow_after_lightnings_optimizer():
+    class Late(Tiny):
+        def optimizer_step(self, *args, **kwargs):
+            super().optimizer_step(*args, **kwargs)
+            late(0)()
+
+    callback, options = MFUCallback(**PEAKS, run_log=False), {"use_distributed_sampler": False}
+    return outcome(
+        fit(callback, Late(), [uneven_batch()] * 8, devices=2, strategy="ddp", **options), callback.summary()
+    )
+
+
+def only_on_rank_0():
+    exchange.ASKING_PATIENCE_S = 0.2
+    return None if rank() else train(tiny_net(), [ids()] * 4, parallelism={"data": 2})
+
+
 def unharmed():
     """The weights, the compiled graphs and the collectives, without and with the monitor."""
     found = []
@@ -249,7 +281,7 @@ def pipeline():
 
     net, rows = transformer(4), Rows()
     # On torch 2.6 the schedule fails if the last stage returns a view, as Linear does.
-    net = net[2:].append(nn.Tanh()) if rank() else net[:2]
+    net = nn.Sequential(*net[2:], nn.Tanh()) if rank() else net[:2]
     stage = PipelineStage(net, rank(), 2, torch.device("cpu"))
     schedule = ScheduleGPipe(stage, 2, loss_fn=lambda output, _: output.square().mean())
     with Monitor(net, log=rows.log_metrics, parallelism={"pipeline": 2}, **PEAKS) as monitor:

@@ -359,3 +359,9 @@ def test_retiming_runs_the_products_as_the_step_laid_them_out(monkeypatch):
 
     monkeypatch.setattr(torch, "mm", full)
     assert retiming.retime(found[0], on_cpu, torch.device("cpu")) == {}
+
+
+@pytest.mark.parametrize("name", ["c10d::_allgather_base_", "_c10d_functional::wait_tensor"])
+def test_the_operators_that_a_cpu_waits_in_are_communication(name):
+    profile, _ = traced(lambda cuda: cuda.kernel(name, 100))
+    assert profile.seconds("communication") == profile.seconds() == pytest.approx(100e-6)

@@ -409,3 +409,12 @@ def test_the_parent_of_spawned_ranks_gets_their_summary(tmp_path, monkeypatch):
     assert callback.summary() == summary and not list(tmp_path.glob("mfu-monitor-*"))
     fit(callback, Tiny(), [ids()] * 2)
     assert callback.summary().steps == 2
+
+
+@pytest.mark.skipif(not hasattr(os, "fork") or torch.cuda.is_available(), reason="forks")
+def test_an_error_in_a_child_process_still_ends_the_run_log():
+    calls = iter(range(4))
+    callback, module = MFUCallback(**PEAKS), Tiny(lambda: 1 / (3 - next(calls)))
+    with mock.patch.dict(os.environ, MASTER_ADDR="127.0.0.1"), pytest.raises(Exception, match="ZeroDivision"):
+        trainer(callback, strategy="ddp_fork").fit(module, loader([ids()] * 5))
+    assert [line["type"] for line in read_log("mfu_run.jsonl")] == ["header", *["step"] * 3, "summary"]

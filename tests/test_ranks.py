@@ -18,11 +18,15 @@ from mfu_monitor import MFUCallback
 HAS_FSDP2 = hasattr(torch.cpu.Stream, "record_event")
 needs_fsdp2 = pytest.mark.skipif(not HAS_FSDP2, reason="this torch has no FSDP2 for the CPU")
 UNDER_TORCHRUN = f"""
-    lightning_ddp inner_model_and_mixed_devices fsdp slow_optimizer {"fsdp2 slow_loader" * HAS_FSDP2} unharmed
+    lightning_ddp inner_model_and_mixed_devices fsdp slow_optimizer slow_before_a_collective
+    slow_after_lightnings_optimizer {"fsdp2 slow_loader" * HAS_FSDP2} unharmed
     unseen_layout uneven_steps failing_monitor warning_on_rank_1 state_on_rank_0 state_while_rank_1_lags
     context_parallel batch_sizes pipeline
 """
-FORKED = "2,killed_rank 2,killed_store 4,tensor_parallel" + ",with_fsdp2,model_parallel_strategy" * HAS_FSDP2
+FORKED = (
+    "2,killed_rank 2,killed_store 2,only_on_rank_0 4,tensor_parallel"
+    + ",with_fsdp2,model_parallel_strategy" * HAS_FSDP2
+)
 
 
 def run_once(factory, name, *args):
@@ -106,6 +110,8 @@ def test_fsdp2(two):
         ("lightning_ddp", 1),
         ("fsdp", 1),
         ("slow_optimizer", 1),
+        ("slow_before_a_collective", 1),
+        ("slow_after_lightnings_optimizer", 0),
         *[("fsdp2", 0), ("slow_loader", 1)] * HAS_FSDP2,
     ],
 )
@@ -195,6 +201,12 @@ def test_fsdp2_on_a_mesh_of_2_by_2(forked):
     assert_job(forked("model_parallel_strategy"), 200, transformer_flops(8, 25), 4)
     assert_job(forked("with_fsdp2")["tensor"], 200, transformer_flops(8, 25), 4)
     assert_job(forked("with_fsdp2")["hybrid sharding"], 400, transformer_flops(16, 25), 4)
+
+
+def test_a_monitor_on_rank_0_alone_says_that_every_rank_needs_one(forked):
+    job = forked("only_on_rank_0")
+    assert len(job["warnings"]) == 1 and "rank 1 seems to run no monitor" in job["warnings"][0]
+    assert all(column(job, "mfu")) and column(job, "step_tokens") == [None] * 4
 
 
 def test_a_killed_rank_holds_up_nobody(forked):

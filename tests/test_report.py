@@ -157,7 +157,7 @@ def test_a_resume_replaces_the_steps_that_it_did_again(capsys):
     (run,) = reported(capsys, log)
     assert (run["steps"], run["resumed_at"], run["finished"]) == (10, [5], True)
     assert run["mfu"] == pytest.approx(10 * 0.2 / (5 * 1 + 5 * 3))
-    assert "count once (3)" in run["notes"][0] and "Line 10 " in run["notes"][1]
+    assert "3 in all, count once" in run["notes"][0] and "Line 10 " in run["notes"][1]
 
 
 def test_runs_that_share_a_file_stay_apart_and_a_resume_finds_its_own(capsys):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import time
 from collections import Counter, deque
 from collections.abc import Callable
@@ -23,6 +24,10 @@ ASKING_PATIENCE_S, CLOSING_PATIENCE_S = 2.0, 5.0
 ONE_DEVICE_ONLY = (
     "MFU, MAMFU and TFLOP/s are those of rank 0's device, and the whole job's tokens and FLOPs are left out."
 )
+
+
+def _is_failing() -> bool:
+    return isinstance(sys.exc_info()[1], Exception | KeyboardInterrupt)
 
 
 class Reporter:
@@ -49,7 +54,8 @@ class Reporter:
 
     def close(self, *, failed: bool) -> None:
         self._pass_on_warnings()
-        self._sender.tell(steps=self._sender.sent, failed=failed)
+        if failed or not _is_failing():  # rank 0 may be gone, and its store with it
+            self._sender.tell(steps=self._sender.sent, failed=failed)
         self._sender.close(CLOSING_PATIENCE_S)
 
 
@@ -67,7 +73,8 @@ class Collector:
         # The first step that a failed monitor lacks, and its rank.
         self._broken: tuple[float, int] = (math.inf, 0)
         self._staying = set(range(1, math.prod(layout)))
-        self._gave_up = False
+        self._unheard = set(self._staying)  # not a word, so far
+        self._gave_up = self._has_waited = False
 
     @property
     def is_behind(self) -> bool:
@@ -96,9 +103,11 @@ class Collector:
     def _is_overdue(self) -> bool:
         # Time alone would not do: a long validation holds back every rank's last report.
         waited_s = min(self._waiting_s, time.monotonic() - self._own[0][1])
-        return len(self._own) > PATIENCE_STEPS and waited_s > PATIENCE_S
+        return len(self._own) > PATIENCE_STEPS and waited_s > PATIENCE_S / (3 if self._unheard else 1)
 
     def _why_behind(self) -> str:
+        if self._unheard and not self._receiver.error:
+            return f"rank {min(self._unheard)} seems to run no monitor, and every rank needs one"
         return (
             self._receiver.error
             or f"rank {self._receiver.silent} has not reported step {self._own[0][0].step}"
@@ -117,6 +126,7 @@ class Collector:
     def _read_events(self) -> None:
         while self._receiver.events:
             event = self._receiver.events.popleft()
+            self._unheard.discard(event["rank"])
             if "device" in event:
                 self.devices[event["device"]] += 1
             elif "topic" in event:
@@ -143,19 +153,26 @@ class Collector:
 
     def catch_up(self) -> list[StepRecord]:
         """Waits a little for the steps that rank 0 has finished."""
-        return self._wait(ASKING_PATIENCE_S, lambda: not self._own)
+        records = self._wait(0 if self._seems_alone() else ASKING_PATIENCE_S, lambda: not self._own)
+        self._has_waited = self._has_waited or bool(self._own)
+        return records
+
+    def _seems_alone(self) -> bool:
+        return self._has_waited and len(self._unheard) == math.prod(self._layout) - 1
 
     def close(self) -> list[StepRecord]:
         """The last steps, with those that other ranks ran after rank 0 had finished."""
         try:
             self._receiver.wanted = math.inf
-            records = self._wait(CLOSING_PATIENCE_S, lambda: self._receiver.done) + self.finished()
+            # After an error the others are stuck in a collective, and will not finish.
+            patience_s = 0 if _is_failing() or self._seems_alone() else CLOSING_PATIENCE_S
+            records = self._wait(patience_s, lambda: self._receiver.done) + self.finished()
             if self._own:
                 self._give_up(self._why_behind())
                 return records + self.finished()
             while self._receiver.steps and not self._gave_up and self._booked < self._broken[0]:
                 records.append(self._combine(None, True))
-            if self._staying and not self._gave_up:
+            if self._staying and patience_s and not self._gave_up:
                 message = f"rank {min(self._staying)} had not finished when rank 0 did"
                 self._notices.once("ranks", f"{message}, so any later steps of its own are not counted.")
             return records

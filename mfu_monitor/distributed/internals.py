@@ -5,11 +5,14 @@ from __future__ import annotations
 import datetime
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+
+from mfu_monitor.flops.internals import replaced
 
 _CONNECT_TIMEOUT = datetime.timedelta(seconds=30)
 
@@ -71,6 +74,28 @@ def settle_buckets(module: nn.parallel.DistributedDataParallel) -> None:
     """DDP's second forward ever agrees on a gradient order with the other ranks. This does so at once."""
     if module.reducer._rebuild_buckets():
         module._has_rebuilt_buckets = True
+
+
+def before_collectives(action: Callable[[], None]) -> AbstractContextManager[None]:
+    """Of torch.distributed's Python functions, which have no hook. Each first asks if this rank takes part."""
+
+    def noting(original: Callable[..., bool]) -> Callable[..., bool]:
+        def rank_not_in_group(*args: Any, **kwargs: Any) -> bool:
+            outside = original(*args, **kwargs)
+            if not (outside or torch.compiler.is_compiling()) and _is_collective(
+                sys._getframe(1).f_code.co_name
+            ):
+                action()
+            return outside
+
+        return rank_not_in_group
+
+    c10d, name = dist.distributed_c10d, "_rank_not_in_group"
+    return replaced(c10d, name, noting) if name in vars(c10d) else nullcontext()
+
+
+def _is_collective(function: str) -> bool:
+    return function.startswith(("all_", "barrier", "broadcast", "reduce"))
 
 
 def after_backward(action: Callable[[], None]) -> None:

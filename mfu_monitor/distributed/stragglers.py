@@ -6,7 +6,9 @@ Waiting can only even those times out, so the widest spread at any point is a ra
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from math import nan
@@ -17,13 +19,15 @@ import torch
 from torch import nn
 
 from mfu_monitor.distributed.hooks import QuietHook, can_hook
-from mfu_monitor.distributed.internals import after_backward
+from mfu_monitor.distributed.internals import after_backward, before_collectives
 from mfu_monitor.flops.internals import graphs_compiled
 from mfu_monitor.timing.clock import Clock
 
 _MODULES = 3  # each has three points: forward begins, forward ends, backward begins
+_COLLECTIVES = 6  # the first few that Python code calls: a trainer's own, or the user's for a metric
 _BATCH_BEGINS, _GRADIENTS_READY, _FIRST_MODULE = 0, 1, 2
-POINTS = _FIRST_MODULE + 3 * _MODULES
+_FIRST_COLLECTIVE = _FIRST_MODULE + 3 * _MODULES
+POINTS = _FIRST_COLLECTIVE + _COLLECTIVES
 
 Marks = tuple[Any, dict[int, Any]]  # the common start, and each point that was passed
 
@@ -33,26 +37,46 @@ class Arrivals:
         self._clock, self._on_cuda = clock, device.type == "cuda"
         self._start = self._next_start = None
         self._marks: dict[int, Any] = {}
+        self._collectives: list[Any] = []  # since the start
+        self._next_collectives: list[Any] = []  # and since the next one
+        self._thread = threading.get_ident()
         self._in_batch = self._in_backward = False
         self._unhooked: nn.Module | None = model
-        self._handles = []
+        self._undo = ExitStack()
         weights = [p for p in model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
         if weights and weights[-1].is_leaf:
-            self._handles.append(
+            self._undo.enter_context(
                 weights[-1].register_post_accumulate_grad_hook(QuietHook(self._backward_runs))
             )
 
-    def _hook_modules(self, model: nn.Module) -> None:
+    def _hook(self, model: nn.Module) -> None:
         for index, module in enumerate(islice(_spine(model), _MODULES)):
             point = _FIRST_MODULE + 3 * index
             # Prepended, to come before FSDP's own hooks, which wait.
-            self._handles += [
-                module.register_forward_pre_hook(QuietHook(partial(self._first, point)), prepend=True),
-                module.register_forward_hook(QuietHook(partial(self._forward_ends, point + 1)), prepend=True),
-            ]
+            begins, ends = (
+                QuietHook(partial(self._first, point)),
+                QuietHook(partial(self._forward_ends, point + 1)),
+            )
+            self._undo.enter_context(module.register_forward_pre_hook(begins, prepend=True))
+            self._undo.enter_context(module.register_forward_hook(ends, prepend=True))
+        self._undo.enter_context(before_collectives(QuietHook(self._collective_begins)))
+
+    def _collective_begins(self) -> None:
+        lists = [self._collectives, *[self._next_collectives] * (self._next_start is not None)]
+        if (
+            len(lists[-1]) < _COLLECTIVES
+            and threading.get_ident() == self._thread
+            and not self._is_capturing()
+        ):
+            mark = self._clock.mark()
+            for marks in lists:
+                marks += [mark] * (len(marks) < _COLLECTIVES)
+
+    def _is_capturing(self) -> bool:
+        return self._on_cuda and torch.cuda.is_current_stream_capturing()
 
     def _may_mark(self) -> bool:
-        return self._in_batch and not (self._on_cuda and torch.cuda.is_current_stream_capturing())
+        return self._in_batch and not self._is_capturing()
 
     def _first(self, point: int, *_: Any) -> None:
         if point not in self._marks:
@@ -88,7 +112,7 @@ class Arrivals:
         after_backward(self._backward_ends)  # which DDP's wait for the other ranks comes before
 
     def _backward_ends(self) -> None:
-        self._next_start, self._in_backward = self._clock.mark(), False
+        self._next_start, self._next_collectives, self._in_backward = self._clock.mark(), [], False
 
     def start_batch(self) -> None:
         self._in_batch, self._in_backward = True, False
@@ -105,8 +129,10 @@ class Arrivals:
         # Only after a step is it known that nothing is compiled. A hooked block would need a graph of its own.
         model, self._unhooked = self._unhooked, None
         if model is not None and not graphs_compiled():
-            self._hook_modules(model)
+            self._hook(model)
+        self._marks.update(enumerate(self._collectives, _FIRST_COLLECTIVE))
         marks, self._marks = (self._start, self._marks), {}
+        self._collectives, self._next_collectives = self._next_collectives, []
         self._start, self._next_start = self._next_start, None
         if self._start is None:
             self._start = self._clock.mark()
@@ -124,8 +150,7 @@ class Arrivals:
 
     def close(self) -> None:
         self._in_batch = False
-        for handle in self._handles:
-            handle.remove()
+        self._undo.close()
 
 
 def _spine(module: nn.Module) -> Iterator[nn.Module]:

@@ -21,7 +21,8 @@ class Identity:
     units: int | None = None  # SMs, CUs, Xe cores, or the CPU cores that torch uses
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.units} cores)" if self.type == "cpu" else self.name or self.type
+        cores = "1 core" if self.units == 1 else f"{self.units} cores"
+        return f"{self.name} ({cores})" if self.type == "cpu" else self.name or self.type
 
 
 def find_device(device: str | torch.device | None) -> torch.device:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import multiprocessing
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,8 @@ class MFUCallback(Adapter, internals.EitherCallback):
         # Checkpoints are written after every hook of ours, and some call no hook at all.
         self._wrappers.after(trainer, "save_checkpoint", lambda: self._skip_gap(CHECKPOINT))
         self._wrappers.after(trainer.strategy, "remove_checkpoint", lambda: self._skip_gap(CHECKPOINT))
+        if multiprocessing.parent_process():  # under ddp_spawn, only the parent's callbacks hear of an error
+            self._wrappers.on_error(trainer.fit_loop, "advance", lambda: self._abort(trainer))
         return Meter(
             module,
             device,
@@ -175,6 +178,9 @@ class MFUCallback(Adapter, internals.EitherCallback):
         self._report(trainer)  # only now has the progress bar let go of the terminal
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._abort(trainer)
+
+    def _abort(self, trainer: Any) -> None:
         running = self._session.meter is not None
         self._finish(trainer)
         if running:

@@ -96,7 +96,7 @@ def find_mamf(
     best = max(confirmed or search.trials, key=lambda trial: trial.mean_tflops, default=None)
     flushed = [trial for trial in search.trials if trial.phase != "sustain"]
     burst = max(flushed, key=lambda trial: trial.max_tflops, default=None)
-    shared = shared or bool(best and best.mean_tflops < best.max_tflops / 4)  # runs were held up
+    shared = shared or bool(best and burst and best.mean_tflops < burst.max_tflops / 4)  # runs were held up
     notes = _rocm_advice() if found.type == "cuda" and torch.version.hip else []
     notes += ["another process was using the device, so the figures may be too low"] * shared
     notes += ["no shape was confirmed yet, so MAMF is from the short scout"] * bool(best and not confirmed)

@@ -208,7 +208,7 @@ def _notes(group: list[Segment], resumed_at: list[int], repeated: int, steps: np
         notes.append("The run is still going, or was killed. Its figures are from the steps logged so far.")
     if resumed_at:
         times = f" {len(resumed_at):,} times, last" if len(resumed_at) > 1 else ""
-        again = f" Steps done again count once ({repeated:,})." if repeated else ""
+        again = f" Steps that were done again, {repeated:,} in all, count once." if repeated else ""
         notes.append(f"Resumed{times} at step {resumed_at[-1]:,}. The figures cover all parts.{again}")
     if damaged := [segment for segment in group if segment.damaged_lines]:
         count, first = sum(own.damaged_lines for own in damaged), damaged[0].first_damaged_line

@@ -32,7 +32,7 @@ _BY_KERNEL_NAME = (
 )
 # Only the template parameters of these say what they do.
 _GENERIC = re.compile(r"cutlass::|std::|.*multi_tensor_apply")
-_COLLECTIVE = re.compile(r"(void )?([nr]ccl|msccl|gloo:|\w*all_reduce)")
+_COLLECTIVE = re.compile(r"(void )?([nr]ccl|msccl|gloo:|_?c10d\w*::|\w*all_reduce)")
 _TRANSFER = re.compile(r"Memcpy (HtoD|DtoH)")
 
 
