@@ -181,7 +181,7 @@ def slow_after_lightnings_optimizer():
 
 
 def only_on_rank_0():
-    exchange.ASKING_PATIENCE_S = 0.2
+    exchange.ALONE_AFTER_S = 0.2
     return None if rank() else train(tiny_net(), [ids()] * 4, parallelism={"data": 2})
 
 

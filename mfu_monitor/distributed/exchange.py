@@ -20,6 +20,7 @@ from mfu_monitor.records import StepRecord
 # A rank is given up once rank 0 has trained this long, and for this many steps, beyond its last report.
 PATIENCE_S, PATIENCE_STEPS = 30.0, 4
 ASKING_PATIENCE_S, CLOSING_PATIENCE_S = 2.0, 5.0
+ALONE_AFTER_S = 2.0  # of waiting in all, without a word from any rank
 
 ONE_DEVICE_ONLY = (
     "MFU, MAMFU and TFLOP/s are those of rank 0's device, and the whole job's tokens and FLOPs are left out."
@@ -74,7 +75,7 @@ class Collector:
         self._broken: tuple[float, int] = (math.inf, 0)
         self._staying = set(range(1, math.prod(layout)))
         self._unheard = set(self._staying)  # not a word, so far
-        self._gave_up = self._has_waited = False
+        self._waited_s, self._gave_up = 0.0, False
 
     @property
     def is_behind(self) -> bool:
@@ -143,29 +144,30 @@ class Collector:
         self._notices.once("ranks", f"the ranks' work is no longer added up ({reason}). {ONE_DEVICE_ONLY}")
 
     def _wait(self, seconds: float, is_over: Callable[[], bool]) -> list[StepRecord]:
-        deadline = time.monotonic() + seconds
-        records = self.finished()
-        while not (is_over() or self._gave_up or self._receiver.error) and time.monotonic() < deadline:
+        began = time.monotonic()
+        records, waited_s = self.finished(), 0.0
+        while waited_s < seconds and not (is_over() or self._is_hopeless(self._waited_s + waited_s)):
             self._receiver.hurry()
             time.sleep(0.005)
             records += self.finished()
+            waited_s = time.monotonic() - began
+        self._waited_s += waited_s
         return records
+
+    def _is_hopeless(self, waited_s: float) -> bool:
+        seems_alone = waited_s >= ALONE_AFTER_S and len(self._unheard) == math.prod(self._layout) - 1
+        return self._gave_up or seems_alone or bool(self._receiver.error)
 
     def catch_up(self) -> list[StepRecord]:
         """Waits a little for the steps that rank 0 has finished."""
-        records = self._wait(0 if self._seems_alone() else ASKING_PATIENCE_S, lambda: not self._own)
-        self._has_waited = self._has_waited or bool(self._own)
-        return records
-
-    def _seems_alone(self) -> bool:
-        return self._has_waited and len(self._unheard) == math.prod(self._layout) - 1
+        return self._wait(ASKING_PATIENCE_S, lambda: not self._own)
 
     def close(self) -> list[StepRecord]:
         """The last steps, with those that other ranks ran after rank 0 had finished."""
         try:
             self._receiver.wanted = math.inf
             # After an error the others are stuck in a collective, and will not finish.
-            patience_s = 0 if _is_failing() or self._seems_alone() else CLOSING_PATIENCE_S
+            patience_s = 0 if _is_failing() else CLOSING_PATIENCE_S
             records = self._wait(patience_s, lambda: self._receiver.done) + self.finished()
             if self._own:
                 self._give_up(self._why_behind())
