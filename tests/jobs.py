@@ -355,17 +355,19 @@ def with_fsdp2():
 
 
 def killed_rank():
-    """With no collective in the loop, so that only the monitor could hang."""
-    exchange.PATIENCE_S = 0.3
+    """With no collective after the kill, so that only the monitor could hang."""
 
     def die(step, monitor):
         time.sleep(0.03)
-        if step == 8 and rank() == 1:
-            monitor.state_dict()
-            time.sleep(0.3)
-            os.kill(os.getpid(), signal.SIGKILL)
+        if step == 8:
+            dist.barrier()
+            monitor.state_dict()  # rank 0 waits for the reports so far
+            dist.barrier()
+            exchange.PATIENCE_S = 0.3
+            if rank() == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
 
-    return train(tiny_net(), [uneven_batch()] * 60, before=die, parallelism={"data": 2})
+    return train(tiny_net(), [uneven_batch()] * 30, before=die, parallelism={"data": 2})
 
 
 def killed_store():

@@ -211,7 +211,7 @@ def test_a_monitor_on_rank_0_alone_says_that_every_rank_needs_one(forked):
 
 def test_a_killed_rank_holds_up_nobody(forked):
     job = forked("killed_rank")
-    assert column(job, "step_tokens") == [27] * 8 + [None] * 52
+    assert column(job, "step_tokens") == [27] * 8 + [None] * 22
     assert len(job["warnings"]) == 1 and "rank 1 has not reported step 8" in job["warnings"][0]
     assert forked("killed_store")["steps"] == 30
 
