@@ -38,9 +38,10 @@ def batch_size(
 ) -> None:
     """Find the batch size with the highest throughput, and show the curve."""
     from mfu_monitor.hardware.devices import find_device, identify
-    from mfu_monitor.hardware.memory import free_host_bytes, is_out_of_memory
+    from mfu_monitor.hardware.memory import is_out_of_memory
     from mfu_monitor.tuning.batch_size.plan import Trial
     from mfu_monitor.tuning.batch_size.search import Settings, find_batch_size
+    from mfu_monitor.tuning.bench.cases import require_room
     from mfu_monitor.workloads.training import Batch, Training, model_spec
 
     settings = Settings(
@@ -49,12 +50,8 @@ def batch_size(
     spec, found = model_spec(model), find_device(device)
     precision = precision or usual_precision(found.type == "cpu")
     too_large = f"even a batch of {min_size} of {spec.name} does not fit in the memory of {found}"
-    if (
-        found.type == "cpu"
-        and spec.host_bytes(min_size, seq_len, forward_only=forward_only) > free_host_bytes()
-    ):
-        raise ValueError(too_large)
     try:
+        require_room(found, spec.host_bytes(min_size, seq_len, forward_only=forward_only))
         training = Training(
             spec,
             precision=precision,
@@ -63,7 +60,7 @@ def batch_size(
             forward_only=forward_only,
             max_seq_len=seq_len,
         )
-    except RuntimeError as error:
+    except (MemoryError, RuntimeError) as error:
         raise ValueError(too_large) if is_out_of_memory(error) else error from None
 
     def run_step(size: int) -> Batch:

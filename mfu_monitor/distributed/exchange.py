@@ -69,7 +69,7 @@ class Collector:
         self._receiver = Receiver(math.prod(layout), sums.WIDTH, connect)
         self._adder = sums.Adder(layout)
         self._own: deque[tuple[StepRecord, float]] = deque()
-        self._waiting_s = 0.0  # the summed time of those steps
+        self._own_s = 0.0  # the summed time of those steps
         self._booked, self._last_step = 0, -1
         # The first step that a failed monitor lacks, and its rank.
         self._broken: tuple[float, int] = (math.inf, 0)
@@ -83,7 +83,7 @@ class Collector:
 
     def put(self, record: StepRecord) -> None:
         self._own.append((record, time.monotonic()))
-        self._waiting_s += record.work.seconds
+        self._own_s += record.work.seconds
         self._receiver.wanted += 1
 
     def finished(self) -> list[StepRecord]:
@@ -94,7 +94,7 @@ class Collector:
         self._read_events()
         while self._own and (self._gave_up or len(records) < ready or alone):
             record, _ = self._own.popleft()
-            self._waiting_s -= record.work.seconds
+            self._own_s -= record.work.seconds
             records.append(self._combine(record, len(records) < ready))
         if self._own and (self._receiver.error or self._is_overdue()):
             self._give_up(self._why_behind())
@@ -103,16 +103,15 @@ class Collector:
 
     def _is_overdue(self) -> bool:
         # Time alone would not do: a long validation holds back every rank's last report.
-        waited_s = min(self._waiting_s, time.monotonic() - self._own[0][1])
+        waited_s = min(self._own_s, time.monotonic() - self._own[0][1])
         return len(self._own) > PATIENCE_STEPS and waited_s > PATIENCE_S / (3 if self._unheard else 1)
 
     def _why_behind(self) -> str:
-        if self._unheard and not self._receiver.error:
+        if self._receiver.error:
+            return self._receiver.error
+        if self._unheard:
             return f"rank {min(self._unheard)} seems to run no monitor, and every rank needs one"
-        return (
-            self._receiver.error
-            or f"rank {self._receiver.silent} has not reported step {self._own[0][0].step}"
-        )
+        return f"rank {self._receiver.silent} has not reported step {self._own[0][0].step}"
 
     def _combine(self, own: StepRecord | None, reported: bool) -> StepRecord:
         self._last_step = own.step if own else self._last_step + 1
