@@ -10,9 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 from features import needs_to_watch_compiled
-from helpers import FLOPS_PER_TOKEN, ROOT, VOCAB, WIDTH, python, read_log
+from helpers import FLOPS_PER_TOKEN, ROOT, VOCAB, WIDTH, ids, python, read_log, tiny_net
 
-from mfu_monitor import MFUCallback
+from mfu_monitor import MFUCallback, MonitorWarning
+from mfu_monitor.distributed.member import Member
+from mfu_monitor.flops.count import Count
+from mfu_monitor.notices import Notices
+from mfu_monitor.options import Options
+from mfu_monitor.timing.clock import Clock
 
 # A job that raises takes those after it along, so those that an old torch cannot run are left out.
 HAS_FSDP2 = hasattr(torch.cpu.Stream, "record_event")
@@ -288,3 +293,15 @@ def test_nccl_on_one_gpu():
     job = json.loads(Path("gloo_on_a_gpu.json").read_text())
     assert column(job, "step_tokens") == [27] * 12 and job["slowest_rank"] == 1
     assert torch.cuda.get_device_name() in job["device"]
+
+
+def test_the_formula_is_not_applied_to_what_may_be_part_of_a_sequence(monkeypatch):
+    monkeypatch.setattr("mfu_monitor.distributed.member.rank_and_world_size", lambda: (0, 2))
+    net, options = tiny_net(), Options(parallelism={"context": 2}, tokens_per_batch=1024)
+    member = Member(net, net, torch.device("cpu"), Clock(), options, Notices())
+    member.start_batch()
+    net(ids(1, 512))
+    member.end_batch(1024)
+    with pytest.warns(MonitorWarning, match="cannot tell one rank's share under context 2"):
+        assert member.share(Count({("full", False, "fp32"): 1e9}, "formula from the llama config")) is None
+    member.close()

@@ -54,6 +54,7 @@ class Member:
             is_wrapper = isinstance(model, nn.parallel.DistributedDataParallel)
             self.arrivals = Arrivals(model.get_submodule("module") if is_wrapper else model, device, clock)
         if layout.context > 1:
+            self._is_whole = False  # until an embedding shows otherwise
             embeddings = (part for part in hookable(model) if isinstance(part, nn.Embedding))
             self._handles = [e.register_forward_pre_hook(QuietHook(self._see_ids)) for e in embeddings]
 
