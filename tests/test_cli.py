@@ -15,6 +15,16 @@ def test_help_does_not_import_torch():
 
 
 @pytest.mark.parametrize(
+    ("command", "text"),
+    [([], "and show the curve."), (["mamf"], "--num_warmup_iterations"), (["bench"], "and skewed routing.")],
+)
+def test_help_is_whole_on_a_narrow_terminal(capsys, monkeypatch, command, text):
+    monkeypatch.setenv("COLUMNS", "80")
+    status, out, _ = cli(capsys, *command, "--help")
+    assert status == 0 and text in " ".join(out.split())
+
+
+@pytest.mark.parametrize(
     ("args", "cause"),
     [
         (["nonsense"], "No such command"),

@@ -13,6 +13,7 @@ from mfu_monitor.cli import batch_size, bench, dashboard, demo, devices, explain
 app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # its tables cut long flags short at 80 columns
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(demo.demo)
@@ -24,6 +25,8 @@ app.command("batch-size")(batch_size.batch_size)
 app.command()(explain.explain)
 app.command()(report.report)
 app.command()(dashboard.dashboard)
+for _command in (*app.registered_commands, *bench.app.registered_commands):
+    _command.short_help = _command.callback.__doc__  # or else it is cut to one line
 
 
 @app.callback(invoke_without_command=True)
