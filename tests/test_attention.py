@@ -76,6 +76,16 @@ def test_explicit_attention_finds_its_mask(style):
     assert flops_of(attend, attention="masked").total == pairs_flops(pairs)
 
 
+def test_a_sink_column_does_not_hide_the_mask():
+    allowed, pairs = MASKS["documents"]
+
+    def attend():
+        scores = (heads() @ heads().mT).masked_fill(~allowed, -torch.inf)
+        return torch.nn.functional.pad(scores, (0, 1)).softmax(-1)[..., :-1] @ heads()
+
+    assert flops_of(attend, attention="masked").total == pairs_flops(pairs)
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_grouped_queries_and_unequal_sizes(device):
     grouped = flops_of(lambda: sdpa(*(heads(n, device=device) for n in (8, 2, 2)), enable_gqa=True))

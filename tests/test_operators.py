@@ -337,3 +337,57 @@ def test_a_matmul_that_an_autograd_function_runs_again_is_recomputation(outputs)
     x, weight = torch.randn(8, 16, requires_grad=True), torch.randn(16, outputs, requires_grad=True)
     counted, product = flops_of(lambda: SquaredOutputs.apply(x, weight)), 2 * 8 * 16 * outputs
     assert (counted.total, counted.recomputed) == (3 * product, product * (outputs == 24))
+
+
+class TiedPair(torch.autograd.Function):
+    """x W^T W. Each gradient has the layout of one of its forward matmuls."""
+
+    @staticmethod
+    def forward(context, x, weight):
+        hidden = x @ weight.T
+        context.save_for_backward(x, weight, hidden)
+        return hidden @ weight
+
+    @staticmethod
+    def backward(context, gradient):
+        x, weight, hidden = context.saved_tensors
+        inner = gradient.contiguous() @ weight.T
+        return inner @ weight, hidden.T @ gradient + inner.T @ x
+
+
+class ScoresAgain(torch.autograd.Function):
+    """q k^T v, without keeping the scores."""
+
+    @staticmethod
+    def forward(context, q, k, v):
+        context.save_for_backward(q, k, v)
+        return q @ k.mT @ v
+
+    @staticmethod
+    def backward(context, gradient):
+        q, k, v = context.saved_tensors
+        inner = gradient.contiguous() @ v.mT
+        return inner @ k, inner.mT @ q, (q @ k.mT).mT @ gradient
+
+
+def test_a_repeat_is_told_from_a_gradient_of_the_same_layout():
+    def leaves(*shapes):
+        return [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+    tied = flops_of(lambda: TiedPair.apply(*leaves((8, 16), (24, 16))))
+    assert (tied.total, tied.recomputed) == (6 * 2 * 8 * 16 * 24, 0)
+    attention, product = flops_of(lambda: ScoresAgain.apply(*leaves(*[(2, 8, 4)] * 3))), 2 * 2 * 8 * 8 * 4
+    assert (attention.total, attention.recomputed) == (6 * product, product)
+
+
+@pytest.mark.parametrize("points", [5, 30])
+def test_distances_cost_one_product_by_either_of_torchs_ways(points):
+    assert flops_of(lambda: torch.cdist(r(points, 7), r(4, 7)), backward=False).total == 2 * points * 4 * 7
+
+
+def test_a_function_is_not_taken_for_experts_by_its_models_name():
+    class PhimoeMultiplier(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+    assert flops_of(lambda: PhimoeMultiplier.apply(torch.ones(2, requires_grad=True))).complete

@@ -55,15 +55,17 @@ def test_phases_and_modules_are_read_off_the_stack():
 
 
 def test_a_node_has_the_number_that_was_next_when_it_was_made():
-    number, roots = internals.next_node_number(), []
+    number, passes = internals.next_node_number(), []
     y = torch.ones(1, 1, requires_grad=True) @ torch.ones(1, 1)
     with (
-        internals.on_backward(lambda found, _: roots.extend(found)),
+        internals.on_backward(passes.append),
         Notes(lambda: internals.node_number(internals.running_node())) as notes,
     ):
         y.backward()
     assert internals.output_shapes(y.grad_fn) == [(1, 1)]
-    assert notes.seen == [number] and roots == [y] and not internals.is_custom_node(y.grad_fn)
+    assert notes.seen == [number] and not internals.is_custom_node(y.grad_fn)
+    assert passes == [((y,), (), False, True)]
+    assert internals.storage_id(y) == internals.storage_id(y[0]) != internals.storage_id(y + 1)
 
 
 def test_compiled_calls_are_heard_and_still_compiled():

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from mfu_monitor.flops import internals, registry
+
+Source = tuple[str, int]  # where a tensor's gradient goes next, in a form that keeps no graph alive
 
 
 def edges(roots: tuple[Any, ...]) -> Iterator[tuple[Any, Any, int]]:
@@ -24,6 +28,32 @@ def edges(roots: tuple[Any, ...]) -> Iterator[tuple[Any, Any, int]]:
             if node not in seen:
                 seen.add(node)
                 pending += [(node, *edge) for edge in node.next_functions]
+
+
+def source_of(value: Any) -> Source:
+    """Of a tensor, a gradient edge or a node."""
+    if isinstance(value, torch.Tensor):
+        return ("leaf", id(value)) if value.grad_fn is None else source_of(value.grad_fn)
+    node = getattr(value, "node", value)
+    return ("leaf", id(node.variable)) if hasattr(node, "variable") else ("node", internals.node_number(node))
+
+
+def path_of(backward: internals.Backward) -> tuple[list[tuple[Any, Any, int]], set[Source] | None]:
+    """The edges to the nodes that will run, and what gets a gradient. None stands for everything."""
+    found = list(edges(backward.roots))
+    if not backward.inputs:
+        return found, None
+    children: dict[Any, list[Any]] = defaultdict(list)
+    for child, node, _ in found:
+        children[node] += [] if child is None else [child]
+    wanted = set(map(source_of, backward.inputs))
+    pending = [child for node in children if source_of(node) in wanted for child in children[node]]
+    running = set()
+    while pending:
+        if (node := pending.pop()) not in running:
+            running.add(node)
+            pending += children[node]
+    return [edge for edge in found if edge[1] in running], wanted | set(map(source_of, running))
 
 
 def hides_product(node: Any) -> bool:

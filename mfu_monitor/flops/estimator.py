@@ -37,9 +37,13 @@ def methods_for(estimator: str) -> list[str]:
 
 
 def missing_message(missing: tuple[str, ...]) -> str:
+    is_function = any(gap.startswith("autograd function") for gap in missing)
+    remedy = (
+        "Wrap its kernel with torch.library.custom_op and give that" if is_function else "Give an operator"
+    )
     return (
         f"the FLOP count is incomplete: it lacks {'; '.join(missing)}. "
-        "Give an operator a formula with mfu_monitor.register_flops, or pass flops_per_batch=."
+        f"{remedy} a formula with mfu_monitor.register_flops, or pass flops_per_batch=."
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -21,15 +22,16 @@ class ExplicitAttention:
         self.unread = False
         self._read_masks = read_masks
         self._scores: Entry | None = None
-        self._size = (0, 0)  # elements and keys of the latest product
+        self._size = (0, 0)  # rows and keys of the latest product
         self._masks: list[tuple[torch.Tensor, bool]] = []  # each with whether True means "blocked"
         self._kept: float | None = None  # set between the softmax and the second product
 
-    def _is_scores(self, value: Any) -> bool:
+    def _is_scores(self, value: Any, sinks: int = 0) -> bool:
+        rows, keys = self._size
         return (
             isinstance(value, torch.Tensor)
             and value.ndim > 1
-            and (value.numel(), value.shape[-1]) == self._size
+            and (math.prod(value.shape[:-1]), value.shape[-1]) == (rows, keys + sinks)
         )
 
     def see_product(self, entry: Entry, args: tuple[Any, ...], out: Any) -> None:
@@ -40,12 +42,13 @@ class ExplicitAttention:
         self._kept, self._masks = None, []
         self._scores = entry if batched else None
         if batched:
-            self._size = (out.numel(), out.shape[-1])
+            self._size = (math.prod(out.shape[:-1]), out.shape[-1])
             if entry.operator == "aten::baddbmm" and args[0].ndim > 1 and args[0].shape[-1] == out.shape[-1]:
                 self._masks.append((args[0], False))
 
     def see(self, name: str, args: tuple[Any, ...], out: Any) -> None:
-        if self._scores is None or not self._is_scores(out):
+        has_sink = name in _SOFTMAXES and self._is_scores(out, sinks=1)  # a column that is dropped afterwards
+        if self._scores is None or not (has_sink or self._is_scores(out)):
             return
         if name in _ADDS and isinstance(args[1], torch.Tensor):
             self._masks.append((args[0] if args[0].numel() < args[1].numel() else args[1], False))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo
@@ -128,6 +128,11 @@ def run_composite(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def storage_id(tensor: torch.Tensor) -> int:
+    """The same for all views of a dense tensor, fake ones too."""
+    return tensor.untyped_storage()._cdata
+
+
 def stored_values(sparse: torch.Tensor) -> int:
     return (sparse._values() if sparse.layout == torch.sparse_coo else sparse.values()).numel()
 
@@ -215,12 +220,19 @@ def is_compiler_at_work() -> bool:
     return torch._guards.CompileContext.try_get() is not None or get_proxy_mode() is not None
 
 
-def on_backward(notify: Callable[[tuple[Any, ...], bool], None]) -> Any:
-    """A context in which `notify` gets each backward pass's roots, and whether it fills `.grad`."""
+class Backward(NamedTuple):
+    roots: tuple[Any, ...]
+    inputs: tuple[Any, ...]  # tensors or gradient edges; if there are any, only their gradients are computed
+    creates_graph: bool
+    accumulates: bool  # into `.grad`
+
+
+def on_backward(notify: Callable[[Backward], None]) -> Any:
+    """A context in which `notify` hears of each backward pass before it runs."""
 
     def wrap(original: Any) -> Any:
         def run_backward(roots: tuple[Any, ...], *args: Any, **kwargs: Any) -> Any:
-            tell(roots, kwargs.get("accumulate_grad", False))
+            tell(roots, args, kwargs)
             _creates_graph.append(len(args) > 2 and args[2])
             try:
                 return original(roots, *args, **kwargs)
@@ -231,8 +243,9 @@ def on_backward(notify: Callable[[tuple[Any, ...], bool], None]) -> Any:
         return run_backward
 
     @torch.compiler.disable
-    def tell(roots: tuple[Any, ...], accumulates: bool) -> None:
+    def tell(roots: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not is_compiler_at_work():
-            notify(roots, accumulates)
+            creates_graph, inputs = args[2:4] if len(args) > 3 else (False, ())
+            notify(Backward(roots, inputs or (), creates_graph, kwargs.get("accumulate_grad", False)))
 
     return replaced(torch.autograd, "_engine_run_backward", wrap)

@@ -18,6 +18,7 @@ from mfu_monitor.flops.autograd_graph import edges
 def watching(mode: internals.PassiveMode) -> Iterator[None]:
     """In place of `with mode`, wherever the code inside may be compiled."""
     with ExitStack() as stack:
+        stack.enter_context(_away_from_the_compiler())
         if not internals.can_watch_compiled():
             stack.enter_context(dynamo.on_compiled_call(_leave_call))
             stack.enter_context(internals.on_backward(_leave_compiled_nodes))
@@ -43,6 +44,23 @@ def _step_aside() -> Callable[[], None] | None:
     return partial(_set_modes, before)
 
 
+def _away_from_the_compiler() -> Any:
+    """Dynamo takes all modes off while it compiles, except inside DDP, where its backends then fail."""
+
+    def wrap(original: Any) -> Any:
+        def compile_frame(*args: Any, **kwargs: Any) -> Any:
+            undo = _step_aside()
+            try:
+                return original(*args, **kwargs)
+            finally:
+                if undo:
+                    undo()
+
+        return compile_frame
+
+    return internals.replaced(torch._dynamo.convert_frame, "_compile", wrap)
+
+
 def _is_compiled(node: Any) -> bool:
     return node is not None and node.name() == "CompiledFunctionBackward"
 
@@ -52,11 +70,11 @@ def _leave_call(call: dynamo.CompiledCall) -> None:
         call.on_exit(undo)
 
 
-def _leave_compiled_nodes(roots: tuple[Any, ...], _: bool) -> None:
+def _leave_compiled_nodes(backward: internals.Backward) -> None:
     def leave(_: Any) -> None:
         _step_aside()  # the engine restores its thread's modes after each node
 
-    for node in {node for _, node, _ in edges(roots) if _is_compiled(node)}:
+    for node in {node for _, node, _ in edges(backward.roots) if _is_compiled(node)}:
         node.register_prehook(leave)
 
 

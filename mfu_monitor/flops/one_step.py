@@ -117,7 +117,7 @@ def _call(model: Any, batch: Any) -> Any:
 
 def _run(step: Callable[[Any], Any], batch: Any, backward: bool) -> None:
     accumulated: list[bool] = []
-    with on_backward(lambda _, accumulates: accumulated.append(accumulates)):
+    with on_backward(lambda started: accumulated.append(started.accumulates)):
         output = step(map_leaves(batch, torch.Tensor, lambda t: t.detach().requires_grad_(t.requires_grad)))
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     roots = [t for t in tensors_within(output if loss is None else loss) if t.requires_grad]

@@ -96,6 +96,13 @@ def _distances(call: Call) -> int:
     return 2 * call.out.numel() * call.args[0].shape[-1]
 
 
+@formula("_cdist_forward", "_cdist_backward")
+def _few_distances(call: Call) -> int:
+    """`cdist` of up to 25 points, which skips the matmul that more would use."""
+    pairs = call.get("grad", default=call.out)
+    return 2 * pairs.numel() * call.named["x1"].shape[-1] if call.named["p"] == 2 else 0
+
+
 def _convolution(x: torch.Tensor, weight: torch.Tensor, y: torch.Tensor, transposed: bool) -> int:
     """The whole kernel is applied once per output position, or per input position when transposed.
 

@@ -9,7 +9,7 @@ import torch
 
 from mfu_monitor.flops import dynamo
 from mfu_monitor.flops.count import BACKWARD, FORWARD, RECOMPUTE, Trace
-from mfu_monitor.flops.replay import Recording
+from mfu_monitor.flops.recording import Recording
 
 HIDDEN = "work hidden inside compiled code"
 
@@ -63,18 +63,17 @@ class Region:
         return trace
 
     def _as_run(self, replayed: Trace) -> Trace:
-        trace = Trace([], replayed.missing, replayed.masks_read)
-        for entry in replayed.entries:
-            if entry.phase == FORWARD:
-                trace.entries.append(dataclasses.replace(entry, phase=self.phase))
-            else:
-                trace.entries += [entry] * self.backward_passes
-        return trace
+        entries = [
+            dataclasses.replace(entry, phase=self.phase) if entry.phase == FORWARD else entry
+            for entry in replayed.entries
+        ]
+        return Trace(entries, replayed.missing, replayed.masks_read)
 
     def _gap(self) -> str:
         return f"{HIDDEN}, which could not be replayed ({self.obstacle or 'it took another path'})"
 
     def _may_hide_work(self) -> bool:
         """Whether watching alone may have missed kernels, or taken recomputation for gradients."""
-        recomputes = self.seen.flops(BACKWARD) > 2.02 * self.seen.flops(FORWARD, RECOMPUTE)
+        most = 2.02 * max(self.backward_passes, 1) * self.seen.flops(FORWARD, RECOMPUTE)
+        recomputes = self.seen.flops(BACKWARD) > most
         return self.hides_kernels or recomputes or dynamo.template_kernels_loaded()

@@ -17,7 +17,7 @@ _USER_FORMULAS: dict[str, Formula] = {}
 
 _HEAVY = re.compile(
     r"(^|_)(b?mm|addmm|spmm)(_|$)|matmul|gemm|conv(?!ert)|(?<!bi)(?<!tri)(?<!upsample_)linear|attention|attn|flash"
-    r"|rnn|lstm|gru(_|$)|scan|expert|moe"
+    r"|rnn|lstm|gru(_|$)|scan|expert|(^|_)moe"
 )
 _LIGHT = re.compile(
     r"norm|rope|rotary|dropout|softmax|entropy|loss|[gs]elu|relu|silu|glu|embed|quant|cast|permute|scatter|gather"

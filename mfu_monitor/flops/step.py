@@ -12,10 +12,11 @@ import torch
 from torch import nn
 
 from mfu_monitor.flops import dynamo, internals, modes
-from mfu_monitor.flops.autograd_graph import edges, hides_product
+from mfu_monitor.flops.autograd_graph import edges, hides_product, path_of
 from mfu_monitor.flops.count import FORWARD, OPTIMIZER, Trace
+from mfu_monitor.flops.recording import Pass, Recording, autocast_dtype
 from mfu_monitor.flops.region import Region
-from mfu_monitor.flops.replay import Recording, autocast_dtype, replaying
+from mfu_monitor.flops.replay import replaying
 from mfu_monitor.flops.watcher import Watcher
 from mfu_monitor.notices import describe
 
@@ -100,7 +101,7 @@ class WatchedBatch:
             if region.phase != OPTIMIZER:
                 device = self._device or torch.device("cpu")
                 region.autocast = autocast_dtype(device)
-                region.recording = Recording(call, device)
+                region.recording = Recording(call, self._model, device)
         except Exception as error:
             region.obstacle = describe(error)
         return region
@@ -121,30 +122,40 @@ class WatchedBatch:
         region = self._open or self._running_region()
         return region.seen if region else None
 
-    def _see_backward(self, roots: tuple[Any, ...], _: bool) -> None:
+    def _see_backward(self, backward: internals.Backward) -> None:
         try:
             if self._open is not None:  # a second run of it would step the optimizer or clear gradients
                 self._open.recording, self._open.obstacle = None, "it runs backward itself"
                 self._open.runs_backward = True
-                return
-            if owner := self._running_region():  # a reentrant checkpoint inside it, which its replay has too
-                inner = (node for _, node, _ in edges(roots) if not hasattr(node, "variable"))
+            elif (
+                owner := self._running_region()
+            ):  # a reentrant checkpoint inside it, which its replay has too
+                inner = (node for _, node, _ in edges(backward.roots) if not hasattr(node, "variable"))
                 self._adopted.update(dict.fromkeys(map(internals.node_number, inner), owner))
-                return
-            reached = {}
-            for child, node, index in edges(roots):
-                if region := self._region_of(node):
-                    reached[id(region)] = region
-                    if region.recording and (child is None or self._region_of(child) is not region):
-                        region.recording.note_gradient(node, index)
-                elif node.name().startswith(_MODE_SENSITIVE):
-                    internals.run_unwatched(node, self._watcher)
-                elif internals.is_custom_node(node) and hides_product(node):
-                    self._custom_nodes[internals.node_number(node)] = node.name().removesuffix("Backward")
-            for region in reached.values():
-                region.backward_passes += 1
+            else:
+                self._watcher.repeats.expect(backward.roots)
+                self._follow(backward)
         except Exception as error:
             self._watcher.error = error
+
+    def _follow(self, backward: internals.Backward) -> None:
+        path, wanted = path_of(backward)
+        reached: dict[int, tuple[Region, Pass]] = {}
+        for child, node, index in path:
+            if region := self._region_of(node):
+                _, through = reached.setdefault(id(region), (region, Pass(wanted)))
+                if child is None or self._region_of(child) is not region:
+                    through.note_gradient(node, index)
+            elif node.name().startswith(_MODE_SENSITIVE):
+                internals.run_unwatched(node, self._watcher)
+            elif internals.is_custom_node(node) and hides_product(node):
+                self._custom_nodes[internals.node_number(node)] = node.name().removesuffix("Backward")
+        for region, through in reached.values():
+            region.backward_passes += 1
+            if backward.creates_graph:  # the next pass enters it in the middle
+                region.recording, region.obstacle = None, "its gradient is differentiated again"
+            elif region.recording:
+                region.recording.passes.append(through)
 
     def result(self, *, replay: bool = True) -> Trace:
         """To be called after `stop`. Raises what went wrong while watching."""

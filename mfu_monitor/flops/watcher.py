@@ -10,6 +10,7 @@ import torch
 from mfu_monitor.flops import explicit_attention, internals, registry
 from mfu_monitor.flops.calls import Call, Cost, Formula
 from mfu_monitor.flops.count import BACKWARD, OPTIMIZER, RECOMPUTE, Entry, Trace
+from mfu_monitor.flops.repeats import Repeats
 from mfu_monitor.flops.sharding import Shards
 from mfu_monitor.notices import describe
 
@@ -19,7 +20,8 @@ _RUNS_ANOTHER = {
     "higher_order::graphsafe_run_with_rng_state": 0,
     "higher_order::run_with_rng_state": 1,
 }
-_MATMULS = {"aten::mm": 0, "aten::_scaled_mm": 0, "aten::addmm": 1}  # where their two matrices begin
+# Where their two matrices begin.
+_MATMULS = {"aten::mm": 0, "aten::_scaled_mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::baddbmm": 1}
 
 
 class _Kind(NamedTuple):
@@ -54,12 +56,12 @@ class Watcher(internals.PassiveMode):
         self.paused = False
         self.error: Exception | None = None
         self.busy_nodes: set[int] = set()  # autograd nodes in whose forward or backward something was priced
+        self.repeats = Repeats()
         self._device, self._read_masks, self._fake = device, read_masks, fake
         self._divert, self._module_names = divert, module_names
         self._kinds: dict[Any, _Kind] = {}
         self._explicit = explicit_attention.ExplicitAttention(read_masks)
         self._shards, self._is_split = Shards(), False
-        self._layouts: set[tuple[Any, ...]] = set()  # of forward matmuls, with their autograd node
         self._origins: dict[int, Entry] = {}  # the forward entry of each autograd node
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -75,11 +77,14 @@ class Watcher(internals.PassiveMode):
             with self:  # autograd, which is off, is what usually takes `linear` apart
                 return internals.run_composite(func, args, kwargs)
         out = func(*args, **kwargs)
-        if (kind.matters or self._shards.active) and self.error is None and not self.paused:
+        follows = self._shards.active or self.repeats.active
+        if (kind.matters or follows) and self.error is None and not self.paused:
             try:
                 self._is_split = self._shards.active and self._shards.follow(kind.name, (args, kwargs), out)
                 if kind.matters:
                     self._observe(func, kind, args, kwargs, out)
+                if self.repeats.active:
+                    self.repeats.follow((args, kwargs), out)
             except Exception as error:
                 self.error = error
         return out
@@ -142,27 +147,18 @@ class Watcher(internals.PassiveMode):
         entry.split = self._is_split if diverted is None else None
         if kind.name in _MATMULS and _all_dense(args):
             left, right = args[_MATMULS[kind.name] :][:2]
-            entry.sizes = (*left.shape, right.shape[1])
+            entry.sizes = (*left.shape, right.shape[1]) if left.ndim == 2 else ()
             if diverted is None and kind.name != "aten::_scaled_mm":  # whose layouts are all alike
-                self._see_repeat(entry, node, (number, entry.sizes, left.stride(), right.stride()), right)
+                if node is None:
+                    self.repeats.see_forward(number, left, right)
+                elif self.repeats.is_repeat(number, left, right):
+                    entry.phase = RECOMPUTE
         trace.entries.append(entry)
         if phase == BACKWARD:
             self._inherit(entry, number)
         elif diverted is None:
             self._explicit.see_product(entry, args, out)
             self._remember(entry, number, any(t.requires_grad for t in tensors))
-
-    def _see_repeat(self, entry: Entry, node: Any, layout: tuple[Any, ...], weight: torch.Tensor) -> None:
-        """An autograd function that saves memory, such as a fused loss, runs its forward matmul again in backward.
-
-        A gradient's operands are transposed, unless a square one was copied.
-        """
-        if node is None:
-            self._layouts.add(layout)
-        elif (
-            layout in self._layouts and weight.shape[0] != weight.shape[1] and internals.is_custom_node(node)
-        ):
-            entry.phase = RECOMPUTE
 
     def _is_here(self, where: torch.device, trace: Trace) -> bool:
         if self._device is None or where == self._device:
