@@ -170,3 +170,27 @@ def test_a_change_that_leaves_the_graph_alone_is_caught_by_a_recheck():
     layer, steps = nn.Linear(8, 8, bias=False), iter(range(500))
     rows, _ = monitored(layer, [torch.randn(4, 8)] * 500, lambda x: layer(x[: 4 if next(steps) < 100 else 2]))
     assert rows.values("perf/step_flops")[400:] == [2 * 2 * 64] * 100
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [lambda n: n >= 100, lambda n: n % 16 == 15, lambda n: n > 60 and n % 4 == 0, lambda n: n % 50 == 49],
+    ids=["lasting", "every 16th", "every 4th", "every 50th"],
+)
+def test_dynamic_padding_does_not_hide_an_extra_loss(extra):
+    layer, draw, true, watched = nn.Linear(8, 8, bias=False), random.Random(0), [], []
+
+    def step(x):
+        layers = 3 if extra(len(true)) else 2
+        true.append(6 * 64 * len(x) * layers)
+        watched.append(is_watched())
+        for _ in range(layers):
+            x = layer(x)
+        x.sum().backward()
+
+    batches = [torch.randn(draw.randint(20, 400), 8, requires_grad=True) for _ in range(380)]
+    rows, summary = monitored(layer, batches, step)
+    logged = rows.values("perf/step_flops")
+    assert logged[150:] == pytest.approx(true[150:], rel=0.05)
+    assert sum(logged) == pytest.approx(sum(true), rel=0.01) and sum(watched) <= 50
+    assert "average" in summary.flops_source or logged[150:] == true[150:]

@@ -35,7 +35,8 @@ class _Kind:
         self._samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)
         self._fit: Fit | None = None
         self._strays = 0
-        self.graphs = GraphSizes()
+        self._odd_graph = (0, 0)  # the latest unknown one's size, and its batch
+        self.graphs = GraphSizes(self.lookup)
         self.may_probe = True
         self.varies = False
         self.cyclic = False
@@ -74,11 +75,14 @@ class _Kind:
         if self.varies:
             return known
         if known is None:
-            self.graphs.expect_again(dims, nodes, batch)
-            if self.may_probe:
+            self.graphs.expect_again(nodes, batch)
+            if self.may_probe and self.graphs.knows(dims):
                 self.owed, self.may_probe = PROBE, False
-        watched = self._watched.get(dims)
-        return known if known and watched and not self.agrees(known, watched) else None
+            elif nodes == self._odd_graph[0] and batch == self._odd_graph[1] + 1 and self.may_probe:
+                self.owed, self.may_probe = 1, False  # twice in a row: a lasting change, or these shapes' own
+            self._odd_graph = nodes, batch
+        typical = self.lookup(dims)
+        return known if known and typical and not self.agrees(known, typical) else None
 
     def agrees(self, a: Count, b: Count) -> bool:
         convention = self._attention if a.masks_read and b.masks_read else "full"
@@ -86,7 +90,7 @@ class _Kind:
         difference = sum(abs(ours.get(p, 0) - theirs.get(p, 0)) for p in ours.keys() | theirs.keys())
         return difference <= 0.005 * max(a.total(convention), b.total(convention))
 
-    def learn(self, dims: Dims, count: Count) -> None:
+    def learn(self, dims: Dims, count: Count, nodes: int) -> None:
         in_burst = self.varies and self.owed > 0
         self.owed = max(self.owed - 1, 0)
         before = self._watched.get(dims)
@@ -94,7 +98,8 @@ class _Kind:
             self._strays = 0 if before else self._strays + 1  # a short last batch is no news; a new shape is
             if 0 < self._strays < BURST or any(self.agrees(c, count) for _, c in self._samples):
                 return  # the cycle goes on, and one more sample of it would only skew its mean
-        if self.cyclic or (not self.varies and before and not self.agrees(before, count)):
+        expected = self.lookup(dims) if self.graphs.is_uncommon(nodes) else before
+        if self.cyclic or (not self.varies and expected and not self.agrees(expected, count)):
             self.varies, self.cyclic, self.owed = True, False, BURST
             self.may_probe = True
             self.graphs.forget_usual()
@@ -176,7 +181,7 @@ class CountCache:
         kind.graphs.learn(dims, nodes, count, kind.agrees)
         # A rare step that came as expected changes nothing else.
         if kind.graphs.due != self._batches or kind.owed:
-            kind.learn(dims, count)
+            kind.learn(dims, count, nodes)
         now = self._batches
         if now >= self._recheck_at:
             self._recheck_at = now + self._random.randint(*_RECHECK_GAP)
