@@ -164,3 +164,20 @@ def test_the_formula_is_refused_where_it_would_be_wrong(name, reason):
     with pytest.warns(MonitorWarning, match=reason):
         rows = fit(MFUCallback(estimator="formula", **PEAKS), LanguageModel(model), [batch] * 2)
     assert len(rows.steps()) == 2 and not rows.values("perf/mfu")
+
+
+@pytest.mark.parametrize("surgery", ["fewer layers", "another head", "a second head", "untied"])
+def test_the_formula_is_refused_for_a_model_that_has_left_its_config(surgery):
+    model, batch = zoo.build("gpt2")
+    width, vocab = model.config.n_embd, model.config.vocab_size
+    if surgery == "fewer layers":
+        del model.transformer.h[1:]
+    else:
+        head = nn.Linear(width, 3 if surgery == "another head" else vocab, bias=False)
+        setattr(model, "second" if surgery == "a second head" else "lm_head", head)
+    if surgery == "untied":
+        counted = count_flops(model, batch, estimator="formula")
+        assert counted.total == pytest.approx(zoo.reference_flops("gpt2"), rel=1e-3)
+    else:
+        with pytest.raises(ValueError, match=r"config describes [\d,]+ parameters, but the model has"):
+            count_flops(model, batch, estimator="formula")

@@ -32,6 +32,7 @@ class ConfigCounter:
         )
         self._class = next(classes, None)
         self._weights = [p for p in self._owner.parameters() if p.ndim > 1]
+        self._size_is_checked = False
         self._by_shapes = lru_cache(maxsize=512)(self._count)
 
     def count(self, token_shapes: tuple[tuple[int, ...], ...]) -> Count:
@@ -42,6 +43,9 @@ class ConfigCounter:
         return self._by_shapes(token_shapes)
 
     def _count(self, token_shapes: tuple[tuple[int, ...], ...]) -> Count:
+        if not self._size_is_checked:
+            self._check_size()
+            self._size_is_checked = True
         config = self._owner.config
         parts = {
             (attention, False, ""): sum(
@@ -54,3 +58,15 @@ class ConfigCounter:
             for attention in CONVENTIONS
         }
         return Count(parts, f"formula from the {config.to_dict()['model_type']} config", self._outside)
+
+    def _check_size(self) -> None:
+        """Layers that were cut out, added or replaced leave the config as it was."""
+        layers = (m for m in self._owner.modules() if isinstance(m, nn.Linear | nn.Embedding))
+        if any(layer.weight.ndim < 2 for layer in layers if hasattr(layer, "weight")):
+            return  # FSDP1 and ZeRO leave each rank flat pieces
+        # Tying weights changes no work, so each use counts.
+        untied = self._owner.config.to_dict() | {"tie_word_embeddings": False}
+        described = config_flops(untied, 1, model_class=self._class).parameters
+        size = sum(p.numel() for _, p in self._owner.named_parameters(remove_duplicate=False))
+        if not math.isclose(size, described, rel_tol=0.005):
+            raise ValueError(f"the config describes {described:,} parameters, but the model has {size:,}")
