@@ -121,10 +121,25 @@ def _samples(leaves: tuple[Leaf, ...], main: Leaf | None, tokens: list[Leaf]) ->
         return sum(shape[0] if len(shape) > 1 else 1 for _, _, shape in twins)
     if main is None:
         return math.nan
-    path, _, shape = main
-    if len(path) > 1 and isinstance(path[-1], int) and len(shape) == 3 and shape[0] in (1, 3):
-        return sum(leaf[0][:-1] == path[:-1] for leaf in leaves)  # a list of images of unequal sizes
-    return shape[0]
+    return _listed_samples(leaves, main) or main[2][0]
+
+
+def _listed_samples(leaves: tuple[Leaf, ...], main: Leaf) -> int:
+    """How many, if the main input is the first of a list of samples and not of a list of the batch's fields."""
+    path, dtype, shape = main
+    if not path or not isinstance(path[-1], int):
+        return 0
+    items = [leaf for leaf in leaves if leaf[0][:-1] == path[:-1]]
+    if any((leaf[1], len(leaf[2])) != (dtype, len(shape)) for leaf in items):
+        return 0
+    shapes = [leaf[2] for leaf in items]
+    is_image = len(shape) == 3 and shape[0] in (1, 3)
+    if len(path) == 1:  # more often inputs and targets, which differ in one size at most
+        differing = sum(len(set(sizes)) > 1 for sizes in zip(*shapes, strict=True))
+        return len(items) if (is_image and differing > 1) or (len(items) > 3 and differing) else 0
+    rows = {leaf[2][0] for leaf in leaves if leaf[2] and leaf not in items}
+    has_own_rows = len({size[0] for size in shapes}) > 1 or (len(items) in rows and shape[0] not in rows)
+    return len(items) if is_image or has_own_rows or _TOKENS.search(_name(main)) else 0
 
 
 @lru_cache(maxsize=1024)
