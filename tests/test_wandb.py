@@ -112,6 +112,13 @@ def test_a_log_function_that_sends_the_rows_itself_gets_no_doubles(wandb):
     assert ours(history(HERE), "_step") == [(0, 32), (1, 64), (2, 96), (3, 128)]
 
 
+def test_a_users_own_values_under_our_keys_are_kept(wandb):
+    wandb.init()
+    loop(3, lambda step: wandb.log({"perf/step_time_s": -1, "perf/tokens_per_s": -step}, step=step))
+    wandb.finish()
+    assert column(history(HERE), "perf/tokens_per_s") == [(0, 0), (1, -1), (2, -2)]
+
+
 def test_a_log_function_whose_step_is_too_late_for_wandb_loses_no_row(wandb):
     wandb.init()
     forward = lambda metrics, step: wandb.log(metrics, step=step)  # noqa: E731

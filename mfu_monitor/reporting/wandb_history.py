@@ -99,7 +99,7 @@ class History:
         if os.getpid() != self._pid or not isinstance(data, Mapping):
             return self._log(data, step, commit)
         with self._lock:
-            if "perf/step_time_s" in data and self._keys and not self._failed:
+            if 2 * len(self._keys & data.keys()) > len(self._keys) and not self._failed:
                 # A `log=` function passes our row on. We have it already, and can place it even if it is late.
                 data = {key: value for key, value in data.items() if key not in self._keys}
                 if not data and step is not None and step < self._open:
