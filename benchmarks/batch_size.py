@@ -2,8 +2,9 @@
 
     python benchmarks/batch_size.py [small] [medium] [resnet50] [--stride-above-256 N] [--steps 200]
 
-The sweep is a plain loop under a synchronised wall clock, and gives the throughput of every size, ours included.
-Then the fit goes on for --steps at our size.
+Both searches start on a warm device. The sweep is a plain loop under a synchronised wall clock. The fastest of many
+noisy timings is too fast, so its leaders are timed again in turns with our size, and only those timings are compared.
+The fit goes on for --steps at our size.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import contextlib
 import gc
 import io
 import logging
+import statistics
 import tempfile
 import time
 import warnings
@@ -77,32 +79,49 @@ def trainer(folder, **options):
     return lightning.Trainer(devices=1, precision="bf16-mixed", default_root_dir=folder, **quiet, **options)
 
 
-def sweep(name, sizes):
-    """Samples/s of each size, up to the first that runs out of memory."""
-    module, speeds = Workload(name), {}
-    optimizer = module.configure_optimizers()
+class Loop:
+    def __init__(self, name):
+        self.module = Workload(name)
+        self.optimizer = self.module.configure_optimizers()
 
-    def step(batch):
+    def step(self, batch):
         with torch.autocast(DEVICE, torch.bfloat16):
-            output = module.network(**batch)
+            output = self.module.network(**batch)
         loss, output = getattr(output, "loss", output), None
-        optimizer.zero_grad()
+        self.optimizer.zero_grad()
         loss.backward()
-        optimizer.step()
+        self.optimizer.step()
 
-    with contextlib.suppress(torch.OutOfMemoryError):
-        for size in sizes:
-            torch.cuda.empty_cache()
-            batch = module.make_batch(size)
-            for _ in range(1 if speeds else 3):
-                step(batch)
+    def speed(self, size, steps):
+        """Samples/s, or 0 if it runs out of memory."""
+        gc.collect()
+        torch.cuda.empty_cache()
+        try:
+            batch = self.module.make_batch(size)
+            self.step(batch)
             start = now()
-            step(batch), step(batch)
-            speeds[size] = 2 * size / (now() - start)
-    return speeds
+            for _ in range(steps):
+                self.step(batch)
+        except torch.OutOfMemoryError:
+            return 0.0
+        return steps * size / (now() - start)
+
+
+def sweep(name, sizes, ours):
+    """How many sizes fit, and fresh samples/s of the three fastest and of ours."""
+    loop, speeds = Loop(name), {}
+    loop.speed(1, 2)  # makes the optimizer's state
+    for size in sizes:
+        if not (speed := loop.speed(size, 2)):
+            break
+        speeds[size] = speed
+    finalists = {*sorted(speeds, key=speeds.get)[-3:], ours}
+    rounds = [{size: loop.speed(size, 5) for size in finalists} for _ in range(3)]
+    return len(speeds), {size: statistics.median(each[size] for each in rounds) for size in finalists}
 
 
 def compare(name, folder, args):
+    trainer(folder, max_steps=3).fit(Workload(name))  # or else whichever goes first pays for the cold start
     search, marks = BatchSizeSearch(max_size=args.max_size), []
     fit = trainer(
         folder,
@@ -127,14 +146,18 @@ def compare(name, folder, args):
     sizes = {
         *range(8, min(257, args.max_size + 1), 8),
         *range(256, args.max_size + 1, args.stride_above_256),
-        ours,
     }
-    speeds = sweep(name, sorted(sizes))
+    count, speeds = sweep(name, sorted(sizes), ours)
     best = max(speeds, key=speeds.get)
+    verdict = (
+        f"gives {speeds[ours] / speeds[best]:.1%} of that"
+        if speeds[ours]
+        else "ran out of memory in its loop"
+    )
     print(
         f"{name}: ours {ours} in {our_s:.1f} s, then {steps} steps; the tuner {theirs} in {their_s:.1f} s "
-        f"({our_s / their_s:.0%} of its time); the sweep's best of {len(speeds)} sizes is {best} at "
-        f"{speeds[best]:.0f} samples/s, and ours gives {speeds[ours] / speeds[best]:.1%} of that",
+        f"({our_s / their_s:.0%} of its time); the sweep's best of {count} sizes is {best} at "
+        f"{speeds[best]:.0f} samples/s, and ours {verdict}",
         flush=True,
     )
 
