@@ -1,8 +1,14 @@
 import copy
 import json
 import math
+import queue
+import random
+import re
+import sys
+import warnings
 import weakref
 
+import psutil
 import pytest
 import torch
 from helpers import FLOPS_PER_TOKEN, cli, ids, tiny_net
@@ -10,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mfu_monitor import MonitorWarning, device_peak, find_batch_size
+from mfu_monitor.hardware.memory import PeakMemory
 from mfu_monitor.tuning.batch_size.plan import OUT_OF_MEMORY, Plan, Trial
 
 
@@ -61,6 +68,15 @@ def test_a_peak_in_the_middle(peak):
 
     plan = planned(speed, 10**6)
     assert speed(plan.answer()) >= 0.975
+
+
+@pytest.mark.parametrize("sharpness", [1, 3, 10])
+def test_a_peak_between_two_equally_fast_sizes(sharpness):
+    def shortfall(peak):
+        answer = planned(lambda size: math.exp(-sharpness * math.log(size / peak) ** 2), 10**6).answer()
+        return 1 - math.exp(-sharpness * math.log(answer / peak) ** 2)
+
+    assert max(map(shortfall, range(260, 510, 2))) < 0.025
 
 
 def test_a_flat_curve_ends_in_a_plateau_at_its_start():
@@ -122,7 +138,58 @@ def test_a_step_that_runs_out_of_rows(clock):
 
 
 def test_a_limit_between_two_small_multiples_of_8():
-    assert planned(lambda size: size, 39).answer() >= 37
+    assert 34 <= planned(lambda size: size, 39).answer() <= 36  # a tenth below 40
+
+
+@given(st.integers(20, 3000))
+def test_the_headroom_is_kept_from_a_size_that_ran_out_though_the_readings_left_room(limit):
+    plan = planned(lambda size: size, limit, memory=lambda size: 0.6 * size / limit)
+    assert 0.75 * limit <= plan.answer() <= 0.9 * min(size for size in plan.trials if size > limit)
+
+
+def test_the_headroom_counts_fragmentation(monkeypatch):
+    stats = {"allocated_bytes.all.peak": 70, "reserved_bytes.all.peak": 95}
+    monkeypatch.setattr(torch.cpu, "memory_stats", lambda device: stats, raising=False)
+    monkeypatch.setattr(PeakMemory, "read", lambda self: (70, 100))
+    for unusable, objective, fraction in (
+        (8, "throughput", 0.78),
+        (40, "throughput", 0.95),
+        (8, "largest", 0.7),
+    ):
+        stats["inactive_split_bytes.all.peak"] = unusable
+        with warnings.catch_warnings(record=True) as caught:
+            (trial,) = find_batch_size(abs, 1, 1, objective, device="cpu").trials
+        assert (trial.memory_fraction, bool(caught)) == (fraction, fraction > 0.9)
+
+
+@pytest.mark.parametrize(
+    "kept",
+    [
+        lambda size: [row for row in range(size) if row != 3],
+        lambda size: [row for row in range(size) if row % 5 != 4],
+        lambda size: range(size - random.choice([2, 3]) if size > 8 else size),
+    ],
+)
+def test_dropped_samples_are_not_the_end_of_the_data(clock, kept):
+    random.seed(1)
+
+    def run_step(size):
+        clock.advance(0.01)
+        return ids(len(kept(size)))
+
+    result = find_batch_size(run_step, max_size=64, objective="largest", device="cpu")
+    assert (result.batch_size, result.stopped_by) == (64, "max_size")
+
+
+def test_the_note_on_an_error_names_a_bound_only_where_one_would_help(clock):
+    def note(fails):
+        with pytest.raises(ZeroDivisionError) as caught:
+            find_batch_size(lambda size: clock.advance(1) or 1 / (not fails(size)), device="cpu")
+        return re.findall(r"m.._size", " ".join(getattr(caught.value, "__notes__", ())))
+
+    if sys.version_info >= (3, 11):
+        assert note(lambda size: clock.now > 1) == []
+        assert (note(lambda size: size < 2), note(lambda size: size > 2)) == (["min_size"], ["max_size"])
 
 
 def test_training_without_preserve_warns():
@@ -131,21 +198,31 @@ def test_training_without_preserve_warns():
 
 
 def test_the_smallest_size_does_not_fit(clock):
-    with pytest.raises(RuntimeError, match="even the smallest batch size, 4, does not fit"):
-        find_batch_size(timed(clock, 3), min_size=4, device="cpu")
+    error = torch.OutOfMemoryError("Tried 9 GiB")
+    with pytest.raises(
+        RuntimeError, match=r"even the smallest batch size, 4, does not fit.*Tried 9 GiB"
+    ) as caught:
+        find_batch_size(timed(clock, 3, error), min_size=4, device="cpu")
+    assert caught.value.__cause__ is error
 
 
 def test_a_cpu_search_stops_short_of_the_memory_there_is(monkeypatch):
     monkeypatch.setattr("mfu_monitor.hardware.memory.free_host_bytes", lambda: 2**29)
     result = find_batch_size(
         lambda size: torch.ones(size, 2**22).sum(),
-        min_size=8,  # one trial cannot tell its own memory from the process's, which may be large
         objective="largest",
         headroom=0,
         device="cpu",
     )
     assert result.stopped_by == "memory"
     assert 16 <= max(trial.batch_size for trial in result.trials) <= 36  # 32 fit
+
+
+def test_the_memory_that_the_process_had_before_is_not_charged_to_the_first_size(clock, monkeypatch):
+    resident = psutil.Process().memory_info().rss
+    monkeypatch.setattr("mfu_monitor.hardware.memory.free_host_bytes", lambda: resident // 2)
+    result = find_batch_size(timed(clock), max_size=16, device="cpu")
+    assert (result.batch_size, result.stopped_by) == (16, "max_size")
 
 
 class Job:
@@ -247,17 +324,18 @@ def test_varying_batches_warn_unless_the_worst_case_is_given(clock):
 
 def test_compiles_stay_out_of_the_timings_and_of_the_recompile_limit(clock):
     def slow_compiler(graph, inputs):
-        graphs.append(graph)
+        graphs.put(graph)
         clock.advance(1000)
         return graph
 
     torch.compiler.reset()
-    graphs, net = [], torch.nn.Linear(2, 2)
+    graphs, net = queue.SimpleQueue(), torch.nn.Linear(2, 2)  # the search would put a list back
     compiled = torch.compile(net, backend=slow_compiler, dynamic=False)
     result = find_batch_size(lambda size: (compiled(torch.ones(size, 2)), clock.advance(1)), preserve=[net])
-    assert {trial.step_time_s for trial in result.trials} == {1} and len(graphs) == len(result.trials) > 8
+    assert {trial.step_time_s for trial in result.trials} == {1}
+    assert graphs.qsize() == len(result.trials) > 8
     compiled(torch.ones(77, 2))
-    assert len(graphs) == len(result.trials) + 1
+    assert graphs.qsize() == len(result.trials) + 1
 
 
 @pytest.mark.parametrize(

@@ -226,6 +226,16 @@ def test_a_resumed_run_keeps_its_size():
     assert (module.batch_size, search.result) == (6, None)
 
 
+def test_a_run_resumed_from_a_checkpoint_without_a_search_keeps_the_size_that_is_set():
+    fitted, module, search = trainer(), Searchable(3, rows=6), largest()
+    module.configure_optimizers = lambda: TinySteps.configure_optimizers(module)
+    fitted.fit(module)
+    fitted.save_checkpoint("plain.ckpt")
+    with pytest.warns(MonitorWarning, match="keeps batch_size=3"):
+        trainer(search, max_epochs=2).fit(module, ckpt_path="plain.ckpt")
+    assert (module.seen, search.result) == ([3] * 4, None)
+
+
 def test_what_cannot_be_searched_is_refused_with_the_reason():
     class Listed(Searchable):
         def train_dataloader(self):

@@ -7,6 +7,7 @@ import typer
 
 from mfu_monitor.cli.arguments import Precision, usual_precision
 from mfu_monitor.cli.output import Json, print_json, print_table
+from mfu_monitor.notices import describe
 from mfu_monitor.reporting.console import number
 from mfu_monitor.reporting.progress import progress_bar
 
@@ -61,7 +62,9 @@ def batch_size(
             max_seq_len=seq_len,
         )
     except (MemoryError, RuntimeError) as error:
-        raise ValueError(too_large) if is_out_of_memory(error) else error from None
+        if not is_out_of_memory(error):
+            raise
+        raise ValueError(f"{too_large} ({describe(error)})") from error
 
     def run_step(size: int) -> Batch:
         batch = training.batch(size, seq_len)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
+import operator
 import random
 import sys
 import types
@@ -16,13 +17,16 @@ import numpy as np
 import torch
 from torch import nn
 
-_CONTAINERS = (dict, list, set, deque)
+CONTAINERS = (dict, list, set, deque)
 _ATOMS = (str, bytes, int, float, type(None), type, types.ModuleType, nn.Module)
+_LIBRARIES = ("torch", "lightning", "pytorch_lightning", "wandb", "mfu_monitor")
 _MAX_DEPTH = 5
 _MAX_ITEMS = 100_000
 
 
-def map_leaves(value: Any, kind: type, convert: Callable[[Any], Any], depth: int = _MAX_DEPTH) -> Any:
+def map_leaves(
+    value: Any, kind: type | types.UnionType, convert: Callable[[Any], Any], depth: int = _MAX_DEPTH
+) -> Any:
     """A copy of nested containers and plain objects (a key-value cache, say), with each `kind` converted."""
     if isinstance(value, kind):
         return convert(value)
@@ -84,7 +88,7 @@ class Snapshot:
         elif isinstance(value, types.FunctionType):
             self._seen.add(id(value))
             self._add_function(value, depth)
-        elif isinstance(value, _CONTAINERS):
+        elif isinstance(value, CONTAINERS):
             self._seen.add(id(value))
             self._contents[id(value)] = (value, _flat(value))
             if len(value) < _MAX_ITEMS:
@@ -104,7 +108,7 @@ class Snapshot:
             if name in function.__globals__:
                 value = function.__globals__[name]
                 self._globals.append((function.__globals__, name, value))
-                if isinstance(value, _CONTAINERS):
+                if isinstance(value, CONTAINERS):
                     self.add(value, 1)
 
     def restore(self) -> None:
@@ -115,17 +119,18 @@ class Snapshot:
                 scope[name] = value
         for container, before in self._contents.values():
             now = _flat(container)
-            if len(now) != len(before) or any(a is not b for a, b in zip(now, before, strict=True)):
+            if len(now) != len(before) or any(map(operator.is_not, now, before)):
                 _refill(container, before)
+
+
+def is_library(module_name: str) -> bool:
+    package = module_name.partition(".")[0]
+    return package in _LIBRARIES or package in sys.stdlib_module_names
 
 
 def is_shared(value: Any) -> bool:
     """Objects that other threads may be writing to. Rolling those back would lose their updates."""
-    package = type(value).__module__.partition(".")[0]
-    libraries = ("torch", "lightning", "pytorch_lightning", "wandb", "mfu_monitor")
-    return package in libraries or (
-        package in sys.stdlib_module_names and not isinstance(value, types.SimpleNamespace)
-    )
+    return is_library(type(value).__module__) and not isinstance(value, types.SimpleNamespace)
 
 
 def _flat(container: Any) -> list[Any]:
@@ -141,7 +146,10 @@ def _refill(container: Any, items: list[Any]) -> None:
         before = dict(zip(items[::2], items[1::2], strict=True))
         for key in container.keys() - before.keys():
             del container[key]
+        reordered = list(container) != list(before)  # the order of parameters decides that of sums
         for key, value in before.items():
+            if reordered and key in container:
+                del container[key]
             container[key] = value
     else:
         container.clear()

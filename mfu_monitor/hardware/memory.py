@@ -44,6 +44,10 @@ def free_host_bytes() -> int:
     return max(free, 0)
 
 
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
 class PeakMemory:
     """The most memory in use from now on. On an accelerator this resets torch's peak statistics."""
 
@@ -72,11 +76,19 @@ class PeakMemory:
             done.set()
             thread.join()
 
+    def fragmented(self) -> int:
+        """Bytes beside the peak that the allocator could neither use nor give back, at the most."""
+        stats = self._module.memory_stats(self._device) if hasattr(self._module, "memory_stats") else {}
+        allocated, reserved, split = (
+            stats.get(f"{name}_bytes.all.peak", 0) for name in ("allocated", "reserved", "inactive_split")
+        )
+        return max(min(split, reserved - allocated), 0)
+
     def read(self) -> tuple[int | None, int | None]:
         """The peak, and the most that this process could have, in bytes."""
         device, module = self._device, self._module
         if device.type == "cpu":
-            now = self._process.memory_info().rss
+            now = resident_bytes()
             ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
             return max(self._resident, now), now + free_host_bytes() // ranks_here
         if not hasattr(module, "mem_get_info"):

@@ -9,17 +9,20 @@ import sys
 import tempfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning_utilities.core import rank_zero
+
+from mfu_monitor.flops.isolation import Snapshot, map_leaves
 
 # Whichever of the two Lightning packages is imported last takes over the other's log messages.
 _their_log = rank_zero.log if "pytorch_lightning" in sys.modules else None
 from lightning.pytorch import Callback  # noqa: E402
 
 rank_zero.log = _their_log or rank_zero.log
+_CALLBACK_HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 
 if TYPE_CHECKING:
     EitherCallback = Callback
@@ -64,6 +67,15 @@ def key_prefix(logger: Any) -> str:
     return logger._prefix and logger._prefix + logger.LOGGER_JOIN_CHAR
 
 
+def works_before_transfer(trainer: Any) -> bool:
+    """Whether code of the user's gets a batch while it is still on the host."""
+    overridden = _from(trainer, "utilities.model_helpers", "is_overridden")
+    hooks = ("on_before_batch_transfer", "transfer_batch_to_device")
+    return any(
+        overridden(h, owner) for h in hooks for owner in (trainer.lightning_module, trainer.datamodule)
+    )
+
+
 def fetches_itself(module: Any) -> bool:
     return "dataloader_iter" in inspect.signature(module.training_step).parameters
 
@@ -81,6 +93,10 @@ def _from(instance: Any, module: str, name: str) -> Any:
 def has_setting(module: Any, name: str) -> bool:
     """On the module, its hparams or the datamodule: where Lightning's own tuner looks."""
     return _from(module, "utilities.parsing", "lightning_hasattr")(module, name)
+
+
+def get_setting(module: Any, name: str) -> Any:
+    return _from(module, "utilities.parsing", "lightning_getattr")(module, name)
 
 
 def set_setting(module: Any, name: str, value: Any) -> None:
@@ -108,10 +124,13 @@ def train_loader(trainer: Any) -> Any:
 
 
 @contextmanager
-def rehearsal(trainer: Any) -> Iterator[Callable[[Any], Any]]:
+def rehearsal(
+    trainer: Any, reading: Callable[[], AbstractContextManager[None]]
+) -> Iterator[Callable[[Any], Any]]:
     """Gives a function that trains on one batch as `fit` would, but out of sight of callbacks and loggers.
 
     It has optimizers of its own and no DDP wrapper. The trainer is left as it was; the module is not.
+    `reading` is entered while Lightning opens the training data.
     """
     module, strategy, fit_loop = trainer.lightning_module, trainer.strategy, trainer.fit_loop
     loop = fit_loop.epoch_loop
@@ -121,16 +140,22 @@ def rehearsal(trainer: Any) -> Iterator[Callable[[Any], Any]]:
         strategy,
         fit_loop,
         loop,
+        loop.val_loop,
         automatic,
         manual,
         trainer._data_connector,
         trainer._logger_connector,
+        trainer.state,
+        *trainer.callbacks,
     )
-    before = [dict(vars(owner)) for owner in owners]
+    before = Snapshot()
+    for owner in owners:
+        before.add(vars(owner), 1)
 
     def step(batch: Any) -> Any:
         batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
         batch = strategy.batch_to_device(batch)
+        given = map_leaves(batch, torch.Tensor, lambda tensor: tensor)  # the step may take it apart
         module.on_train_batch_start(batch, 0)
         arguments = loop._build_kwargs(OrderedDict(), batch, 0)
         outputs = (
@@ -139,7 +164,13 @@ def rehearsal(trainer: Any) -> Iterator[Callable[[Any], Any]]:
             else manual.run(arguments)
         )
         module.on_train_batch_end(outputs, batch, 0)
-        return batch
+        return given
+
+    def setup_data() -> None:
+        with reading():
+            type(fit_loop).setup_data(fit_loop)
+            if fit_loop._combined_loader is not None:
+                fit_loop._combined_loader.reset()  # ends the workers
 
     def log(name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         if isinstance(value, torch.Tensor | float | int):  # the module's hooks may read it back
@@ -155,23 +186,40 @@ def rehearsal(trainer: Any) -> Iterator[Callable[[Any], Any]]:
     try:
         automatic.optim_progress = copy.deepcopy(automatic.optim_progress)
         manual.optim_step_progress = copy.deepcopy(manual.optim_step_progress)
-        trainer.callbacks, trainer.accumulate_grad_batches = [], 1
+        trainer.callbacks, trainer.accumulate_grad_batches = list(trainer.callbacks), 1
+        for callback in trainer.callbacks:  # they stay, as the module's hooks may look them up
+            vars(callback).update(dict.fromkeys(_CALLBACK_HOOKS, _ignore))
+        trainer.save_checkpoint = strategy.save_checkpoint = strategy.remove_checkpoint = _ignore
         scratch_logger = type("ScratchLogger", (dummy,), {"log_dir": folder.name, "save_dir": folder.name})
         trainer.loggers = [scratch_logger()] if trainer.loggers else []
         trainer.profiler = _from(trainer, "profilers", "PassThroughProfiler")()
         trainer._logger_connector._callback_metrics = logged
         strategy.model = module
+        fit_loop._combined_loader = None
+        fit_loop.setup_data = setup_data  # configure_optimizers may call it too
         vars(module).update(log=log, log_dict=log_dict)
         strategy.setup_optimizers(trainer)
         for config in trainer.lr_scheduler_configs:
-            config.scheduler.step = lambda *args, **kwargs: None  # the trials may outnumber the run's steps
-        fit_loop._combined_loader = train_loader(trainer)
+            config.scheduler.step = _ignore  # the trials may outnumber the run's steps
         module.on_fit_start()
+        _set_up_data(trainer)
         module.on_train_start()
         module.on_train_epoch_start()
         yield step
     finally:
-        for owner, attributes in zip(owners, before, strict=True):
-            vars(owner).clear()
-            vars(owner).update(attributes)
+        before.restore()
         folder.cleanup()
+
+
+def _set_up_data(trainer: Any) -> None:
+    """As before `on_train_start`: gives the trainer its loaders and their numbers of batches."""
+    fit_loop = trainer.fit_loop
+    fit_loop.setup_data()
+    if fit_loop.epoch_loop._should_check_val_epoch() and trainer.val_dataloaders is None:
+        trainer.validating = True
+        fit_loop.epoch_loop.val_loop.setup_data()
+    trainer.training = True
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    pass

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from mfu_monitor import batches
-from mfu_monitor.flops.isolation import Snapshot
 from mfu_monitor.hardware.devices import release_cached_memory
 from mfu_monitor.integrations import lightning_internals as internals
+from mfu_monitor.integrations.lightning_search_data import TrialData
 from mfu_monitor.integrations.wrapping import Wrappers
 from mfu_monitor.notices import warn
 from mfu_monitor.options import check_positive
 from mfu_monitor.tuning.batch_size import together
 from mfu_monitor.tuning.batch_size.found import remember
-from mfu_monitor.tuning.batch_size.preserve import Generators, Saved, preserved
+from mfu_monitor.tuning.batch_size.preserve import Saved, preserved, warn_of_one_shot
 from mfu_monitor.tuning.batch_size.search import BatchSizeResult, Settings, search
-from mfu_monitor.tuning.batch_size.trials import OutOfDataError, Runner, Steps
+from mfu_monitor.tuning.batch_size.trials import Runner, Steps
 
 CHECKPOINT_KEY, CHECKPOINT_VERSION = "mfu_monitor_batch_size", 1
-_BATCHES_PER_TRIAL = 4
 _SAFE_STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy"}
 _UNSAFE_SUBCLASSES = {"DeepSpeedStrategy", "SingleDeviceXLAStrategy", "XLAStrategy"}
 
@@ -62,7 +60,6 @@ class BatchSizeSearch(internals.EitherCallback):
             )
         self._global, self._worst_case, self._attribute = global_batch_size, worst_case, attribute
         self._size: int | None = None
-        self._shapes_before: list[tuple[int, ...]] = []
         self.result: BatchSizeResult | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -71,7 +68,7 @@ class BatchSizeSearch(internals.EitherCallback):
         internals.accept_pytorch_lightning()
         if reason := self._obstacle(trainer, pl_module):
             raise ValueError(f"BatchSizeSearch cannot be used here: {reason}")
-        self._size, self._shapes_before = None, []
+        self._size = None
         # The model is on its device by then, and nothing has yet been derived from the batch size.
         Wrappers().before_next(trainer.strategy, "setup_optimizers", lambda: self._choose(trainer, pl_module))
 
@@ -106,7 +103,14 @@ class BatchSizeSearch(internals.EitherCallback):
         )
 
     def _choose(self, trainer: Any, module: Any) -> None:
-        if self._size is None:  # or else a checkpoint gave it
+        # A resumed run keeps its size: another would change what its step counts and schedules mean.
+        if self._size is None and trainer.ckpt_path:
+            self._size = internals.get_setting(module, self._attribute)
+            warn(
+                "the checkpoint has no searched batch size that this version can read, so there is no search "
+                f"and the resumed run keeps {self._attribute}={self._size}"
+            )
+        elif self._size is None:
             self.result = self._search(trainer, module)
             self._size = self.result.batch_size
             remember([module], dataclasses.asdict(self.result))
@@ -117,71 +121,40 @@ class BatchSizeSearch(internals.EitherCallback):
             accumulation, rest = divmod(self._global, self._size * trainer.world_size)
             if rest:
                 raise ValueError(
-                    f"the checkpoint's batch size, {self._size}, does not divide global_batch_size on these devices"
+                    f"the resumed run's batch size, {self._size}, does not divide global_batch_size on these devices"
                 )
             trainer.accumulate_grad_batches = accumulation
 
     def _search(self, trainer: Any, module: Any) -> BatchSizeResult:
         together.refuse_unsafe(list(module.modules()))
-        device, data = trainer.strategy.root_device, Snapshot()
-        datamodules = [trainer.datamodule] if trainer.datamodule else []
-        data.add(vars(trainer.datamodule) if datamodules else {}, 2)
-        generators = Generators(datamodules)
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        device, scaler = trainer.strategy.root_device, getattr(trainer.precision_plugin, "scaler", None)
+        objects = [module, *([scaler] if scaler else [])]
+        others = [getattr(trainer.datamodule, "__dict__", {}), *trainer.callbacks]
         try:
-            with (
-                preserved([module, *([scaler] if scaler else [])], device),
-                internals.rehearsal(trainer) as step,
-            ):
-                largest = min(
-                    together.from_all_ranks(self._dataset_length(trainer, module) // trainer.world_size)
-                )
+            with preserved(objects, device, others) as saved:
+                data = TrialData(trainer, self._attribute, self._settings.min_size)
+                largest = min(together.from_all_ranks(data.length // trainer.world_size))
                 sizes = self._sizes(trainer, min(self._settings.max_size, largest))
                 if not sizes:
                     raise ValueError("the training data does not fill one batch of the smallest size")
-                # What a failed trial is rolled back to: the module as its hooks have set it up, and new optimizers.
-                start = Saved([module, *trainer.optimizers, *([scaler] if scaler else [])], values=False)
-                runner = Runner(
-                    lambda size: self._steps(trainer, module, step, size), [module], device, start.tidy
-                )
-                result = search(runner, self._settings, sizes, device)
+                with (
+                    data.borrowed(),
+                    internals.rehearsal(trainer, data.borrowed) as step,
+                    data.watching_for_loss(),
+                ):
+                    # A failed trial is rolled back to the module as its hooks set it up, and new optimizers.
+                    start = Saved([*objects, *trainer.optimizers], values=False)
+                    runner = Runner(partial(self._steps, data, step), [module], device, start.tidy)
+                    result = search(runner, self._settings, sizes, device)
         finally:
-            data.restore()
-            generators.restore()
             release_cached_memory(device)
+        warn_of_one_shot(saved)
         if result.stopped_by == "max_size" and sizes[-1] < self._sizes(trainer, self._settings.max_size)[-1]:
             return dataclasses.replace(result, stopped_by="dataset")
         return result
 
-    def _dataset_length(self, trainer: Any, module: Any) -> int:
-        """Also checks that the loader follows the attribute."""
-        loaders = []
-        for size in (self._settings.min_size, self._settings.min_size + 1):
-            internals.set_setting(module, self._attribute, size)
-            loaders.append(internals.train_loader(trainer).flattened)
-        first, second = ([_batch_size(loader) for loader in each] for each in loaders)
-        if first == second and None not in first:
-            raise ValueError(f"train_dataloader() does not take its batch size from `{self._attribute}`")
-        datasets = [getattr(loader, "dataset", None) for loader in loaders[0]]
-        return max(len(dataset) if isinstance(dataset, Sized) else 2**62 for dataset in datasets)
-
-    def _steps(self, trainer: Any, module: Any, step: Callable[[Any], Any], size: int) -> Steps:
-        internals.set_setting(module, self._attribute, size)
-        loader = internals.train_loader(trainer)
-        generators = Generators(loader.flattened)
-        try:
-            fetched = [batch for batch, *_ in itertools.islice(loader, _BATCHES_PER_TRIAL + 1)]
-        finally:
-            loader.reset()  # ends its workers
-            generators.restore()
-        if not fetched or (len(fetched) == 1 and batches.inspect(fetched[0])[0].samples < size):
-            raise OutOfDataError
-        shapes = [batches.inspect(batch)[0].dims for batch in fetched]
-        if len(shapes) > 1 and shapes[0] and shapes == self._shapes_before:
-            raise ValueError(f"train_dataloader() gives the same batches whatever `{self._attribute}` is")
-        self._shapes_before = shapes
-        turns = itertools.cycle(fetched[:-1] or fetched)  # the last may be short
-        worst_case = self._worst_case
+    def _steps(self, data: TrialData, step: Callable[[Any], Any], size: int) -> Steps:
+        turns, worst_case = data.batches(size), self._worst_case
         return Steps(lambda: step(next(turns)), (lambda: step(worst_case(size))) if worst_case else None)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -189,14 +162,6 @@ class BatchSizeSearch(internals.EitherCallback):
             checkpoint[CHECKPOINT_KEY] = {"version": CHECKPOINT_VERSION, "batch_size": self._size}
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        """A resumed run keeps its size: another would change what its step counts and schedules mean."""
         state = checkpoint.get(CHECKPOINT_KEY)
         if state and state["version"] == CHECKPOINT_VERSION:
             self._size = state["batch_size"]
-        elif state:
-            warn("the checkpoint's batch size needs a newer mfu-monitor, so it is searched for again")
-
-
-def _batch_size(loader: Any) -> int | None:
-    sampler = getattr(loader, "batch_sampler", None)
-    return getattr(loader, "batch_size", None) or getattr(sampler, "batch_size", None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,9 +39,11 @@ class Plan:
     def __init__(self, sizes: Sequence[int], objective: str, headroom: float, *, may_overflow: bool) -> None:
         self.trials: dict[int, Trial] = {}
         self.limit: str | None = None  # what ended the growth
+        self.fixed_memory = 0.0  # a fraction that is known not to grow with the size
         self._sizes, self._may_overflow = sizes, may_overflow
         self._exact = objective == "largest"
         self._fullest = 1.0 if self._exact and may_overflow else 1 - headroom
+        self._headroom = headroom
 
     def add(self, trial: Trial) -> None:
         self.trials[trial.batch_size] = trial
@@ -50,8 +53,18 @@ class Plan:
         return sorted(size for size, trial in self.trials.items() if trial.status == OK)
 
     @property
-    def eligible(self) -> list[int]:
+    def _roomy(self) -> list[int]:
         return [size for size in self.ran if (self.trials[size].memory_fraction or 0) <= self._fullest]
+
+    @property
+    def _ceiling(self) -> float:
+        """A size that really ran out of memory outweighs the readings, so the headroom is kept from it too."""
+        failed = (size for size, trial in self.trials.items() if trial.status == OUT_OF_MEMORY)
+        return math.inf if self._exact else (1 - self._headroom) * min(failed, default=math.inf)
+
+    @property
+    def eligible(self) -> list[int]:
+        return [size for size in self._roomy if size <= self._ceiling]
 
     def _speed(self, size: int) -> float:
         return self.trials[size].samples_per_s or 0.0
@@ -79,7 +92,7 @@ class Plan:
         return size
 
     def _grow(self) -> int | None:
-        top = self.eligible[-1]
+        top = self._roomy[-1]
         too_large = min((size for size in self.trials if size > top), default=None)
         fits = self._predicted_limit()
         if too_large is None:
@@ -125,7 +138,9 @@ class Plan:
         points = [(size, self.trials[size].memory_fraction or 0.0) for size in self.ran]
         size, used = points[-1]
         # Neighbouring sizes differ by less than the allocator's rounding, so reach further back.
-        far = [point for point in points if point[0] <= 0.75 * size] or points[:-1] or [(0, 0.0)]
+        far = (
+            [point for point in points if point[0] <= 0.75 * size] or points[:-1] or [(0, self.fixed_memory)]
+        )
         slope = (used - far[-1][1]) / (size - far[-1][0])
         return size + (self._fullest - used) / slope if slope > 0 else math.inf
 
@@ -139,13 +154,18 @@ class Plan:
     def _refine(self) -> int | None:
         """Look on both sides of the fastest size, then for the smallest that is as good."""
         sizes, best = self.eligible, self._best_speed()
+        top, ceiling = sizes[-1], self._ceiling
+        if ceiling > 1.03 * top and NEAR_BEST * max(map(self._speed, self._roomy)) > best:
+            beyond = min(self._roomy[-1], math.floor(ceiling) + 1)
+            if size := self._between(top, beyond, ceiling, any_size=top < 2 * _SMALL):
+                return size
+        near = [size for size in sizes if self._speed(size) >= NEAR_BEST * best]
         index = max(range(len(sizes)), key=lambda i: self._speed(sizes[i]))
         gaps = []
-        for low, high in zip(
-            sizes[max(index - 1, 0) : index + 1], sizes[max(index, 1) : index + 2], strict=False
-        ):
-            steep = min(self._speed(low), self._speed(high)) < NEAR_BEST * best
-            if high > low * (1.1 if steep else 1.5):  # a peak can hide between two equal ends
+        for low, high in itertools.pairwise(sizes[max(index - 1, 0) : index + 2]):
+            # Two equal ends with lower ground around them may have a peak between. Three make a plateau.
+            flat = low in near and high in near and len(near) > 2
+            if high > low * (1.5 if flat else 1.1):
                 gaps.append((low, high))
         gaps.sort(key=lambda gap: gap[0] / gap[1])
         for share, closeness in ((NEAR_BEST, 1.15), (GOOD_ENOUGH, 1.5)):

@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import copy
 import random
-from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import types
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.nn.utils.parametrize import is_parametrized
 
-from mfu_monitor.flops.isolation import Snapshot, is_shared, map_leaves, same_randomness
+from mfu_monitor.flops.internals import dispatches_itself
+from mfu_monitor.flops.isolation import CONTAINERS, Snapshot, map_leaves, same_randomness
+from mfu_monitor.notices import warn
+from mfu_monitor.tuning.batch_size import torch_internals
+from mfu_monitor.tuning.batch_size.reach import file_position, is_one_shot, is_open, reach, slots
 
-_TRAINING = (torch.optim.Optimizer, LRScheduler)
-_DATA = (DataLoader, Dataset, Sampler)
-_DEPTH, _MAX_ITEMS = 5, 100_000
-
-
-def _on_host(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to("cpu", copy=True)
+Undo = Callable[[], object]
+_DATA_BYTES = 2**28  # of the arrays in datasets and samplers: enough for an order that is shuffled in place
 
 
 def parts(objects: Iterable[Any]) -> list[Any]:
@@ -33,103 +31,51 @@ def parts(objects: Iterable[Any]) -> list[Any]:
     return list({id(part): part for part in found}.values())
 
 
-def _reachable(roots: Iterable[Any], *, into_data: bool) -> list[Any]:
-    """What the roots hold in containers and in objects of the user's own, such as an EMA helper."""
-    level = [
-        vars(root) if hasattr(root, "__dict__") and not torch.is_tensor(root) else root for root in roots
-    ]
-    found: dict[int, Any] = {}
-    for _ in range(_DEPTH + 1):
-        new = {id(value): value for value in level if id(value) not in found}
-        found |= new
-        level = []
-        for value in new.values():
-            if isinstance(value, dict | list | tuple | deque):
-                level += (
-                    (value.values() if isinstance(value, dict) else value) if len(value) < _MAX_ITEMS else ()
-                )
-            elif isinstance(value, _DATA):
-                level += vars(value).values() if into_data else ()
-            elif isinstance(value, _TRAINING) or (
-                hasattr(value, "__dict__") and not callable(value) and not is_shared(value)
-            ):
-                level += vars(value).values()
-    return list(found.values())
-
-
-class Generators:
-    """The states of the random generators that some objects hold, in their samplers and datasets too."""
-
-    def __init__(self, objects: Iterable[Any]) -> None:
-        self._states: list[tuple[Any, Any]] = []
-        for item in [*(objects := list(objects)), *_reachable(objects, into_data=True)]:
-            if isinstance(item, torch.Generator | np.random.RandomState):
-                self._states.append((item.set_state, item.get_state()))
-            elif isinstance(item, np.random.Generator):
-                self._states.append((partial(setattr, item.bit_generator, "state"), item.bit_generator.state))
-            elif type(item) is random.Random:
-                self._states.append((item.setstate, item.getstate()))
-
-    def restore(self) -> None:
-        for put_back, state in self._states:
-            put_back(state)
-
-
 class Saved:
-    """Without `values` it is only good for `tidy`."""
+    """
+    Args:
+        data: Loaders and the like. Their modules and large arrays are left out.
+        values: Without them it is only good for `tidy`.
+    """
 
-    def __init__(self, objects: Iterable[Any], *, values: bool = True) -> None:
-        items = parts(objects)
-        held = _reachable(items, into_data=False)
-        self._generators = Generators(items)
-        self._attributes = Snapshot()
-        self._states: list[tuple[Any, Any]] = []
-        for item in [*items, *(value for value in held if isinstance(value, _TRAINING))]:
-            if isinstance(item, torch.Tensor | torch.Generator):
-                continue
-            is_torch = isinstance(item, nn.Module | torch.optim.Optimizer)
-            if not is_torch and not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
-                raise TypeError(
-                    "preserve takes modules, optimizers, tensors, generators and objects with state_dict() and "
-                    f"load_state_dict(), not {type(item).__name__}"
-                )
-            self._attributes.add(vars(item), 6)
-            if values and not is_torch:
-                self._states.append(
-                    (item, copy.deepcopy(map_leaves(item.state_dict(), torch.Tensor, _on_host)))
-                )
-        tensors = [value for value in held if isinstance(value, torch.Tensor)]
+    def __init__(self, objects: Iterable[Any] = (), data: Iterable[Any] = (), *, values: bool = True) -> None:
+        objects = list(objects)
+        loadable = [item for item in objects if _needs_state_dict(item)]
+        state, in_data = reach([*objects, *(getattr(item, "__dict__", ()) for item in loadable)], data)
+        tensors = [value for value in state if isinstance(value, torch.Tensor)]
         if any(map(nn.parameter.is_lazy, tensors)):
             raise ValueError("the model has lazy modules: run it once first, so that they have their shapes")
         self.devices = {tensor.device for tensor in tensors}
-        self._tensors = [(tensor, _on_host(tensor), tensor.requires_grad) for tensor in tensors if values]
-        leaves = [tensor for tensor in tensors if tensor.is_leaf]
-        self._gradients = [(leaf, None if leaf.grad is None else _on_host(leaf.grad)) for leaf in leaves]
+        self.one_shot = [value for value in state if is_one_shot(value)]
+
+        self._leaves = [tensor for tensor in tensors if tensor.is_leaf]
+        self._containers, self._links = Snapshot(), list[Undo]()
+        for value in [*state, *in_data]:
+            if isinstance(value, CONTAINERS):
+                self._containers.add(value, 1)
+            else:
+                self._links += _links(value)
+        self._states = [_state_dict(item) for item in loadable if values]
+        kept = [*state, *_within_budget(in_data)] if values else []
+        self._values = [undo for value in kept if (undo := _value(value))]
 
     def tidy(self) -> None:
         """Drop gradients, and whatever a trial has attached, such as an optimizer's half-made state."""
-        self._attributes.restore()
-        for leaf, _ in self._gradients:
+        self._containers.restore()
+        for undo in self._links:
+            undo()
+        for leaf in self._leaves:
             leaf.grad = None
 
     def restore(self) -> None:
-        for item, state in self._states:
-            item.load_state_dict(state)
-        self.tidy()
-        for tensor, values, requires_grad in self._tensors:
-            # An expanded constant cannot be written, and need not be.
-            if tensor.layout != torch.strided or 0 not in tensor.stride():
-                tensor.data.copy_(values)
-            if tensor.is_leaf:
-                tensor.requires_grad_(requires_grad)
-        for leaf, gradient in self._gradients:
-            leaf.grad = None if gradient is None else gradient.to(leaf.device)
-        self._generators.restore()
+        with ExitStack() as stack:  # one that fails must not keep the weights from coming back
+            for undo in reversed([*self._states, self.tidy, *self._values]):
+                stack.callback(undo)
 
 
 @contextmanager
-def preserved(objects: Iterable[Any], device: torch.device) -> Iterator[Saved]:
-    saved = Saved(objects)
+def preserved(objects: Iterable[Any], device: torch.device, data: Iterable[Any] = ()) -> Iterator[Saved]:
+    saved = Saved(objects, data)
     with same_randomness(saved.devices | {device}):
         try:
             saved.tidy()
@@ -140,3 +86,119 @@ def preserved(objects: Iterable[Any], device: torch.device) -> Iterator[Saved]:
             except KeyboardInterrupt:  # a second Ctrl-C must not leave half the weights trained
                 saved.restore()
                 raise
+
+
+def warn_of_one_shot(saved: Saved) -> None:
+    if saved.one_shot:
+        kind = type(saved.one_shot[0]).__name__
+        warn(
+            f"the model holds an iterator ({kind}) that cannot be wound back: what trials took from it is lost"
+        )
+
+
+def _needs_state_dict(item: Any) -> bool:
+    if isinstance(item, nn.Module | torch.optim.Optimizer | torch.Tensor | torch.Generator):
+        return False
+    if hasattr(item, "state_dict") and hasattr(item, "load_state_dict"):
+        return True
+    raise TypeError(
+        "preserve takes modules, optimizers, tensors, generators and objects with state_dict() and "
+        f"load_state_dict(), not {type(item).__name__}"
+    )
+
+
+def _state_dict(item: Any) -> Undo:
+    return partial(item.load_state_dict, copy.deepcopy(map_leaves(item.state_dict(), torch.Tensor, _on_host)))
+
+
+def _within_budget(values: list[Any]) -> Iterator[Any]:
+    def size(value: Any) -> int:
+        if isinstance(value, torch.Tensor):
+            return value.numel() * value.element_size()
+        return value.nbytes if isinstance(value, np.ndarray) else 0
+
+    left = _DATA_BYTES
+    for value in sorted(values, key=size):
+        if (left := left - size(value)) >= 0:
+            yield value
+
+
+def _links(value: Any) -> Iterator[Undo]:
+    """What it refers to other than through a container."""
+    if isinstance(value, types.CellType):
+        with suppress(ValueError):  # it is empty
+            yield partial(setattr, value, "cell_contents", value.cell_contents)
+    elif is_open(value):
+        yield from (partial(slot.__set__, value, item) for slot, item in slots(value).items())
+    if isinstance(value, torch.jit.ScriptModule):
+        yield partial(torch_internals.set_script_attributes, value, torch_internals.script_attributes(value))
+    elif isinstance(value, nn.Module):
+        yield _class_of(value)
+
+
+def _class_of(module: nn.Module) -> Undo:
+    """A parametrization gives a module a class of its own, with a property for each tensor."""
+    kind, names = type(module), list(module.parametrizations) if is_parametrized(module) else []  # type: ignore[arg-type]
+    properties = {name: vars(kind)[name] for name in names if name in vars(kind)}
+
+    def undo() -> None:
+        if type(module) is not kind:
+            module.__class__ = kind
+        for name, value in list(vars(kind).items()) if properties else ():
+            if isinstance(value, property):
+                delattr(kind, name)
+        for name, value in properties.items():
+            setattr(kind, name, value)
+
+    return undo
+
+
+def _value(value: Any) -> Undo | None:
+    """What changes in place."""
+    if isinstance(value, torch.Tensor):
+        return None if value.is_meta else _SavedTensor(value).restore
+    if isinstance(value, np.ndarray):
+        in_memory = value.flags.writeable and not isinstance(value, np.memmap)
+        return partial(value.__setitem__, ..., value.copy()) if in_memory else None
+    if isinstance(value, torch.Generator | np.random.RandomState):
+        return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
+    if isinstance(value, np.random.Generator):
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    if type(value) is random.Random:
+        return partial(value.setstate, value.getstate())
+    position = file_position(value)
+    return None if position is None else partial(value.seek, position)
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+class _SavedTensor:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor, self._values, self._requires_grad = tensor, _on_host(tensor), tensor.requires_grad
+        plain = tensor.layout == torch.strided and not tensor.is_nested
+        # An alias keeps the dtype, the shape and the memory shared with others, through casts and resizes.
+        self._alias = tensor.data if plain and not dispatches_itself(type(tensor)) else None
+        self._gradient = _on_host(tensor.grad) if tensor.is_leaf and tensor.grad is not None else None
+        self._hooks = {id(table): dict(table) for table in torch_internals.tensor_hooks(tensor)}
+
+    def restore(self) -> None:
+        tensor, alias = self._tensor, self._alias
+        if alias is None:
+            tensor.data.copy_(self._values)
+        else:
+            tensor.data = alias
+            # An expanded constant or a file mapped read-only cannot be written, and need not be.
+            if 0 not in alias.stride() and not (alias.is_cpu and torch.equal(alias, self._values)):
+                with torch.inference_mode(alias.is_inference()):
+                    alias.copy_(self._values)
+        if not tensor.is_leaf and not self._requires_grad:  # it was updated in place from a trial's graph
+            with suppress(RuntimeError):  # a view cannot be
+                tensor.detach_()
+        if tensor.is_leaf:
+            tensor.requires_grad_(self._requires_grad)
+            tensor.grad = None if self._gradient is None else self._gradient.to(tensor.device)
+        for table in torch_internals.tensor_hooks(tensor):
+            table.clear()
+            table.update(self._hooks.get(id(table), {}))

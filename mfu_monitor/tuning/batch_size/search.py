@@ -20,7 +20,7 @@ from mfu_monitor.reporting.console import number, percent
 from mfu_monitor.tuning.batch_size import together
 from mfu_monitor.tuning.batch_size.found import remember
 from mfu_monitor.tuning.batch_size.plan import GOOD_ENOUGH, OK, OUT_OF_DATA, Plan, Trial
-from mfu_monitor.tuning.batch_size.preserve import parts, preserved
+from mfu_monitor.tuning.batch_size.preserve import parts, preserved, warn_of_one_shot
 from mfu_monitor.tuning.batch_size.trials import Runner, Steps
 
 OBJECTIVES = ("throughput", "largest")
@@ -151,9 +151,10 @@ def find_batch_size(
     try:
         with together.unsynchronised(modules), preserved(objects, found) as saved:
             roots = [item for item in objects if isinstance(item, nn.Module)]
-            runner = Runner(prepare, roots, found, saved.tidy)
+            runner = Runner(prepare, roots, found, saved.tidy, finds_data_end=True)
             result = search(runner, settings, settings.sizes, found, progress)
         remember(roots, dataclasses.asdict(result))
+        warn_of_one_shot(saved)
         if runner.trained and not objects:
             warn("the trials ran backward, and nothing was put back. Pass preserve=[model, optimizer].")
         return result
@@ -172,16 +173,20 @@ def search(
     started, stopped_by = time.monotonic(), None
     with selected(device), fresh_compiler_afterwards():
         while (size := plan.next_size()) is not None:
-            trial, seconds = _run_on_all_ranks(runner, size, started)
+            trial, seconds = _run_on_all_ranks(runner, size, settings, started)
+            if not plan.trials:
+                plan.fixed_memory = min(together.from_all_ranks(runner.fixed_memory))
             plan.add(trial)
             if progress:
                 progress(trial)
             if not plan.ran and trial.status == OUT_OF_DATA:
                 raise ValueError(f"the training data does not fill one batch of the smallest size, {size}")
             if not plan.ran:
+                cause = runner.first_failure
+                where = f"{device} ({describe(cause)})" if cause else "another rank"
                 raise DoesNotFitError(
-                    f"even the smallest batch size, {size}, does not fit in the memory of {device}"
-                )
+                    f"even the smallest batch size, {size}, does not fit in the memory of {where}"
+                ) from cause
             if settings.budget_s and seconds > settings.budget_s and plan.next_size() is not None:
                 stopped_by = "time"
                 break
@@ -199,10 +204,11 @@ def search(
     )
 
 
-def _run_on_all_ranks(runner: Runner, size: int, started: float) -> tuple[Trial, float]:
+def _run_on_all_ranks(runner: Runner, size: int, settings: Settings, started: float) -> tuple[Trial, float]:
     """The slowest rank's trial with the fullest rank's memory, and the longest that any has been searching."""
     try:
-        outcome: Trial | str = runner.run(size)
+        # The exact limit is found by trying, so it needs no margin for fragmentation.
+        outcome: Trial | str = runner.run(size, with_fragmentation=settings.objective != "largest")
     except Exception as error:
         together.from_all_ranks((describe(error), 0.0))  # the others are waiting for this rank's word
         raise

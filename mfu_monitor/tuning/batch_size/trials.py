@@ -7,6 +7,7 @@ import gc
 import math
 import statistics
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,11 +21,12 @@ from mfu_monitor.flops.internals import graphs_compiled
 from mfu_monitor.flops.modes import watching
 from mfu_monitor.flops.step import UnseenError, WatchedBatch
 from mfu_monitor.hardware.devices import release_cached_memory, synchronize
-from mfu_monitor.hardware.memory import PeakMemory, is_out_of_memory
+from mfu_monitor.hardware.memory import PeakMemory, is_out_of_memory, resident_bytes
 from mfu_monitor.notices import Notices
 from mfu_monitor.options import Options
 from mfu_monitor.pricing import Pricer
 from mfu_monitor.records import rates
+from mfu_monitor.tuning.batch_size.data_end import DataEnd
 from mfu_monitor.tuning.batch_size.plan import OUT_OF_DATA, OUT_OF_MEMORY, Trial
 from mfu_monitor.tuning.batch_size.together import NoCollectives, no_python_collectives
 from mfu_monitor.tuning.benchmark import benchmark
@@ -46,36 +48,49 @@ class Steps(NamedTuple):
 
 
 class Runner:
+    """
+    Args:
+        finds_data_end: Whether the end of the data must be read off the batches, as `prepare` does not tell it.
+    """
+
     def __init__(
         self,
         prepare: Callable[[int], Steps],
         modules: Sequence[nn.Module],
         device: torch.device,
         tidy: Callable[[], None],
+        *,
+        finds_data_end: bool = False,
     ) -> None:
-        self.shapes_varied = False
+        self.shapes_varied = self.trained = False
+        self.fixed_memory = 0.0  # on a CPU, a fraction that does not grow with the size
+        self.first_failure: Exception | None = None  # if the very first size ran out of memory
         self._prepare, self._device, self._tidy = prepare, device, tidy
         self._model = nn.ModuleList(modules)
         self._pricer = Pricer(device, Options(), Notices(quiet=True))
-        self.trained = False
-        self._tells_size: bool | None = None
+        self._data_end = DataEnd(self._samples_at) if finds_data_end else None
+        self._stepped: set[int] = set()  # the sizes of which a step has succeeded
         self._cold = True  # the optimizer has no state yet
         self._checked = rank_and_world_size()[1] == 1
 
-    def run(self, size: int) -> Trial:
+    def run(self, size: int, *, with_fragmentation: bool) -> Trial:
+        if self._data_end and size > self._data_end.rows:
+            return Trial(batch_size=size, status=OUT_OF_DATA)
         release_cached_memory(self._device)
+        first = not self._stepped
         try:
             with no_python_collectives():
-                return self._measure(size)
+                return self._measure(size, with_fragmentation)
         except OutOfDataError:
             return Trial(batch_size=size, status=OUT_OF_DATA)
         except Exception as error:
             if not is_out_of_memory(error):
                 if hasattr(error, "add_note"):  # from Python 3.11
-                    error.add_note(
-                        f"Raised in the search's trial of batch size {size}. min_size= and max_size= limit it."
-                    )
+                    error.add_note(f"Raised in the search's trial of batch size {size}.{self._hint(size)}")
                 raise
+            if first:
+                traceback.clear_frames(error.__traceback__)
+                self.first_failure = error
         # Only here has the traceback let go of the step's tensors.
         self._tidy()
         self._cold = True
@@ -83,19 +98,27 @@ class Runner:
         release_cached_memory(self._device)
         return Trial(batch_size=size, status=OUT_OF_MEMORY)
 
-    def _measure(self, size: int) -> Trial:
+    def _hint(self, size: int) -> str:
+        if not self._stepped:
+            return " If the model needs several samples, pass min_size=." if size == 1 else ""
+        return " Smaller sizes ran, and max_size= limits them." if size > max(self._stepped) else ""
+
+    def _samples_at(self, size: int) -> float:
+        return batches.inspect(self._prepare(size).usual())[0].samples
+
+    def _measure(self, size: int, with_fragmentation: bool) -> Trial:
         seen: list[batches.BatchInfo] = []
 
         def step() -> None:
             batch = steps.usual()
+            self._stepped.add(size)
             with contextlib.suppress(Exception):  # it may have returned anything
                 seen.append(batches.inspect(batch)[0])
 
-        memory = PeakMemory(self._device)
+        memory, resident = PeakMemory(self._device), resident_bytes()
         with memory.sampling():
             steps = self._prepare(size)
             count, seconds = self._warm_up(step)
-            self._check_size(size, seen)
             if steps.worst:
                 steps.worst()
         for _ in range(_MAX_COMPILING_STEPS):
@@ -107,6 +130,13 @@ class Runner:
             if graphs == graphs_compiled() and (repeats == MAX_TIMED or repeats * seconds > TIMED_S / 3):
                 break
         peak, capacity = memory.read()
+        slack = memory.fragmented() if with_fragmentation else 0
+        if self._device.type == "cpu" and capacity:
+            # What stays beyond gradients and two moments may be freed activations that malloc has kept.
+            weights = sum(p.numel() * p.element_size() for p in self._model.parameters() if p.requires_grad)
+            self.fixed_memory = min(resident_bytes(), resident + 3 * weights) / capacity
+        if self._data_end and self._data_end.passed(size, {info.samples for info in seen}):
+            raise OutOfDataError
 
         varied = len({info.dims for info in seen}) > 1
         self.shapes_varied |= varied and steps.worst is None
@@ -124,15 +154,8 @@ class Runner:
             mfu=figures["perf/mfu"] * scale if "perf/mfu" in figures else None,
             mamfu=figures["perf/mamfu"] * scale if "perf/mamfu" in figures else None,
             peak_memory_gib=None if peak is None else peak / 2**30,
-            memory_fraction=peak / capacity if peak is not None and capacity else None,
+            memory_fraction=(peak + slack) / capacity if peak is not None and capacity else None,
         )
-
-    def _check_size(self, size: int, seen: list[batches.BatchInfo]) -> None:
-        """A step that has always returned a batch of the size asked for, and now a smaller one, is out of data."""
-        samples = seen[0].samples if seen else math.nan
-        if self._tells_size and 1 < samples < size:
-            raise OutOfDataError
-        self._tells_size = samples == size and self._tells_size is not False
 
     def _warm_up(self, step: Callable[[], None]) -> tuple[Count | None, float]:
         """The first step's count, unless it is incomplete, and the last one's time."""
