@@ -160,6 +160,15 @@ def test_a_resume_replaces_the_steps_that_it_did_again(capsys):
     assert "3 in all, count once" in run["notes"][0] and "Line 10 " in run["notes"][1]
 
 
+@pytest.mark.parametrize(
+    "then", [[], [header(), *steps(8, 10)]], ids=["ends there", "goes on from the newer"]
+)
+def test_a_retry_from_an_older_checkpoint_replaces_only_the_steps_that_it_did_again(capsys, then):
+    (run,) = reported(capsys, write(header(), *steps(0, 10), header(), *steps(3, 5, 6), *then))
+    assert (run["steps"], run["mfu"]) == (10, pytest.approx(10 * 0.2 / (8 * 1 + 2 * 6)))
+    assert f"{4 if then else 2} in all, count once" in run["notes"][-1]
+
+
 def test_runs_that_share_a_file_stay_apart_and_a_resume_finds_its_own(capsys):
     log = write(
         *(header(), *steps(0, 6)),

@@ -105,10 +105,13 @@ def _fit(group: list[Segment], segment: Segment) -> int:
 def _run(name: str, path: Path, group: list[Segment], kinds: Mapping[str, int]) -> Run:
     last = group[-1]
     resumed_at = [int(segment["step"][0]) for segment in group[1:]]
-    # A step that was done again after a resume counts once, as it was the last time.
-    kept = [segment["step"] < min(resumed_at[i:], default=math.inf) for i, segment in enumerate(group)]
+    numbers = [segment["step"] for segment in group]
+    kept = _last_tries(numbers)
+    order: Any = slice(None)
+    if resumed_at:  # a retry from an older checkpoint leaves later steps before it in the file
+        order = np.argsort(np.concatenate([own[keep] for own, keep in zip(numbers, kept, strict=True)]))
     columns = {
-        key: np.concatenate([segment.take(key)[own] for segment, own in zip(group, kept, strict=True)])
+        key: np.concatenate([segment.take(key)[own] for segment, own in zip(group, kept, strict=True)])[order]
         for key in (*COLUMNS, "kind")
     }
     of_kind = {kind: own for kind, code in kinds.items() if (own := columns["kind"] == code).any()}
@@ -131,13 +134,22 @@ def _run(name: str, path: Path, group: list[Segment], kinds: Mapping[str, int]) 
         finished=last.summary is not None,
         steps=(int(columns["step"].min()), int(columns["step"].max())) if len(steady) else (0, 0),
         resumed_at=resumed_at,
-        notes=_notes(group, resumed_at, sum(int((~own).sum()) for own in kept), columns["step"]),
+        notes=_notes(group, resumed_at, sum(int((~own).sum()) for own in kept), numbers),
         curves=curves(columns, steady),
         left_out={
             kind: extremes(columns["step"][own], columns["step_time_s"][own], _LEFT_OUT_BUCKETS)
             for kind, own in of_kind.items()
         },
     )
+
+
+def _last_tries(numbers: list[np.ndarray]) -> list[np.ndarray]:
+    """Which steps of each segment no later one did again. The others count once, as they were the last time."""
+    kept, later = [np.ones(len(numbers[-1]), bool)], np.empty(0)
+    for own, following in zip(numbers[-2::-1], numbers[:0:-1], strict=True):
+        later = np.concatenate([later, following])
+        kept.append(~np.isin(own, later[later <= own.max()]))
+    return kept[::-1]
 
 
 def _known(value: float) -> float | None:
@@ -202,7 +214,7 @@ def _whole_run_figures(columns: Mapping[str, np.ndarray], group: list[Segment]) 
     return figures
 
 
-def _notes(group: list[Segment], resumed_at: list[int], repeated: int, steps: np.ndarray) -> list[str]:
+def _notes(group: list[Segment], resumed_at: list[int], repeated: int, steps: list[np.ndarray]) -> list[str]:
     notes = []
     if group[-1].summary is None:
         notes.append("The run is still going, or was killed. Its figures are from the steps logged so far.")
@@ -214,7 +226,7 @@ def _notes(group: list[Segment], resumed_at: list[int], repeated: int, steps: np
         count, first = sum(own.damaged_lines for own in damaged), damaged[0].first_damaged_line
         lines = f"Line {first:,}" if count == 1 else f"{count:,} lines, from line {first:,} on,"
         notes.append(f"{lines} could not be read and {'was' if count == 1 else 'were'} skipped.")
-    if (np.diff(steps) < 0).any():
+    if any((np.diff(own) < 0).any() for own in steps):
         notes.append(
             "Step numbers go backwards. If two runs wrote to this file at once, they are mixed here."
         )
