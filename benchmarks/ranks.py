@@ -24,6 +24,7 @@ from mfu_monitor.distributed.sums import row_of
 from mfu_monitor.records import STEADY, StepRecord, Work
 
 TOKENS, FLOPS = 4096, 1e12
+NAME = "0-False-1-0"  # of a process's first monitor, in a job without collectives
 
 
 class Driven(Sender):
@@ -37,9 +38,9 @@ def other_ranks(
     port: int, world_size: int, steps: int, started: "multiprocessing.synchronize.Semaphore"
 ) -> None:
     store, random = dist.TCPStore("127.0.0.1", port), np.random.default_rng(0)
-    senders = [Driven(rank, world_size, lambda: store, run=0) for rank in range(1, world_size)]
+    senders = [Driven(f"{NAME}/0", rank, world_size, lambda: store) for rank in range(1, world_size)]
     for sender in senders:
-        sender._store, sender._prefix = store, "mfu-monitor/0/1"
+        sender._store = store
         sender.tell(device="simulated")
     work = Work(FLOPS, 0.1, 0.1, 0.1, 0.1, FLOPS, 0, 4, TOKENS, TOKENS, 1.0, 0.0)
     for step in range(steps):
@@ -83,11 +84,11 @@ def main() -> None:
             model, log=lambda row, _: rows.append(row), run_log=Path(folder, "log"), **options
         ) as monitor,
     ):
-        exchange = next(thread for thread in threading.enumerate() if thread.name == "mfu-monitor-ranks")
         for _ in range(args.steps):
             with monitor.step(batch, accumulating=False):
                 time.sleep(args.step_time)
             started.release()
+            exchange = next(thread for thread in threading.enumerate() if thread.name == "mfu-monitor-ranks")
             readings.append(
                 (len(rows), time.thread_time(), cpu_seconds(exchange), sum(psutil.Process().cpu_times()[:2]))
             )

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from mfu_monitor.distributed.exchange import Collector, Reporter
-from mfu_monitor.distributed.internals import rank_and_world_size, store_connector
+from mfu_monitor.distributed.exchange import ONE_DEVICE_ONLY, Collector, Reporter
+from mfu_monitor.distributed.internals import rank_and_world_size
 from mfu_monitor.distributed.layout import Layout
+from mfu_monitor.distributed.pairing import Place
 from mfu_monitor.flops.count import Count
 from mfu_monitor.hardware.devices import peak_memory_bytes
 from mfu_monitor.hardware.telemetry import Telemetry
-from mfu_monitor.notices import Notices
+from mfu_monitor.notices import Notices, describe
 from mfu_monitor.options import Options
 from mfu_monitor.pricing import Pricer
-from mfu_monitor.records import StepRecord, Totals
+from mfu_monitor.records import OTHER, StepRecord, Totals
 from mfu_monitor.reporting.outlet import Sink
 from mfu_monitor.reporting.publisher import Publisher
 from mfu_monitor.reporting.run_log import environment
@@ -59,11 +62,30 @@ class Ledger:
         self._layout, self._energy_j = layout, math.nan
         self._collector: Collector | None = None
         self._reporter: Reporter | None = None
-        if layout and self._rank:
-            self._reporter = Reporter(self._rank, layout, str(pricer.identity), store_connector(), notices)
-        elif layout:
-            self._collector = Collector(layout, str(pricer.identity), store_connector(), notices)
+        self._place: Place | None = None
+        if layout:
+            with self._own_figures_on_failure():
+                self._place = Place(layout, device)
         self._telemetry = Telemetry(device, notices)
+
+    @contextmanager
+    def _own_figures_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            message = f"the ranks' work is not added up ({describe(error)})."
+            self._notices.once("ranks", f"{message} {ONE_DEVICE_ONLY}")
+
+    def meet_ranks(self) -> None:
+        """As the first step ends, by the host's time."""
+        place, self._place = self._place, None
+        if place and self._layout:
+            with self._own_figures_on_failure():
+                name, device = place.name(), str(self._pricer.identity)
+                if self._rank:
+                    self._reporter = Reporter(name, self._rank, self._layout, device, self._notices)
+                else:
+                    self._collector = Collector(name, self.totals.steps, self._layout, device, self._notices)
 
     def note_count(self, count: Count | None) -> None:
         if count is not None:
@@ -84,6 +106,15 @@ class Ledger:
     def add_outside(self, parts: Iterable[tuple[str, float]]) -> None:
         self._wall_time.add_outside(parts)
 
+    def add_idle(self, parts: Iterable[tuple[str, float]]) -> None:
+        """Time outside this rank's own steps, some of which was booked as the steps of other ranks."""
+        outside: defaultdict[str, float] = defaultdict(float)
+        for cause, seconds in parts:
+            outside[cause] += seconds
+        if self._collector:
+            outside[OTHER] = max(outside[OTHER] - self._collector.take_idle_s(), 0.0)
+        self.add_outside(outside.items())
+
     def add(self, record: StepRecord) -> None:
         if self._world_size == 1:
             self._book(record, self._telemetry.energy_j)
@@ -102,6 +133,29 @@ class Ledger:
         elif self._reporter and wait:
             self._reporter.hurry()
         self._publisher.write_out()
+
+    def before_gap(self) -> None:
+        if self._collector:
+            self._book_all(self._collector.before_gap())
+        elif self._reporter:
+            self._reporter.hurry()
+        self._publisher.write_out()
+
+    def join(self, *, everyone: bool) -> None:
+        """Under DDP's `join()`, this rank is out of batches, or `everyone` is."""
+        self.meet_ranks()
+        if self._collector:
+            self._book_all(self._collector.next_round() if everyone else self._collector.run_out())
+            self._drop_short_totals()
+        elif self._reporter and not everyone:
+            self._reporter.run_out()
+        elif self._reporter and not self._reporter.next_round():
+            self._reporter = None
+        self._publisher.write_out()
+
+    def _drop_short_totals(self) -> None:
+        if self._collector and self._collector.lacks_steps:
+            self.totals.forget()
 
     def _book_all(self, records: Iterable[StepRecord]) -> None:
         for record in records:
@@ -199,8 +253,11 @@ class Ledger:
             self._telemetry.close()
             if self._world_size == 1:
                 self._energy_j = self._telemetry.energy_j
+            if self._place:
+                self._place.leave()
             if self._collector:
                 self._book_all(self._collector.close())
+                self._drop_short_totals()
             self._publisher.flush()
             summary = self.summary()
             fields = dataclasses.asdict(summary)
@@ -208,6 +265,8 @@ class Ledger:
             self.note("summary", fields)
             return summary
         finally:
+            if failed:  # training goes on uncounted
+                self.totals.forget()
             self._publisher.close()
             if self._reporter:
                 self._reporter.close(failed=failed)

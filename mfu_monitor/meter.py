@@ -218,6 +218,17 @@ class Meter:
         """Something long, such as validation, is about to begin."""
         self._interrupt()
         self.poll()
+        self._ledger.before_gap()
+
+    def join(self, *, everyone: bool) -> None:
+        """Under DDP's `join()`, this rank is out of batches, or `everyone` is."""
+        self._interrupt()
+        self._book_queue()  # which costs no wait: `join()` has just read a result of the device's
+        self._ledger.join(everyone=everyone)
+        self._first_step = self._ledger.totals.steps - self._steps  # past the steps that only others ran
+        if everyone:
+            self.skip_gap(OTHER)
+            self._ledger.add_idle(self._timeline.read_rest(OTHER))
 
     def pause(self, cause: str) -> None:
         self._timeline.pause(cause)
@@ -235,6 +246,8 @@ class Meter:
         ended, self._batches = self._batches, []
         if not self._steps:
             self._first_step = self._ledger.totals.steps  # a checkpoint's, which may be loaded late
+            if ended:
+                self._ledger.meet_ranks()
         for group in [[batch] for batch in ended] if batch_by_batch else [ended] * bool(ended):
             number = self._first_step + self._steps if step is None else step
             arrivals = self._arrivals.end_step() if self._arrivals else None
@@ -276,11 +289,14 @@ class Meter:
 
     def drain(self) -> None:
         """Wait for the device, and book every finished step."""
+        self._book_queue()
+        self._ledger.collect(wait=True)
+
+    def _book_queue(self) -> None:
         if self._queue:
             self._timeline.clock.wait(self._queue[-1].batches[-1].span.end)
         while self._queue:
             self._book_next()
-        self._ledger.collect(wait=True)
 
     def totals(self) -> Totals:
         self.drain()

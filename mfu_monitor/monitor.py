@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from mfu_monitor.distributed.internals import on_join, rank_and_world_size
 from mfu_monitor.meter import Meter
 from mfu_monitor.notices import Notices
 from mfu_monitor.options import Options, PerBatch, RunLog, check_choice, check_positive
@@ -87,6 +88,8 @@ class Monitor:
         self._totals, self._started = Totals(), now()
         self._session = Session()
         self._updates: Updates | None = None
+        self._rank = 0
+        self._undo = ExitStack()
         self._latest: dict[str, float] = {}
         self._guessed = False  # whether the batches that wait for a step's end were taken for accumulation
         self._in_step = self._stepped = self._closed = False
@@ -95,6 +98,10 @@ class Monitor:
         tensor = next(itertools.chain(self._model.parameters(), self._model.buffers()), None)
         run_log = self._options.run_log
         self._updates = Updates(self._model)
+        self._undo.callback(self._updates.close)
+        self._rank, ranks = rank_and_world_size()  # kept, as the state may outlive the process group
+        if ranks > 1:
+            self._undo.enter_context(on_join(self._join))
         return Meter(
             self._model,
             torch.device("cpu") if tensor is None else tensor.device,
@@ -111,6 +118,21 @@ class Monitor:
         self._latest = metrics
         if self._log:
             self._log(metrics.copy(), step)
+
+    def _settle(self, meter: Meter) -> None:
+        """Ends a step whose optimizer ran after its last block."""
+        if self._guessed and not self._in_step and self._updates and self._updates.happened():
+            self._guessed = False
+            meter.end_step()
+
+    def _join(self, everyone: bool) -> None:
+        with self._session as meter:
+            if meter and not self._in_step:
+                self._settle(meter)
+                never_updates = self._guessed and not (self._updates and self._updates.ever)
+                if never_updates or not everyone:  # leftover micro-batches go with the others' next step
+                    meter.end_step(batch_by_batch=never_updates)
+                meter.join(everyone=everyone)
 
     def __enter__(self) -> Monitor:
         if self._closed:
@@ -136,8 +158,8 @@ class Monitor:
         self.__enter__()
         with self._session as meter:
             if meter and self._updates:
-                if self._guessed and self._updates.happened():  # the optimizer stepped between two blocks
-                    meter.end_step()
+                if self._guessed:
+                    self._settle(meter)
                 meter.start_batch(batch)
         self._in_step = self._stepped = True
         try:
@@ -165,6 +187,7 @@ class Monitor:
         self.__enter__()
         with self._session as meter:
             if meter:
+                self._settle(meter)
                 meter.pause(cause)
         try:
             yield
@@ -183,17 +206,18 @@ class Monitor:
         return self._session.summary()
 
     def state_dict(self) -> dict[str, float | None]:
-        """The totals and the step count, to be saved in a checkpoint. This waits for the device."""
+        """The totals and the step count, for a checkpoint. Only rank 0 has them. This waits for the device."""
         with self._session as meter:
             if meter:
+                self._settle(meter)
                 meter.totals()  # brings ours up to date, and warns if other ranks lag
-        return self._totals.state()
+        return self._totals.state(self._rank or rank_and_world_size()[0])
 
     def load_state_dict(self, state: Mapping[str, float | None]) -> None:
         """Go on from a checkpoint's totals and step count. Call it before the first step."""
         if self._stepped:
             raise RuntimeError("load_state_dict must be called before the first step")
-        self._totals.load(state)
+        self._totals.load(state, rank_and_world_size()[0])
         with self._session as meter:
             if meter:
                 meter.skip_gap(STARTUP)  # reading a checkpoint is no wait for data
@@ -207,5 +231,4 @@ class Monitor:
                 # A loop that never updates its weights is not accumulating: each batch was a step.
                 meter.end_step(batch_by_batch=self._guessed and not self._updates.ever)
         self._session.close()
-        if self._updates:
-            self._updates.close()
+        self._undo.close()

@@ -7,6 +7,8 @@ from math import nan
 from operator import add
 from typing import Any, NamedTuple
 
+from mfu_monitor.notices import warn
+
 STEADY, WARM_UP, WATCHED, COMPILE, PROFILED = "steady", "warm-up", "watched", "compile", "profiled"
 VALIDATION, CHECKPOINT, STARTUP, OTHER = "validation", "checkpoint", "startup", "other"  # time outside steps
 CAUSES = (VALIDATION, CHECKPOINT, STARTUP, OTHER)
@@ -76,13 +78,16 @@ class Totals:
 
     VERSION = 1
 
-    def __init__(self, state: Mapping[str, Any] | None = None) -> None:
+    def __init__(self) -> None:
         self.tokens = self.samples = self.flops = 0.0
         self.steps = 0
-        if state is not None:
-            self.load(state)
 
-    def load(self, state: Mapping[str, Any]) -> None:
+    def load(self, state: Mapping[str, Any], rank: int) -> None:
+        if state == {"version": self.VERSION}:
+            self.forget()
+            if rank == 0:
+                warn("the totals are left out: the state is not rank 0's, which alone has them.")
+            return
         if not isinstance(state, Mapping) or not {"version", "tokens", "samples", "flops"} <= state.keys():
             raise ValueError(f"this is not a monitor's state: {state!r:.100}")
         if state["version"] != self.VERSION:
@@ -95,11 +100,14 @@ class Totals:
         work = record.work
         self.steps += 1
         if not record.whole_job:
-            self.tokens = self.samples = self.flops = nan
+            self.forget()
         # A batch without tokens has none, but a batch without a FLOP count leaves the total unknown.
         self.tokens += work.tokens if work.tokens == work.tokens else 0
         self.samples += work.samples if work.samples == work.samples else 0
         self.flops += work.flops
+
+    def forget(self) -> None:
+        self.tokens = self.samples = self.flops = nan
 
     def metrics(self) -> dict[str, float]:
         values = {
@@ -109,7 +117,9 @@ class Totals:
         }
         return {key: value for key, value in values.items() if value > 0}
 
-    def state(self) -> dict[str, float | None]:
+    def state(self, rank: int) -> dict[str, float | None]:
+        if rank:  # no key of rank 0's, since torch.distributed.checkpoint keeps any one rank's value for each
+            return {"version": self.VERSION}
         values = {"tokens": self.tokens, "samples": self.samples, "flops": self.flops}
         return {
             "version": self.VERSION,

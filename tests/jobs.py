@@ -21,7 +21,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from helpers import PEAKS, VOCAB, WIDTH, Rows, Tiny, fit, ids, tiny_net, trainer
+from helpers import PEAKS, VOCAB, WIDTH, FakeTime, Rows, Tiny, fit, ids, read_log, tiny_net, trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -228,6 +228,139 @@ def uneven_steps():
     return found
 
 
+def joined_epochs():
+    """Steps take 1 s. Rank 0 has fewer, then rank 1, then rank 0 none, and both end level."""
+    net, rows, clock = DDP(tiny_net()), Rows(), FakeTime()
+    optimizer, post_hook = (
+        torch.optim.SGD(net.parameters(), lr=0.01),
+        nn.parallel.distributed._DDPJoinHook.post_hook,
+    )
+    with (
+        mock.patch("mfu_monitor.timing.clock.time", clock),
+        Monitor(net, log=rows.log_metrics, **PEAKS) as monitor,
+    ):
+        for steps in ((2, 4), (3, 1), (0, 1), (1, 1)):
+            with net.join():
+                for batch in [uneven_batch()] * steps[rank()]:
+                    with monitor.step(batch):
+                        net(batch).sum().backward()
+                        clock.advance(1)
+                    optimizer.step()
+                clock.advance(max(steps) - steps[rank()])  # the wait for the other rank
+    assert nn.parallel.distributed._DDPJoinHook.post_hook is post_hook
+    return outcome(rows, monitor.summary()) | {"numbers": rows.steps(), "state": monitor.state_dict()}
+
+
+def long_wait_in_a_join():
+    """Rank 0 gets its totals while rank 1 still waits in the join."""
+    net = DDP(tiny_net())
+    with mock.patch.object(exchange, "ASKING_PATIENCE_S", 20), Monitor(net, **PEAKS) as monitor, net.join():
+        for batch in [uneven_batch()] * (3, 1)[rank()]:
+            with monitor.step(batch, accumulating=False):
+                net(batch).sum().backward()
+        return monitor.state_dict() if rank() == 0 else None
+
+
+def monitor_inside_a_join():
+    net, found = DDP(tiny_net()), []
+    for steps, patience_s in (((4, 2), 60), ((2, 4), 0.1)):
+        patience = mock.patch.multiple(exchange, CLOSING_PATIENCE_S=patience_s, ASKING_PATIENCE_S=60)
+        with patience, net.join(), Monitor(net, **PEAKS) as monitor:
+            for batch in [uneven_batch()] * steps[rank()]:
+                with monitor.step(batch, accumulating=False):
+                    net(batch).sum().backward()
+            if steps[0] < steps[1]:
+                monitor.state_dict()  # rank 0 waits for the steps that both ran
+        found.append({"warnings": monitor.summary().warnings, **monitor.state_dict()})
+    return found
+
+
+def monitors_of_one_rank():
+    """Each is followed by a monitor on all ranks: one for steps of a rank's own, and one for the job's."""
+    net, found = DDP(tiny_net()), []
+    for lone_rank, model in itertools.product((1, 0), (net.module, net)):
+        with mock.patch.object(exchange, "ALONE_AFTER_S", 0.05):
+            if rank() == lone_rank:
+                train(model, [ids(1, 100)] * 2)
+            elif model is net:
+                for _ in range(2):
+                    net(ids()).sum().backward()
+        found.append(train(net, [uneven_batch()] * 3))
+    return found
+
+
+def distributed_checkpoint():
+    import torch.distributed.checkpoint as dcp
+
+    net, rows = DDP(tiny_net()), Rows()
+    for resumed in (False, True):
+        with Monitor(net, log=rows.log_metrics, **PEAKS) as monitor:
+            if resumed:
+                dcp.load({"monitor": monitor}, checkpoint_id="dcp")
+            for batch in [uneven_batch()] * 2:
+                with monitor.step(batch, accumulating=False):
+                    net(batch).sum().backward()
+            if not resumed:  # the weights make rank 0 the busier writer
+                dcp.save({"model": net, "monitor": monitor}, checkpoint_id="dcp")
+    return rows.steps(), rows.values("perf/total_tokens")
+
+
+def logged_when_validation_begins():
+    """What a kill would leave. Rank 1 ends its last step after rank 0, and the optimizer runs outside the blocks."""
+    net, found = DDP(tiny_net()), []
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+    look = lambda: rank() == 0 and found.append(read_log("killed.jsonl")[-1].get("step"))  # noqa: E731
+    with mock.patch.object(exchange, "GAP_PATIENCE_S", 20):
+        with Monitor(net, run_log="killed.jsonl", **PEAKS) as monitor:
+            for batch in [uneven_batch()] * 2:
+                with monitor.step(batch):
+                    net(batch).sum().backward()
+                    late(1)()
+                optimizer.step()
+            with monitor.paused("validation"):
+                look()
+        options = {
+            "devices": 2,
+            "strategy": "ddp",
+            "use_distributed_sampler": False,
+            "num_sanity_val_steps": 0,
+        }
+        callback = MFUCallback(**PEAKS, run_log="killed.jsonl")
+        fit(callback, Tiny(each_validation=look), [uneven_batch()] * 3, validation=[ids()], **options)
+    return found
+
+
+def no_store():
+    with mock.patch.object(dist.distributed_c10d, "_get_default_store", side_effect=RuntimeError("no store")):
+        return train(DDP(tiny_net()), [uneven_batch()] * 3)
+
+
+def restarted():
+    """A store outlives the job, as torchrun's does. In the first attempt rank 1 dies before its monitor opens."""
+
+    def attempt(number, index):
+        os.environ["RANK"] = str(index)
+        store = dist.PrefixStore(str(number), dist.TCPStore("127.0.0.1", server.port))
+        dist.init_process_group("gloo", store=store, rank=index, world_size=2)
+        exchange.ALONE_AFTER_S = exchange.CLOSING_PATIENCE_S = 30
+
+        def before(step, _):
+            if number == 0 and step == 1:
+                time.sleep(0.2)
+                os._exit(9)
+            if number == 1 and step == 0 and index == 0:  # rank 1 first finds what the old rank 0 left
+                time.sleep(0.4)
+
+        if number or index == 0:
+            found = train(tiny_net(), [uneven_batch()] * 3, before=before, parallelism={"data": 2})
+            Path(f"restarted_{index}.json").write_text(json.dumps(found))
+
+    dist.destroy_process_group()
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    for number in range(2):
+        run_all(multiprocessing.get_context("fork").Process(target=attempt, args=[number, i]) for i in (0, 1))
+
+
 def failing_monitor():
     def fail(step, monitor):
         if step == 2 and rank() == 1:
@@ -420,7 +553,11 @@ def fork(ranks, names):
     os.environ.update(
         MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size
     )
-    processes = [context.Process(target=run_as, args=[index, names]) for index in range(ranks)]
+    run_all(context.Process(target=run_as, args=[index, names]) for index in range(ranks))
+
+
+def run_all(processes):
+    processes = list(processes)
     for process in processes:
         process.start()
     for process in processes:

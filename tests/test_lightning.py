@@ -378,6 +378,45 @@ def test_totals_and_the_run_log_carry_across_a_resume():
     assert not any("MFUCallback" in str(warning.message) for warning in caught)
 
 
+def test_the_default_run_log_continues_in_the_first_version_folder_of_its_own_experiment():
+    def run(epochs, root, ckpt_path=None):
+        fitted = trainer(MFUCallback(**PEAKS), logger=True, default_root_dir=root, max_epochs=epochs)
+        fitted.fit(Tiny(), loader([ids()] * 2), ckpt_path=ckpt_path)
+        fitted.save_checkpoint("last.ckpt")
+
+    run(1, "a")
+    for epochs, root in ((2, "a"), (3, "a"), (4, "b")):
+        run(epochs, root, "last.ckpt")
+    totals = {
+        log.as_posix(): [line["perf/total_tokens"] / 32 for line in read_log(log) if "step" in line]
+        for log in Path().rglob("mfu_run.jsonl")
+    }
+    assert totals == {
+        "a/lightning_logs/version_0/mfu_run.jsonl": [1, 2, 3, 4, 5, 6],
+        "b/lightning_logs/version_0/mfu_run.jsonl": [7, 8],
+    }
+
+
+def test_validating_an_older_checkpoint_does_not_rewind_the_totals():
+    saves = ModelCheckpoint("saved", "{step}", save_top_k=-1)
+    fitted, module = trainer(MFUCallback(**PEAKS), saves, enable_checkpointing=True, max_epochs=2), Tiny()
+    fitted.fit(module, loader([ids()] * 2))
+    fitted.validate(module, loader([ids()]), ckpt_path="saved/step=2.ckpt", verbose=False)
+    fitted.save_checkpoint("last.ckpt")
+    assert torch.load("last.ckpt")["mfu_monitor"]["tokens"] == 4 * 32
+
+
+def test_a_monitor_that_has_stopped_saves_no_stale_totals(clock):
+    def stop(fitted, *_):
+        if fitted.global_step == 3:
+            clock.perf_counter = None
+
+    saves = ModelCheckpoint("saved", "{step}", save_top_k=-1), LambdaCallback(on_train_batch_end=stop)
+    with pytest.warns(MonitorWarning, match="monitoring has stopped"):
+        fit(MFUCallback(**PEAKS), Tiny(), [ids()] * 2, *saves, enable_checkpointing=True, max_epochs=3)
+    assert [torch.load(f"saved/step={n}.ckpt")["mfu_monitor"]["tokens"] for n in (2, 6)] == [64, None]
+
+
 def test_version_1_checkpoint_state_opens():
     fitted = trainer()
     fitted.fit(Tiny(), loader([ids()]))

@@ -12,7 +12,7 @@ import torch
 from features import needs_to_watch_compiled
 from helpers import FLOPS_PER_TOKEN, ROOT, VOCAB, WIDTH, ids, python, read_log, tiny_net
 
-from mfu_monitor import MFUCallback, MonitorWarning
+from mfu_monitor import MFUCallback, Monitor, MonitorWarning
 from mfu_monitor.distributed.member import Member
 from mfu_monitor.flops.count import Count
 from mfu_monitor.notices import Notices
@@ -26,10 +26,11 @@ UNDER_TORCHRUN = f"""
     lightning_ddp inner_model_and_mixed_devices fsdp slow_optimizer slow_before_a_collective
     slow_after_lightnings_optimizer {"fsdp2 slow_loader" * HAS_FSDP2} unharmed
     unseen_layout uneven_steps failing_monitor warning_on_rank_1 state_on_rank_0 state_while_rank_1_lags
-    context_parallel batch_sizes pipeline
+    joined_epochs long_wait_in_a_join monitor_inside_a_join monitors_of_one_rank distributed_checkpoint
+    logged_when_validation_begins no_store context_parallel batch_sizes pipeline
 """
 FORKED = (
-    "2,killed_rank 2,killed_store 2,only_on_rank_0 4,tensor_parallel"
+    "2,killed_rank 2,killed_store 2,only_on_rank_0 1,restarted 4,tensor_parallel"
     + ",with_fsdp2,model_parallel_strategy" * HAS_FSDP2
 )
 
@@ -145,6 +146,52 @@ def test_uneven_step_counts_add_up_what_each_rank_really_did(two):
     assert column(shorter_on_0, "step_tokens") == [27, 27, 17, 17]
     last = shorter_on_1["rows"][-1]  # the idle device still counts
     assert last["perf/mfu"] == pytest.approx(10 * FLOPS_PER_TOKEN / last["perf/step_time_s"] / 2000e12)
+
+
+def test_a_join_in_each_epoch_keeps_the_ranks_steps_in_line(two):
+    job, tokens = two("joined_epochs"), [27, 27, 17, 17, 27, 10, 10, 17, 27]
+    assert column(job, "step_tokens") == column(job, "tokens_per_s") == tokens
+    assert job["numbers"] == list(range(9)) and job["warnings"] == []
+    assert (job["state"]["steps"], job["state"]["tokens"]) == (9, 6 * 10 + 7 * 17)
+    assert (job["goodput"], job["data_wait_fraction"]) == (1, 0)
+    assert two("long_wait_in_a_join")["tokens"] == 27 + 10 + 10
+
+
+def test_a_monitor_inside_a_join_has_whole_totals_or_none(two):
+    longest_on_0, shortest_on_0 = two("monitor_inside_a_join")
+    assert (longest_on_0["tokens"], longest_on_0["warnings"]) == (4 * 10 + 2 * 17, [])
+    assert shortest_on_0["tokens"] is None
+    assert len(shortest_on_0["warnings"]) == 1 and "open the Monitor outside" in shortest_on_0["warnings"][0]
+
+
+def test_a_monitor_on_one_rank_does_not_disturb_the_next_on_all(two):
+    for job in two("monitors_of_one_rank"):
+        assert_job(job, 27, 27 * FLOPS_PER_TOKEN, 2)
+
+
+def test_a_job_that_is_restarted_on_its_old_store_adds_up(forked):
+    assert_job(forked("restarted_0"), 27, 27 * FLOPS_PER_TOKEN, 2)
+
+
+def test_totals_carry_through_a_distributed_checkpoint(two):
+    assert two("distributed_checkpoint") == [[0, 1, 2, 3], [27, 54, 81, 108]]
+
+
+def test_another_ranks_state_gives_rank_0_no_totals():
+    monitor = Monitor(tiny_net())
+    with pytest.warns(MonitorWarning, match="not rank 0's"):
+        monitor.load_state_dict({"version": 1})
+    assert monitor.state_dict()["tokens"] is None
+
+
+def test_the_last_step_is_in_the_run_log_when_validation_begins(two):
+    assert two("logged_when_validation_begins") == [1, 2]
+
+
+def test_a_store_that_cannot_be_found_leaves_rank_0s_own_figures(two):
+    job = two("no_store")
+    assert column(job, "step_tokens") == [None] * 3 and all(column(job, "mfu"))
+    assert len(job["warnings"]) == 1 and "no store" in job["warnings"][0]
 
 
 def test_a_monitor_that_fails_on_one_rank_leaves_rank_0s_own_figures(two):

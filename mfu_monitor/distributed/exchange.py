@@ -1,17 +1,21 @@
-"""Adds up what every rank did in a step, on rank 0. No collective is issued, and no step waits."""
+"""Adds up what every rank did in a step, on rank 0. No collective is issued, and no step waits.
+
+Steps are matched by their order within a round. Each DDP `join()` ends one, as ranks may run uneven numbers.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from mfu_monitor.distributed import sums
+from mfu_monitor.distributed.internals import store_connector
 from mfu_monitor.distributed.layout import Layout
 from mfu_monitor.distributed.mailbox import Receiver, Sender
 from mfu_monitor.notices import Notices
@@ -20,7 +24,8 @@ from mfu_monitor.records import StepRecord
 # A rank is given up once rank 0 has trained this long, and for this many steps, beyond its last report.
 PATIENCE_S, PATIENCE_STEPS = 30.0, 4
 ASKING_PATIENCE_S, CLOSING_PATIENCE_S = 2.0, 5.0
-ALONE_AFTER_S = 2.0  # of waiting in all, without a word from any rank
+ALONE_AFTER_S = 2.0  # of waiting in all, without a word from the other side
+GAP_PATIENCE_S, _GAP_BUDGET = 0.5, 0.005  # before one pause, and as a share of the wall time
 
 ONE_DEVICE_ONLY = (
     "MFU, MAMFU and TFLOP/s are those of rank 0's device, and the whole job's tokens and FLOPs are left out."
@@ -31,15 +36,23 @@ def _is_failing() -> bool:
     return isinstance(sys.exc_info()[1], Exception | KeyboardInterrupt)
 
 
+def _round_names(name: str) -> Iterator[str]:
+    return (f"{name}/{number}" for number in itertools.count())
+
+
 class Reporter:
     """The side of every rank but 0."""
 
-    def __init__(
-        self, rank: int, layout: Layout, device: str, connect: Callable[[], Any], notices: Notices
-    ) -> None:
-        self._sender = Sender(rank, math.prod(layout), connect)
+    def __init__(self, name: str, rank: int, layout: Layout, device: str, notices: Notices) -> None:
+        self._names, self._rank, self._ranks = _round_names(name), rank, math.prod(layout)
+        self._connect = store_connector()
         self._notices, self._told = notices, 0
-        self._sender.tell(device=device)
+        self._begin_round(device=device)
+
+    def _begin_round(self, **greeting: str) -> None:
+        self._sender = Sender(next(self._names), self._rank, self._ranks, self._connect)
+        self._sender.tell(**greeting)
+        self._ran_out = False
 
     def put(self, record: StepRecord) -> None:
         self._pass_on_warnings()
@@ -53,29 +66,52 @@ class Reporter:
     def hurry(self) -> None:
         self._sender.hurry()
 
+    def run_out(self, *, failed: bool = False) -> None:
+        """This round has no more steps of ours."""
+        if not self._ran_out:
+            self._ran_out = True
+            self._pass_on_warnings()
+            self._sender.tell(steps=self._sender.sent, failed=failed)
+            self._sender.hurry()
+
+    def next_round(self) -> bool:
+        """Returns whether rank 0 still listens."""
+        self.close(failed=False)
+        if listens := self._sender.is_paired:
+            self._begin_round()
+        return listens
+
     def close(self, *, failed: bool) -> None:
         self._pass_on_warnings()
         if failed or not _is_failing():  # rank 0 may be gone, and its store with it
-            self._sender.tell(steps=self._sender.sent, failed=failed)
+            self.run_out(failed=failed)
+            self._sender.wait_for_rank_0(ALONE_AFTER_S)
         self._sender.close(CLOSING_PATIENCE_S)
 
 
 class Collector:
     """The side of rank 0."""
 
-    def __init__(self, layout: Layout, device: str, connect: Callable[[], Any], notices: Notices) -> None:
+    def __init__(self, name: str, first_step: int, layout: Layout, device: str, notices: Notices) -> None:
         self.devices = Counter([device])
-        self._layout, self._notices = layout, notices
-        self._receiver = Receiver(math.prod(layout), sums.WIDTH, connect)
+        self.lacks_steps = False  # at the end: another rank may have trained on
+        self._names, self._layout, self._notices = _round_names(name), layout, notices
+        self._connect = store_connector()
         self._adder = sums.Adder(layout)
         self._own: deque[tuple[StepRecord, float]] = deque()
         self._own_s = 0.0  # the summed time of those steps
-        self._booked, self._last_step = 0, -1
+        self._idle_s = 0.0
+        self._last_step, self._gave_up = first_step - 1, False
+        self._credit_s, self._credited_at = GAP_PATIENCE_S, time.monotonic()
+        self._begin_round()
+
+    def _begin_round(self) -> None:
+        ranks = math.prod(self._layout)
+        self._receiver = Receiver(next(self._names), ranks, sums.WIDTH, self._connect)
+        self._booked, self._waited_s = 0, 0.0
         # The first step that a failed monitor lacks, and its rank.
         self._broken: tuple[float, int] = (math.inf, 0)
-        self._staying = set(range(1, math.prod(layout)))
-        self._unheard = set(self._staying)  # not a word, so far
-        self._waited_s, self._gave_up = 0.0, False
+        self._staying = set(range(1, ranks))
 
     @property
     def is_behind(self) -> bool:
@@ -104,13 +140,16 @@ class Collector:
     def _is_overdue(self) -> bool:
         # Time alone would not do: a long validation holds back every rank's last report.
         waited_s = min(self._own_s, time.monotonic() - self._own[0][1])
-        return len(self._own) > PATIENCE_STEPS and waited_s > PATIENCE_S / (3 if self._unheard else 1)
+        return len(self._own) > PATIENCE_STEPS and waited_s > PATIENCE_S / (
+            3 if self._receiver.unheard else 1
+        )
 
     def _why_behind(self) -> str:
         if self._receiver.error:
             return self._receiver.error
-        if self._unheard:
-            return f"rank {min(self._unheard)} seems to run no monitor, and every rank needs one"
+        if unheard := self._receiver.unheard:
+            advice = "every rank needs one, opened at the same point of the script"
+            return f"rank {min(unheard)} seems to run no monitor of these steps: {advice}"
         return f"rank {self._receiver.silent} has not reported step {self._own[0][0].step}"
 
     def _combine(self, own: StepRecord | None, reported: bool) -> StepRecord:
@@ -126,13 +165,12 @@ class Collector:
     def _read_events(self) -> None:
         while self._receiver.events:
             event = self._receiver.events.popleft()
-            self._unheard.discard(event["rank"])
             if "device" in event:
                 self.devices[event["device"]] += 1
             elif "topic" in event:
                 if event["topic"] != "failure":  # which has a message of its own here
                     self._notices.once(event["topic"], f"on rank {event['rank']}, {event['message']}")
-            else:
+            elif "steps" in event:
                 self._staying.discard(event["rank"])
                 if event["failed"]:
                     self._broken = min(self._broken, (event["steps"], event["rank"]))
@@ -154,28 +192,69 @@ class Collector:
         return records
 
     def _is_hopeless(self, waited_s: float) -> bool:
-        seems_alone = waited_s >= ALONE_AFTER_S and len(self._unheard) == math.prod(self._layout) - 1
-        return self._gave_up or seems_alone or bool(self._receiver.error)
+        no_word = len(self._receiver.unheard) == math.prod(self._layout) - 1
+        return self._gave_up or (no_word and waited_s >= ALONE_AFTER_S) or bool(self._receiver.error)
 
     def catch_up(self) -> list[StepRecord]:
         """Waits a little for the steps that rank 0 has finished."""
         return self._wait(ASKING_PATIENCE_S, lambda: not self._own)
 
-    def close(self) -> list[StepRecord]:
-        """The last steps, with those that other ranks ran after rank 0 had finished."""
+    def before_gap(self) -> list[StepRecord]:
+        """The same before a pause, in which nothing is logged. Frequent pauses must not slow the run."""
+        now = time.monotonic()
+        self._credit_s = min(self._credit_s + _GAP_BUDGET * (now - self._credited_at), GAP_PATIENCE_S)
+        records = self._wait(self._credit_s, lambda: not self._own)
+        self._credited_at = time.monotonic()
+        self._credit_s -= self._credited_at - now
+        return records
+
+    def run_out(self) -> list[StepRecord]:
+        """Once rank 0 has no more steps in this round: those that the others go on to run, too."""
+        self._receiver.wanted = math.inf
+        records = self.finished()
+        while self._receiver.steps and not (self._own or self._gave_up) and self._booked < self._broken[0]:
+            records.append(self._combine(None, True))
+            self._idle_s += records[-1].work.seconds
+        return records
+
+    def take_idle_s(self) -> float:
+        """The time of those steps, since the last call."""
+        seconds, self._idle_s = self._idle_s, 0.0
+        return seconds
+
+    def next_round(self) -> list[StepRecord]:
+        """The last steps of the round that ends."""
+        records = self._end_round(CLOSING_PATIENCE_S)
+        if self._broken[0] < math.inf:
+            self._give_up(f"the monitor of rank {self._broken[1]} failed before step {self._last_step + 1}")
+        elif self._staying:
+            self._give_up(self._receiver.error or f"rank {min(self._staying)} has not reported a join()")
+        self.lacks_steps = self._gave_up
+        if not self._gave_up:
+            self._begin_round()
+        return records
+
+    def _end_round(self, patience_s: float) -> list[StepRecord]:
         try:
             self._receiver.wanted = math.inf
-            # After an error the others are stuck in a collective, and will not finish.
-            patience_s = 0 if _is_failing() else CLOSING_PATIENCE_S
-            records = self._wait(patience_s, lambda: self._receiver.done) + self.finished()
+            records = self._wait(patience_s, lambda: self._receiver.done) + self.run_out()
             if self._own:
                 self._give_up(self._why_behind())
-                return records + self.finished()
-            while self._receiver.steps and not self._gave_up and self._booked < self._broken[0]:
-                records.append(self._combine(None, True))
-            if self._staying and patience_s and not self._gave_up:
-                message = f"rank {min(self._staying)} had not finished when rank 0 did"
-                self._notices.once("ranks", f"{message}, so any later steps of its own are not counted.")
+                records += self.finished()
             return records
         finally:
             self._receiver.close(1.0)
+
+    def close(self) -> list[StepRecord]:
+        """The last steps, with those that other ranks ran after rank 0 had finished."""
+        # After an error the others are stuck in a collective, and will not finish.
+        patience_s = 0 if _is_failing() else CLOSING_PATIENCE_S
+        records = self._end_round(patience_s)
+        if self._staying and patience_s and not self._gave_up:
+            self.lacks_steps = True
+            self._notices.once(
+                "ranks",
+                f"rank {min(self._staying)} had not finished when rank 0 did, so any later steps of its own are "
+                "not counted and the totals are left out. Under DDP's join(), open the Monitor outside it.",
+            )
+        return records

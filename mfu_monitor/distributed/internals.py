@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import datetime
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,6 +33,47 @@ def store_connector() -> Callable[[], Any]:
         host, port = store.host, store.port
         return lambda: dist.TCPStore(host, port, timeout=_CONNECT_TIMEOUT, wait_for_workers=False)
     return getattr(store, "clone", lambda: store)
+
+
+def collectives_issued(device: torch.device) -> tuple[int, int]:
+    """By this rank so far: in the job's default group, and in all its groups."""
+
+    def count(group: Any) -> int:
+        try:
+            return group._get_backend(device)._get_sequence_number_for_group()
+        except (AttributeError, RuntimeError):  # a backend that keeps no count, or none for this device
+            return 0
+
+    return count(dist.group.WORLD), sum(map(count, list(dist.distributed_c10d._world.pg_map)))
+
+
+_join_listeners: list[Callable[[bool], None]] = []
+_join_patches = ExitStack()  # shared, since monitors may close in any order
+
+
+@contextmanager
+def on_join(listener: Callable[[bool], None]) -> Iterator[None]:
+    """Under DDP's `join()`: False after each batch that this rank sits out, and True once all are done."""
+
+    def telling(everyone: bool, original: Callable[..., None]) -> Callable[..., None]:
+        def hook(*args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs)
+            for each in tuple(_join_listeners):
+                each(everyone)
+
+        return hook
+
+    if not _join_listeners:
+        hooks = nn.parallel.distributed._DDPJoinHook
+        _join_patches.enter_context(replaced(hooks, "main_hook", partial(telling, False)))
+        _join_patches.enter_context(replaced(hooks, "post_hook", partial(telling, True)))
+    _join_listeners.append(listener)
+    try:
+        yield
+    finally:
+        _join_listeners.remove(listener)
+        if not _join_listeners:
+            _join_patches.close()
 
 
 def _is_a(value: Any, module: str, name: str) -> bool:

@@ -1,6 +1,7 @@
 """Carries rows of numbers and a few events from every rank to rank 0, on a thread, through the job's store.
 
 Each step's rows are appended to one key, so that rank 0 makes a few calls a step however many ranks there are.
+The keys begin with a random word of rank 0's, since a store can outlive a job that is restarted.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import atexit
 import itertools
 import json
+import secrets
 import threading
 import time
 from collections import deque
@@ -22,18 +24,18 @@ INTERVAL_S = 0.1
 _ROWS_PER_KEY = 64  # a small job's keys hold several steps, since each call takes the GIL from training
 _MAX_UNSENT = 10_000
 _TRUST_S = 30.0  # for which rank 0 is taken to go on listening
-
-_runs = itertools.count()  # every rank opens its monitors in the same order
+_CLOSING_INTERVAL_S = 0.01
 
 
 class _Link:
-    def __init__(self, rank: int, world_size: int, connect: Callable[[], Any], run: int | None) -> None:
+    """One stretch of steps. The links of all ranks that have the same `name` belong together."""
+
+    def __init__(self, name: str, rank: int, world_size: int, connect: Callable[[], Any]) -> None:
         self.error: str | None = None
         self._rank, self._world_size, self._connect = rank, world_size, connect
-        self._run = next(_runs) if run is None else run
         self._steps_per_key = max(_ROWS_PER_KEY // world_size, 1)
         self._store: Any = None
-        self._prefix = ""
+        self._call_key, self._prefix = f"mfu-monitor/calling/{name}", ""
         self._closing = False
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._work, name="mfu-monitor-ranks", daemon=True)
@@ -43,9 +45,6 @@ class _Link:
     def _work(self) -> None:
         try:
             self._store = self._connect()
-            # A store can outlive a job that is restarted.
-            attempt = self._store.add(f"mfu-monitor/{self._run}/opened/{self._rank}", 1)
-            self._prefix = f"mfu-monitor/{self._run}/{attempt}"
             while True:
                 last = self._closing
                 self._exchange(last)
@@ -60,7 +59,7 @@ class _Link:
         raise NotImplementedError
 
     def _key(self, name: str | int) -> str:
-        return f"{self._prefix}/{name}"
+        return f"mfu-monitor/{self._prefix}/{name}"
 
     def hurry(self) -> None:
         self._wake.set()
@@ -73,13 +72,22 @@ class _Link:
 
 
 class Sender(_Link):
-    def __init__(
-        self, rank: int, world_size: int, connect: Callable[[], Any], run: int | None = None
-    ) -> None:
+    def __init__(self, name: str, rank: int, world_size: int, connect: Callable[[], Any]) -> None:
         self.sent, self._heard_until = 0, 0.0
         self._rows: deque[tuple[float, ...]] = deque(maxlen=_MAX_UNSENT)
         self._events: deque[dict[str, Any]] = deque()
-        super().__init__(rank, world_size, connect, run)
+        self._last_call: bytes | None = None
+        super().__init__(name, rank, world_size, connect)
+
+    @property
+    def is_paired(self) -> bool:
+        return bool(self._prefix)
+
+    def wait_for_rank_0(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while not (self._prefix or self.error) and time.monotonic() < until:
+            self.hurry()
+            time.sleep(_CLOSING_INTERVAL_S)
 
     def send(self, row: Sequence[float]) -> None:
         """The next step's."""
@@ -89,6 +97,14 @@ class Sender(_Link):
     def tell(self, **event: Any) -> None:
         self._events.append({"rank": self._rank, **event})
 
+    def _find_rank_0(self) -> bool:
+        """A call that does not change may have been left by a rank 0 that was killed."""
+        call = self._store.get(self._call_key) if self._store.check([self._call_key]) else b""
+        if call and self._last_call not in (None, call):
+            self._prefix = call.decode().split()[0]
+        self._last_call = call
+        return self.is_paired
+
     def _is_heard(self) -> bool:
         """What nobody collects would fill the store."""
         if time.monotonic() > self._heard_until and self._store.check([self._key("listening")]):
@@ -96,6 +112,8 @@ class Sender(_Link):
         return time.monotonic() <= self._heard_until
 
     def _exchange(self, last: bool) -> None:
+        if not (self._prefix or self._find_rank_0()):
+            return
         events = len(self._events)  # counted first, so that no farewell overtakes a row
         if not (self._rows or events) or not (last or self._is_heard()):
             return
@@ -111,9 +129,7 @@ class Sender(_Link):
 class Receiver(_Link):
     """`steps` gets each step that all the other ranks have reported or will never run: a row for each."""
 
-    def __init__(
-        self, world_size: int, width: int, connect: Callable[[], Any], run: int | None = None
-    ) -> None:
+    def __init__(self, name: str, world_size: int, width: int, connect: Callable[[], Any]) -> None:
         self.steps: deque[np.ndarray] = deque()
         self.events: deque[dict[str, Any]] = deque()
         self.wanted: float = 0  # the steps to look for
@@ -122,16 +138,21 @@ class Receiver(_Link):
         self._width = 2 + width
         self._lengths = np.full(world_size - 1, np.inf)  # the steps of the ranks that have left
         self._next = self._told = self._events_read = 0
-        self._listening = False
-        super().__init__(0, world_size, connect, run)
+        self._calls = 0
+        self.unheard = set(range(1, world_size))  # not a word, so far
+        super().__init__(name, 0, world_size, connect)
 
     def _exchange(self, last: bool) -> None:
         if last:
             self._store.delete_key(self._key("listening"))
+            self._store.set(self._call_key, "")  # not deleted: a sender's `get` would wait for it
             return
-        if not self._listening:
+        if not self._prefix:
+            self._prefix = secrets.token_hex(8)
             self._store.set(self._key("listening"), "1")
-            self._listening = True
+        if self.unheard:
+            self._calls += 1
+            self._store.set(self._call_key, f"{self._prefix} {self._calls}")
         self._read_events()
         while self._next < min(self.wanted, self._lengths.max()) and self._read_steps():
             pass
@@ -141,7 +162,9 @@ class Receiver(_Link):
         told = self._store.add(self._key("told"), 0)
         if told != self._told:
             text = self._store.get(self._key("events"))
-            for event in map(json.loads, text[self._events_read :].splitlines()):
+            events = list(map(json.loads, text[self._events_read :].splitlines()))
+            self.unheard = self.unheard - {event["rank"] for event in events}  # anew: two threads read it
+            for event in events:
                 self.events.append(event)
                 if "steps" in event:
                     self._lengths[event["rank"] - 1] = event["steps"]

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from mfu_monitor.distributed.internals import rank_and_world_size
 from mfu_monitor.integrations.wrapping import Wrappers
 from mfu_monitor.notices import Notices, describe
 from mfu_monitor.options import Options, PerBatch, RunLog
@@ -114,8 +115,11 @@ class Adapter:
 
 def resumed_totals(read: Callable[[], Any], notices: Notices) -> Totals:
     """`read` gives a checkpoint's state, or None."""
+    totals = Totals()
     try:
-        return Totals(read())
+        if (state := read()) is not None:
+            totals.load(state, rank_and_world_size()[0])
+        return totals
     except (KeyError, OSError, TypeError, ValueError) as error:
         notices.once(
             "totals", f"the checkpoint's totals cannot be used, so they start at 0 ({describe(error)})"

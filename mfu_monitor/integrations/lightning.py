@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import multiprocessing
+import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from mfu_monitor.integrations.adapter import HEADLINE, Adapter, resumed_totals
 from mfu_monitor.integrations.handover import Handover
 from mfu_monitor.meter import Meter
 from mfu_monitor.notices import Notices
-from mfu_monitor.records import CHECKPOINT, VALIDATION
+from mfu_monitor.records import CHECKPOINT, VALIDATION, Totals
 from mfu_monitor.reporting.outlet import Sink
 from mfu_monitor.reporting.run_log import FILE_NAME
 from mfu_monitor.reporting.wandb_sink import WandbSink
@@ -34,6 +36,8 @@ class MFUCallback(Adapter, internals.EitherCallback):
         super()._reset()
         internals.accept_pytorch_lightning()
         self._totals: Any = None  # as a checkpoint holds them
+        self._running: Totals | None = None  # during a fit
+        self._log_path: Path | None = None
         self._fetches_itself = False
         self._handover = Handover()
 
@@ -67,21 +71,26 @@ class MFUCallback(Adapter, internals.EitherCallback):
         self._wrappers.after(trainer.strategy, "remove_checkpoint", lambda: self._skip_gap(CHECKPOINT))
         if multiprocessing.parent_process():  # under ddp_spawn, only the parent's callbacks hear of an error
             self._wrappers.on_error(trainer.fit_loop, "advance", lambda: self._abort(trainer))
-        return Meter(
+        saved = self._totals if trainer.global_step else None
+        self._log_path = self._run_log(trainer, saved, notices) if trainer.is_global_zero else None
+        totals = resumed_totals(lambda: saved, notices)
+        meter = Meter(
             module,
             device,
             self._options,
             notices,
             sinks=self._sinks(trainer, notices),
-            run_log=self._run_log(trainer, notices) if trainer.is_global_zero else None,
-            totals=resumed_totals(lambda: self._totals if trainer.global_step else None, notices),
+            run_log=self._log_path,
+            totals=totals,
             wrapper=trainer.strategy.model,
             total_steps=_total_steps(trainer, module),
             started=self._started,
             precision=_precision(trainer.precision, device),
         )
+        self._running = totals
+        return meter
 
-    def _run_log(self, trainer: Any, notices: Notices) -> Path | None:
+    def _run_log(self, trainer: Any, saved: Any, notices: Notices) -> Path | None:
         if self._options.run_log not in (None, True):
             return self._options.run_log_path(None)
         # `trainer.log_dir` would do, but it is a broadcast.
@@ -94,7 +103,8 @@ class MFUCallback(Adapter, internals.EitherCallback):
                 "run log", f"no run log is written to the remote folder {folder}. Pass run_log= a local path."
             )
             return None
-        return Path(str(folder).removeprefix("file://")) / FILE_NAME
+        path = Path(str(folder).removeprefix("file://")) / FILE_NAME
+        return _earlier_log(saved, path) or path
 
     def _sinks(self, trainer: Any, notices: Notices) -> dict[str, Sink]:
         sinks: dict[str, Sink] = {"the progress bar": lambda metrics, _: self._show(trainer, metrics)}
@@ -141,6 +151,9 @@ class MFUCallback(Adapter, internals.EitherCallback):
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._before_gap()
 
+    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self._poll()  # for the steps that a device had not finished when validation began
+
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._skip_gap(VALIDATION)
 
@@ -149,26 +162,32 @@ class MFUCallback(Adapter, internals.EitherCallback):
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # Not `state_dict`, which would make Lightning warn when the checkpoint is loaded without us.
-        self._keep_totals()
+        self._keep_totals(trainer)
         if self._totals is not None:
             checkpoint[CHECKPOINT_KEY] = self._totals
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        self._totals = checkpoint.get(CHECKPOINT_KEY)
+        if trainer.state.fn == "fit":  # the other stages load the weights, and leave the step count as it is
+            self._totals = checkpoint.get(CHECKPOINT_KEY)
 
-    def _keep_totals(self) -> None:
+    def _keep_totals(self, trainer: Any) -> None:
         with self._session as meter:
             if meter:
-                self._totals = meter.totals().state()
+                meter.totals()  # brings them up to date
+        if self._running:
+            self._totals = self._running.state(trainer.global_rank)
+            if self._log_path:
+                self._totals["run_log"] = os.path.abspath(self._log_path)
 
     def _finish(self, trainer: Any) -> None:
         try:
             self._abandon_batch()
-            self._keep_totals()
+            self._keep_totals(trainer)
             self._session.close()
             with self._session:
                 self._share_with_callbacks(trainer)
         finally:
+            self._running = None
             self._wrappers.remove()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -190,6 +209,16 @@ class MFUCallback(Adapter, internals.EitherCallback):
         if trainer.is_global_zero:
             self._print_summary()
             self._handover.send(self.summary())
+
+
+def _earlier_log(saved: Any, new: Path) -> Path | None:
+    """The log of the checkpoint's run, where the logger has only moved on to its next `version_` folder."""
+    name = saved.get("run_log") if isinstance(saved, dict) else None
+    if not isinstance(name, str) or not re.fullmatch(r"version_\d+", new.parent.name):
+        return None
+    old = Path(name)
+    is_sibling = old.name == new.name and old.parent.parent == Path(os.path.abspath(new)).parent.parent
+    return old if is_sibling and os.access(old, os.W_OK) else None
 
 
 def _is_wandb(logger: Any) -> bool:

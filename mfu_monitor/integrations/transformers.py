@@ -97,6 +97,8 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
         """Around all of an event's hooks, so that the order of the callbacks changes no figure."""
         wrappers, handler = self._wrappers, trainer.callback_handler
         wrappers.around(trainer, "training_step", self._training_step)
+        for method in ("evaluate", "predict", "save_model"):  # whose hooks come only afterwards
+            wrappers.before(trainer, method, self._before_gap)
         wrappers.before(handler, "on_substep_end", self._end_batch)
         wrappers.before(handler, "on_step_end", lambda: self._end_step(trainer.state))
         wrappers.before(handler, "on_log", self._poll)  # the Trainer has just waited for the device
@@ -147,7 +149,8 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
         # Not `ExportableState`: the Trainer would replace this callback on a resume, and warn where it is absent.
         with self._session as meter:
             if meter:
-                text, folder = json.dumps(meter.totals().state()), _checkpoint_folder(args, state)
+                text = json.dumps(meter.totals().state(args.process_index))
+                folder = _checkpoint_folder(args, state)
                 try:
                     if state.is_world_process_zero and folder.is_dir():
                         (folder / STATE_FILE).write_text(text + "\n")
