@@ -35,7 +35,7 @@ class _Kind:
         self._samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)
         self._fit: Fit | None = None
         self._strays = 0
-        self._odd_graph = (0, 0)  # the latest unknown one's size, and its batch
+        self._odd_graph = self._probed = (-1, 0)  # a graph's size, and its batch
         self.graphs = GraphSizes(self.lookup)
         self.may_probe = True
         self.varies = False
@@ -76,13 +76,19 @@ class _Kind:
             return known
         if known is None:
             self.graphs.expect_again(nodes, batch)
-            if self.may_probe and self.graphs.knows(dims):
-                self.owed, self.may_probe = PROBE, False
-            elif nodes == self._odd_graph[0] and batch == self._odd_graph[1] + 1 and self.may_probe:
-                self.owed, self.may_probe = 1, False  # twice in a row: a lasting change, or these shapes' own
-            self._odd_graph = nodes, batch
+            self._probe(dims, nodes, batch)
         typical = self.lookup(dims)
         return known if known and typical and not self.agrees(known, typical) else None
+
+    def _probe(self, dims: Dims, nodes: int, batch: int) -> None:
+        """Watches the next batches, in the hope that this unknown graph comes again."""
+        is_lasting, self._odd_graph = self._odd_graph == (nodes, batch - 1), (nodes, batch)
+        probed, when = self._probed
+        is_fresh = nodes != probed or batch - when > _RECHECK_GAP[0]
+        if self.may_probe and is_fresh and self.graphs.knows(dims):
+            self.owed, self.may_probe, self._probed = PROBE, False, (nodes, batch)
+        elif self.may_probe and is_lasting:
+            self.owed, self.may_probe = 1, False
 
     def agrees(self, a: Count, b: Count) -> bool:
         convention = self._attention if a.masks_read and b.masks_read else "full"
