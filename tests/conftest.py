@@ -9,6 +9,7 @@ gc.set_threshold(200_000)  # as in startup/sitecustomize.py
 # Set before anything imports these libraries. Subprocesses inherit it.
 os.environ.update(
     WANDB_MODE="offline",
+    WANDB_BASE_URL="http://127.0.0.1:9",  # some versions of wandb ask their server even when offline
     WANDB_ERROR_REPORTING="false",
     WANDB_SILENT="true",
     TOKENIZERS_PARALLELISM="false",

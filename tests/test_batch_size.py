@@ -158,6 +158,7 @@ def test_the_headroom_counts_fragmentation(monkeypatch):
     ):
         stats["inactive_split_bytes.all.peak"] = unusable
         with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             (trial,) = find_batch_size(abs, 1, 1, objective, device="cpu").trials
         assert (trial.memory_fraction, bool(caught)) == (fraction, fraction > 0.9)
 

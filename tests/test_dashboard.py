@@ -131,6 +131,7 @@ def test_a_mistake_is_one_line(server, capsys, args, cause):
 
 def test_no_login_is_one_line(server, capsys, monkeypatch):
     monkeypatch.delenv("WANDB_API_KEY")
+    monkeypatch.delenv("WANDB_MODE")  # offline, an old wandb asks for no login
     status, out, err = cli(capsys, "dashboard", "team/llama")
     assert (status, out, err.count("\n")) == (2, "", 1) and "not logged in" in err and server.requests == 0
 

@@ -10,7 +10,10 @@ BLOCK, HEADER = 32768, 7
 
 
 def records(folder):
+    import wandb
     from wandb.proto.wandb_internal_pb2 import Record
+
+    wandb.teardown()  # an old wandb may still be writing after `finish`
 
     (path,) = folder.glob("wandb/offline-run-*/*.wandb")
     data, position, payload = path.read_bytes(), HEADER, b""

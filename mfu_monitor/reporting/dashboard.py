@@ -79,8 +79,10 @@ def save(entity: str, project: str, name: str) -> tuple[str, bool]:
 
 def _reason(error: Exception) -> str:
     text = " ".join(str(error).split())[:300] or type(error).__name__
-    if "wandb login" in text:
+    if "wandb login" in text or "wandb.login" in text:
         return "you are not logged in to wandb: run `wandb login`, or set WANDB_API_KEY"
     if "did not respond in time" in text:  # wandb retries in silence, and then blames its own service
         return f"wandb could not be reached in {TIMEOUT_S} s: check the connection and WANDB_BASE_URL"
+    if "Max retries exceeded" in text:  # an older wandb, which asks through `requests`
+        return "wandb could not be reached: check the connection and WANDB_BASE_URL"
     return f"the request to wandb failed ({text})"
