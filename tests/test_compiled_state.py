@@ -53,6 +53,12 @@ def input_alone(net, call, x):
     torch.autograd.grad(call(x).sum(), x)
 
 
+def twice(net, call, x):
+    loss = call(x).sum()
+    loss.backward(retain_graph=True)
+    loss.backward(inputs=[net.layers[1].weight])
+
+
 def stopping_short(net, call, x):
     output = call(x)
     torch.autograd.grad(output.square().sum(), output)
@@ -66,6 +72,7 @@ def stopping_short(net, call, x):
         (shallow_for_one_call, 2),
         (last_weight_alone, 3),
         (input_alone, 4),
+        (twice, 6),
         (stopping_short, 2),
     ],
 )

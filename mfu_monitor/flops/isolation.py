@@ -230,3 +230,8 @@ def scratch_copy(tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, nn.Parameter):
         return nn.Parameter(tensor.data, tensor.requires_grad)
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def set_parameter(module: nn.Module, name: str, weight: torch.Tensor) -> None:
+    """Inside `isolated`. An assignment would run the registration hooks."""
+    module._parameters[name] = weight  # type: ignore[assignment]

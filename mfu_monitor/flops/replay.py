@@ -20,7 +20,7 @@ from mfu_monitor.flops.autograd_graph import Source
 from mfu_monitor.flops.calls import FORMULAS
 from mfu_monitor.flops.count import Trace
 from mfu_monitor.flops.internals import FakeTensor, FakeTensorMode
-from mfu_monitor.flops.isolation import isolated, map_leaves, tensors_within
+from mfu_monitor.flops.isolation import isolated, map_leaves, set_parameter, tensors_within
 from mfu_monitor.flops.recording import Argument, ModuleState, Recording, UnsafeReplayError, argument_of
 from mfu_monitor.flops.watcher import Watcher
 
@@ -121,7 +121,7 @@ class _StandIns:
             trained = state.trained.get(name, weight.requires_grad)
             if trained != weight.requires_grad:
                 argument = dataclasses.replace(self._weights[id(weight)], requires_grad=trained, values=None)
-                state.module._parameters[name] = self._weight(argument)  # type: ignore[assignment]
+                set_parameter(state.module, name, self._weight(argument))
 
     def among(self, wanted: set[Source]) -> list[torch.Tensor]:
         return [leaf for source, leaf in self._leaves if source in wanted and leaf.requires_grad]
@@ -151,7 +151,8 @@ def replaying(
                 inputs = None if backward.wanted is None else stand_ins.among(backward.wanted)
                 gradients = [torch.ones_like(t) for t in outputs]
                 watcher.repeats.expect(tuple(outputs))
-                torch.autograd.backward(outputs, gradients, retain_graph=True, inputs=inputs)
+                is_last = backward is recording.passes[-1]
+                torch.autograd.backward(outputs, gradients, retain_graph=not is_last, inputs=inputs)
         if watcher.error:
             raise watcher.error
         return watcher.trace
