@@ -19,6 +19,7 @@ from torch.nn.utils import parametrizations, parametrize
 from torch.utils.data import DataLoader, IterableDataset
 
 from mfu_monitor import BatchSizeSearch, MonitorWarning, find_batch_size
+from mfu_monitor.tuning.batch_size.reach import reach
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # TorchScript and torch.ao
 ROWS = torch.arange(48.0).reshape(12, 4).sin()
@@ -285,3 +286,25 @@ def test_a_stream_that_only_shows_it_when_read():
         fit(12)
     with pytest.warns(MonitorWarning, match="began differently"):
         fit(100)
+
+
+def test_the_trials_do_not_add_up_to_the_end_of_a_schedule():
+    net = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(net.parameters())
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=100)
+    seen = []
+
+    def step(size):
+        net(torch.ones(size, 2)).sum().backward()
+        optimizer.step()
+        scheduler.step()
+        seen.append((size, scheduler.last_epoch))
+
+    find_batch_size(step, max_size=4, preserve=[net, optimizer, scheduler])
+    firsts = dict(reversed(seen))
+    assert len(firsts) > 1 and set(firsts.values()) == {1} and scheduler.last_epoch == 0
+
+
+def test_the_rows_of_many_small_shards_are_not_all_looked_into():
+    shards = [torch.utils.data.Subset([{"ids": [row]} for row in range(500)], range(500)) for _ in range(100)]
+    assert len(reach((), [torch.utils.data.ConcatDataset(shards)])[1]) < 10_000

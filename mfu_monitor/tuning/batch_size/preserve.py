@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
+from torch.optim.lr_scheduler import LRScheduler
 
 from mfu_monitor.flops.internals import dispatches_itself
 from mfu_monitor.flops.isolation import CONTAINERS, Snapshot, map_leaves, same_randomness
@@ -55,6 +56,10 @@ class Saved:
                 self._containers.add(value, 1)
             else:
                 self._links += _links(value)
+        self.schedulers = Snapshot()  # put back before each trial, since one may refuse to pass its last step
+        for value in state:
+            if isinstance(value, LRScheduler):
+                self.schedulers.add(vars(value), 1)
         self._states = [_state_dict(item) for item in loadable if values]
         kept = [*state, *_within_budget(in_data)] if values else []
         self._values = [undo for value in kept if (undo := _value(value))]

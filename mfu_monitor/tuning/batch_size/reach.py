@@ -32,6 +32,7 @@ _OF_THE_RUN = (
 )
 _DEPTH = 12  # from the nearest module; an object and its __dict__ count one each
 _MAX_ITEMS, _MAX_DATA_ITEMS = 100_000, 1000  # the items of a longer container are not looked into
+_MAX_DATA_OBJECTS = 3000  # nor, in data, those of any sequence once this many objects are found
 
 
 def reach(objects: Iterable[Any], data: Iterable[Any] = ()) -> tuple[list[Any], list[Any]]:
@@ -53,7 +54,10 @@ def _walk(roots: Iterable[Any], seen: dict[int, Any], *, is_data: bool) -> list[
         found.append(value)
         depth = 0 if isinstance(value, nn.Module) else depth
         if depth < _DEPTH and (is_data or not isinstance(value, _DATA)):
-            held = _held(value, _MAX_DATA_ITEMS if is_data else _MAX_ITEMS)
+            is_full = len(found) + len(waiting) > _MAX_DATA_OBJECTS and isinstance(
+                value, list | tuple | deque
+            )
+            held = _held(value, _MAX_ITEMS if not is_data else 0 if is_full else _MAX_DATA_ITEMS)
             waiting += ((item, depth + 1) for item in held if not isinstance(item, _ATOMS))
     return found
 

@@ -146,6 +146,7 @@ def find_batch_size(
     found = find_device(weight.device if device is None and weight is not None else device)
 
     def prepare(size: int) -> Steps:
+        saved.schedulers.restore()
         return Steps(partial(run_step, size), partial(worst_case, size) if worst_case else None)
 
     try:
