@@ -76,6 +76,11 @@ class Ledger:
             message = f"the ranks' work is not added up ({describe(error)})."
             self._notices.once("ranks", f"{message} {ONE_DEVICE_ONLY}")
 
+    def opens_here(self) -> None:
+        """For the pairing of ranks, as if the monitor were opened now."""
+        if self._place:
+            self._place.move_here()
+
     def meet_ranks(self) -> None:
         """As the first step ends, by the host's time."""
         place, self._place = self._place, None

@@ -131,6 +131,9 @@ class Meter:
     def batches_in_step(self) -> int:
         return len(self._batches)
 
+    def opens_here(self) -> None:
+        self._ledger.opens_here()
+
     def start_batch(self, batch: Any) -> None:
         if self._open is not None:
             self.abandon_batch()

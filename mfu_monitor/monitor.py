@@ -92,7 +92,7 @@ class Monitor:
         self._undo = ExitStack()
         self._latest: dict[str, float] = {}
         self._guessed = False  # whether the batches that wait for a step's end were taken for accumulation
-        self._in_step = self._stepped = self._closed = False
+        self._in_step = self._stepped = self._closed = self._opened_by_pause = False
 
     def _build(self, notices: Notices) -> Meter:
         tensor = next(itertools.chain(self._model.parameters(), self._model.buffers()), None)
@@ -134,11 +134,19 @@ class Monitor:
                     meter.end_step(batch_by_batch=never_updates)
                 meter.join(everyone=everyone)
 
-    def __enter__(self) -> Monitor:
+    def _open(self) -> None:
         if self._closed:
             raise RuntimeError("this Monitor is closed: make a new one for a new run")
         if not self._session.opened:
             self._session.open(self._build)
+
+    def __enter__(self) -> Monitor:
+        self._open()
+        if self._opened_by_pause:  # on this rank only, perhaps, while the others open here
+            self._opened_by_pause = False
+            with self._session as meter:
+                if meter:
+                    meter.opens_here()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -174,7 +182,7 @@ class Monitor:
         with self._session as meter:
             if meter and self._updates:
                 meter.end_batch()
-                self._guessed = not self._updates.happened() and accumulating is None
+                self._guessed = not self._updates.happened(after_batch=True) and accumulating is None
                 if not (accumulating or self._guessed):
                     meter.end_step()
                 elif self._guessed and meter.batches_in_step > MAX_ACCUMULATION and not self._updates.ever:
@@ -184,7 +192,8 @@ class Monitor:
     def paused(self, cause: str = OTHER) -> Iterator[None]:
         """Keeps time out of the steps, and books it as "validation", "checkpoint" or "other"."""
         check_choice("cause", cause, (VALIDATION, CHECKPOINT, OTHER))
-        self.__enter__()
+        self._opened_by_pause |= not self._session.opened
+        self._open()
         with self._session as meter:
             if meter:
                 self._settle(meter)

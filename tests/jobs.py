@@ -289,6 +289,34 @@ def monitors_of_one_rank():
     return found
 
 
+def opened_by_a_pause():
+    net, rows = DDP(tiny_net()), Rows()
+    monitor = Monitor(net, log=rows.log_metrics, **PEAKS)
+    if rank() == 0:
+        with monitor.paused("validation"):
+            net.module(ids())
+    dist.barrier()
+    for _ in range(3):
+        with monitor.step(ids(), accumulating=False):
+            net(ids()).sum().backward()
+    monitor.close()
+    return outcome(rows, monitor.summary())
+
+
+def fsdp2_without_sync():
+    net, rows = fully_shard(tiny_net(), mesh=init_device_mesh("cpu", (2,))), Rows()
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    with Monitor(net, log=rows.log_metrics, **PEAKS) as monitor:
+        for updates in [False, False, True] * 2:
+            net.set_requires_gradient_sync(updates)
+            with monitor.step(ids()):
+                net(ids()).sum().backward()
+            if updates:
+                optimizer.step()
+                optimizer.zero_grad()
+    return outcome(rows, monitor.summary())
+
+
 def distributed_checkpoint():
     import torch.distributed.checkpoint as dcp
 

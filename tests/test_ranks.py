@@ -24,10 +24,10 @@ HAS_FSDP2 = hasattr(torch.cpu.Stream, "record_event")
 needs_fsdp2 = pytest.mark.skipif(not HAS_FSDP2, reason="this torch has no FSDP2 for the CPU")
 UNDER_TORCHRUN = f"""
     lightning_ddp inner_model_and_mixed_devices fsdp slow_optimizer slow_before_a_collective
-    slow_after_lightnings_optimizer {"fsdp2 slow_loader" * HAS_FSDP2} unharmed
+    slow_after_lightnings_optimizer {"fsdp2 slow_loader fsdp2_without_sync" * HAS_FSDP2} unharmed
     unseen_layout uneven_steps failing_monitor warning_on_rank_1 state_on_rank_0 state_while_rank_1_lags
     joined_epochs long_wait_in_a_join monitor_inside_a_join monitors_of_one_rank distributed_checkpoint
-    logged_when_validation_begins no_store context_parallel batch_sizes pipeline
+    opened_by_a_pause logged_when_validation_begins no_store context_parallel batch_sizes pipeline
 """
 FORKED = (
     "2,killed_rank 2,killed_store 2,only_on_rank_0 1,restarted 4,tensor_parallel"
@@ -352,3 +352,12 @@ def test_the_formula_is_not_applied_to_what_may_be_part_of_a_sequence(monkeypatc
     with pytest.warns(MonitorWarning, match="cannot tell one rank's share under context 2"):
         assert member.share(Count({("full", False, "fp32"): 1e9}, "formula from the llama config")) is None
     member.close()
+
+
+def test_a_pause_on_one_rank_before_the_first_step_does_not_part_the_monitors(two):
+    assert column(two("opened_by_a_pause"), "total_tokens") == [64, 128, 192]
+
+
+@needs_fsdp2
+def test_fsdp2_micro_batches_without_an_exchange_are_one_step(two):
+    assert column(two("fsdp2_without_sync"), "total_tokens") == [3 * 64, 6 * 64]

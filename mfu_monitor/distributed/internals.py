@@ -106,10 +106,20 @@ def replica_ranks(module: nn.Module) -> set[int]:
         copies = [dist.get_rank()] if between is None else dist.get_process_group_ranks(between)
         return {shard + copy - dist.get_rank() for shard in shards for copy in copies}
     if _is_a(module, "torch.distributed.fsdp", "FSDPModule"):
-        state = part._get_fsdp_state()
-        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-        return set().union(*(ranks_of(group.mesh_info.mesh) for group in groups if group is not None))
+        return set().union(*(ranks_of(group.mesh_info.mesh) for group in _fsdp2_groups(module)))
     return set()
+
+
+def _fsdp2_groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def withholds_gradients(model: nn.Module) -> bool:
+    """While its gradient exchange is off, FSDP2 accumulates where `.grad` does not show it."""
+    sharded = (m for m in model.modules() if _is_a(m, "torch.distributed.fsdp", "FSDPModule"))
+    return any(not (g.reduce_grads and g.all_reduce_grads) for m in sharded for g in _fsdp2_groups(m))
 
 
 def settle_buckets(module: nn.parallel.DistributedDataParallel) -> None:

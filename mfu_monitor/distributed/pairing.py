@@ -23,8 +23,11 @@ class Place:
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self._device = device
         self._counts = layout.pipeline == 1  # gloo counts sends too, and stages make different numbers
-        self._in_job, self._in_any_group = self._issued()
+        self.move_here()
         _unnamed.add(self)
+
+    def move_here(self) -> None:
+        self._in_job, self._in_any_group = self._issued()
 
     def _issued(self) -> tuple[int, int]:
         return collectives_issued(self._device) if self._counts else (0, 0)
