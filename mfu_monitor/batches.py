@@ -132,13 +132,13 @@ def _listed_samples(leaves: tuple[Leaf, ...], main: Leaf) -> int:
     items = [leaf for leaf in leaves if leaf[0][:-1] == path[:-1]]
     if any((leaf[1], len(leaf[2])) != (dtype, len(shape)) for leaf in items):
         return 0
-    shapes = [leaf[2] for leaf in items]
+    varies = [len(set(sizes)) > 1 for sizes in zip(*(leaf[2] for leaf in items), strict=True)]
+    if len(path) == 1:  # more often the batch's fields, which share their first size
+        are_images = len(shape) == 3 and shape[0] == 3 and varies == [False, True, True]
+        return len(items) if are_images or (len(items) > 3 and varies[0] and not any(varies[1:])) else 0
+    rows = {leaf[2][0] for leaf in leaves if leaf[2] and leaf[0][:-1] != path[:-1]}
+    has_own_rows = varies[0] or (len(items) in rows and shape[0] not in rows)
     is_image = len(shape) == 3 and shape[0] in (1, 3)
-    if len(path) == 1:  # more often inputs and targets, which differ in one size at most
-        differing = sum(len(set(sizes)) > 1 for sizes in zip(*shapes, strict=True))
-        return len(items) if (is_image and differing > 1) or (len(items) > 3 and differing) else 0
-    rows = {leaf[2][0] for leaf in leaves if leaf[2] and leaf not in items}
-    has_own_rows = len({size[0] for size in shapes}) > 1 or (len(items) in rows and shape[0] not in rows)
     return len(items) if is_image or has_own_rows or _TOKENS.search(_name(main)) else 0
 
 
