@@ -380,6 +380,20 @@ def test_a_repeat_is_told_from_a_gradient_of_the_same_layout():
     assert (attention.total, attention.recomputed) == (6 * product, product)
 
 
+def test_batched_gradients_pass_through_an_autograd_function():
+    net, gradients = nn.Linear(16, 24), []
+    x, directions = r(8, 16), r(3, 8, 16)
+
+    def step(x):
+        output = TiedPair.apply(x, net.weight)
+        gradients.append(torch.autograd.grad(output, net.weight, directions, is_grads_batched=True))
+
+    step(x)
+    rows, summary = monitored(net, [x], step)
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+    assert rows.values("perf/step_flops") == [(2 + 3 * 4) * 2 * 8 * 16 * 24] and summary.warnings == ()
+
+
 @pytest.mark.parametrize("points", [5, 30])
 def test_distances_cost_one_product_by_either_of_torchs_ways(points):
     assert flops_of(lambda: torch.cdist(r(points, 7), r(4, 7)), backward=False).total == 2 * points * 4 * 7

@@ -128,9 +128,9 @@ def run_composite(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def storage_id(tensor: torch.Tensor) -> int:
-    """The same for all views of a dense tensor, fake ones too."""
-    return tensor.untyped_storage()._cdata
+def storage_id(tensor: torch.Tensor) -> int | None:
+    """The same for all views of a dense tensor, fake ones too. A tensor under `vmap` has none."""
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
 
 
 def stored_values(sparse: torch.Tensor) -> int:

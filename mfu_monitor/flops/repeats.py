@@ -16,7 +16,7 @@ class Repeats:
     def __init__(self) -> None:
         self.active = False  # while such a function's backward runs
         self._layouts: dict[int, set[tuple[Any, ...]]] = {}  # by autograd node
-        self._gradients: set[int] = set()
+        self._gradients: set[int | None] = set()
 
     def see_forward(self, number: int, left: torch.Tensor, right: torch.Tensor) -> None:
         self._layouts.setdefault(number, set()).add(_layout(left, right))
@@ -29,7 +29,8 @@ class Repeats:
                 node.register_hook(self._end)
 
     def _begin(self, gradients: Any) -> None:
-        self.active, self._gradients = True, _storages(gradients)
+        self._gradients = _storages(gradients)
+        self.active = None not in self._gradients  # or else they cannot be followed
 
     def _end(self, *_: Any) -> None:
         self.active = False
@@ -55,7 +56,7 @@ def _layout(left: torch.Tensor, right: torch.Tensor) -> tuple[Any, ...]:
     return tuple(left.shape), tuple(right.shape), left.stride(), right.stride()
 
 
-def _storages(tree: Any) -> set[int]:
+def _storages(tree: Any) -> set[int | None]:
     tensors = internals.tensors_in(tree)
     dense = (t for t in tensors if t.layout == torch.strided and not internals.dispatches_itself(type(t)))
     return set(map(internals.storage_id, dense))
