@@ -64,6 +64,12 @@ def tensors_within(value: Any) -> list[torch.Tensor]:
     return found
 
 
+def parts(objects: Iterable[Any]) -> list[Any]:
+    """Each object, and every submodule of the modules among them."""
+    found = (part for item in objects for part in (item.modules() if isinstance(item, nn.Module) else [item]))
+    return list({id(part): part for part in found}.values())
+
+
 class Snapshot:
     """The contents of the containers that a forward pass can reach without going far.
 
@@ -190,7 +196,7 @@ def isolated(
     device: torch.device | None = None,
 ) -> Iterator[None]:
     """Swap the modules' tensors for stand-ins. Afterwards restore them, all attributes and the RNGs."""
-    modules = list({id(module): module for root in roots for module in root.modules()}.values())
+    modules = parts(roots)
     snapshot = Snapshot(functions=True)
     for module in modules:
         snapshot.add(vars(module), 4)

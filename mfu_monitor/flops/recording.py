@@ -11,7 +11,7 @@ from torch import nn
 
 from mfu_monitor.flops import dynamo, internals
 from mfu_monitor.flops.autograd_graph import Source, source_of
-from mfu_monitor.flops.isolation import map_leaves
+from mfu_monitor.flops.isolation import map_leaves, parts
 
 _SMALL = 1 << 12
 _PLAIN = {bool, int, float, str, type(None)}
@@ -113,7 +113,7 @@ class Recording:
         self.autocast = autocast_dtype(device)
         self.passes: list[Pass] = []
         roots = self.modules() + [model] * (dynamo.called_module(call.function) is None)
-        self.states = list(map(ModuleState, {id(m): m for root in roots for m in root.modules()}.values()))
+        self.states = list(map(ModuleState, parts(roots)))
 
     def modules(self) -> list[nn.Module]:
         inner = getattr(self.function, "__wrapped__", None)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from mfu_monitor.flops import internals
-from mfu_monitor.flops.autograd_graph import edges
 
 
 class Repeats:
@@ -21,9 +21,9 @@ class Repeats:
     def see_forward(self, number: int, left: torch.Tensor, right: torch.Tensor) -> None:
         self._layouts.setdefault(number, set()).add(_layout(left, right))
 
-    def expect(self, roots: tuple[Any, ...]) -> None:
-        """To be called before a backward pass."""
-        for node in {node for _, node, _ in edges(roots)}:
+    def expect(self, path: Iterable[tuple[Any, Any, int]]) -> None:
+        """To be called before a backward pass, with the edges that it will follow."""
+        for node in {node for _, node, _ in path}:
             if internals.is_custom_node(node) and internals.node_number(node) in self._layouts:
                 node.register_prehook(self._begin)
                 node.register_hook(self._end)

@@ -16,11 +16,11 @@ import torch
 from torch import nn
 
 from mfu_monitor.flops import internals
-from mfu_monitor.flops.autograd_graph import Source
+from mfu_monitor.flops.autograd_graph import Source, edges
 from mfu_monitor.flops.calls import FORMULAS
 from mfu_monitor.flops.count import Trace
 from mfu_monitor.flops.internals import FakeTensor, FakeTensorMode
-from mfu_monitor.flops.isolation import isolated, map_leaves, set_parameter, tensors_within
+from mfu_monitor.flops.isolation import isolated, map_leaves, parts, set_parameter, tensors_within
 from mfu_monitor.flops.recording import Argument, ModuleState, Recording, UnsafeReplayError, argument_of
 from mfu_monitor.flops.watcher import Watcher
 
@@ -110,9 +110,8 @@ class _StandIns:
 
     def activation(self, argument: Argument) -> torch.Tensor:
         built = self._build(argument)
-        return (
-            self._leaf(argument, built).clone() if argument.requires_grad else built
-        )  # a leaf takes no `+=`
+        # Cloned, since a leaf takes no `+=`.
+        return self._leaf(argument, built).clone() if argument.requires_grad else built
 
     def rewind(self, state: ModuleState) -> None:
         """To the time of the call. `isolated` puts the present state back."""
@@ -150,7 +149,7 @@ def replaying(
                 outputs = backward.used([t for t in tensors_within(result) if t.requires_grad])
                 inputs = None if backward.wanted is None else stand_ins.among(backward.wanted)
                 gradients = [torch.ones_like(t) for t in outputs]
-                watcher.repeats.expect(tuple(outputs))
+                watcher.repeats.expect(edges(tuple(outputs)))
                 is_last = backward is recording.passes[-1]
                 torch.autograd.backward(outputs, gradients, retain_graph=not is_last, inputs=inputs)
         if watcher.error:
@@ -158,7 +157,7 @@ def replaying(
         return watcher.trace
 
     roots = [model, *(module for recording in recordings for module in recording.modules())]
-    if any(internals.is_fsdp(module) for root in roots for module in root.modules()):
+    if any(map(internals.is_fsdp, parts(roots))):
         raise UnsafeReplayError("its weights are sharded")
     with (
         warnings.catch_warnings(),

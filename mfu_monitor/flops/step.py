@@ -127,19 +127,18 @@ class WatchedBatch:
             if self._open is not None:  # a second run of it would step the optimizer or clear gradients
                 self._open.recording, self._open.obstacle = None, "it runs backward itself"
                 self._open.runs_backward = True
-            elif (
-                owner := self._running_region()
-            ):  # a reentrant checkpoint inside it, which its replay has too
+            elif owner := self._running_region():
+                # A reentrant checkpoint inside it, which its replay has too.
                 inner = (node for _, node, _ in edges(backward.roots) if not hasattr(node, "variable"))
                 self._adopted.update(dict.fromkeys(map(internals.node_number, inner), owner))
             else:
-                self._watcher.repeats.expect(backward.roots)
                 self._follow(backward)
         except Exception as error:
             self._watcher.error = error
 
     def _follow(self, backward: internals.Backward) -> None:
         path, wanted = path_of(backward)
+        self._watcher.repeats.expect(path)
         reached: dict[int, tuple[Region, Pass]] = {}
         for child, node, index in path:
             if region := self._region_of(node):

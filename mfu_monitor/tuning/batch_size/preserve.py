@@ -26,12 +26,6 @@ Undo = Callable[[], object]
 _DATA_BYTES = 2**28  # of the arrays in datasets and samplers: enough for an order that is shuffled in place
 
 
-def parts(objects: Iterable[Any]) -> list[Any]:
-    """Each object, and every submodule of the modules among them."""
-    found = (part for item in objects for part in (item.modules() if isinstance(item, nn.Module) else [item]))
-    return list({id(part): part for part in found}.values())
-
-
 class Saved:
     """
     Args:

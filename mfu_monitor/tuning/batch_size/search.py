@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from mfu_monitor.flops.dynamo import fresh_compiler_afterwards
+from mfu_monitor.flops.isolation import parts
 from mfu_monitor.hardware.devices import find_device, release_cached_memory, selected
 from mfu_monitor.notices import describe, warn
 from mfu_monitor.options import check_choice, check_positive
@@ -20,7 +21,7 @@ from mfu_monitor.reporting.console import number, percent
 from mfu_monitor.tuning.batch_size import together
 from mfu_monitor.tuning.batch_size.found import remember
 from mfu_monitor.tuning.batch_size.plan import GOOD_ENOUGH, OK, OUT_OF_DATA, Plan, Trial
-from mfu_monitor.tuning.batch_size.preserve import parts, preserved, warn_of_one_shot
+from mfu_monitor.tuning.batch_size.preserve import preserved, warn_of_one_shot
 from mfu_monitor.tuning.batch_size.trials import Runner, Steps
 
 OBJECTIVES = ("throughput", "largest")
