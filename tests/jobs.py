@@ -368,7 +368,7 @@ def restarted():
 
     def attempt(number, index):
         os.environ["RANK"] = str(index)
-        store = dist.PrefixStore(str(number), dist.TCPStore("127.0.0.1", server.port))
+        store = dist.PrefixStore(str(number), dist.TCPStore("127.0.0.1", ports[number].get()))
         dist.init_process_group("gloo", store=store, rank=index, world_size=2)
         exchange.ALONE_AFTER_S = exchange.CLOSING_PATIENCE_S = 30
 
@@ -384,9 +384,18 @@ def restarted():
             Path(f"restarted_{index}.json").write_text(json.dumps(found))
 
     dist.destroy_process_group()
+    # All are forked before the server's thread exists, or one may inherit a lock that it holds.
+    context = multiprocessing.get_context("fork")
+    ports = [context.SimpleQueue() for _ in range(2)]
+    attempts = [[context.Process(target=attempt, args=[number, i]) for i in (0, 1)] for number in range(2)]
+    for process in itertools.chain(*attempts):
+        process.start()
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    for number in range(2):
-        run_all(multiprocessing.get_context("fork").Process(target=attempt, args=[number, i]) for i in (0, 1))
+    for port, processes in zip(ports, attempts, strict=True):
+        for _ in processes:
+            port.put(server.port)
+        for process in processes:
+            process.join()
 
 
 def failing_monitor():
@@ -581,11 +590,7 @@ def fork(ranks, names):
     os.environ.update(
         MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size
     )
-    run_all(context.Process(target=run_as, args=[index, names]) for index in range(ranks))
-
-
-def run_all(processes):
-    processes = list(processes)
+    processes = [context.Process(target=run_as, args=[index, names]) for index in range(ranks)]
     for process in processes:
         process.start()
     for process in processes:

@@ -40,6 +40,8 @@ def _cannot_watch_compiled(monkeypatch):
     if WATCHES_COMPILED:
         torch._dynamo.eval_frame.skip_code(unpinned.__code__)
         monkeypatch.setattr(torch._C, "_ForceDispatchKeyGuard", unpinned)
+        for name in ("save", "restore"):  # from torch 2.14; `tuple` does nothing, and is not compiled
+            monkeypatch.setattr(torch._C, f"_dynamo_{name}_local_dispatch_key_set", tuple, raising=False)
 
 
 def is_watched():
