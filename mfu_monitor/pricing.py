@@ -66,7 +66,7 @@ class Pricer:
             if on_cpu and measured.burst_tflops < _LEAST_PLAUSIBLE * (peak.theoretical_tflops or 0):
                 raise TimeoutError("other work is holding up the CPU")
         except ours() as error:
-            reason = f"a {precision} matmul could not be measured ({describe(error)})"
+            reason = f"no {precision} matmul could be measured ({describe(error)})"
             return dataclasses.replace(peak, mamf_source=reason)
         return peak_of(self.identity, precision, self._save(measured) if measured.trusted else measured)
 

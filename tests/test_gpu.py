@@ -87,7 +87,7 @@ def test_data_wait_is_what_the_device_waited(loading_s):
     assert sum(map(operator.mul, fractions, seconds)) / 40 == pytest.approx(sum(waited) / 40, abs=3e-4)
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp16", "tf32", "fp32", "fp8"])
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "tf32", "fp32", "fp8", "int8"])
 def test_the_quick_measurement_is_plausible_and_gives_memory_back(dtype):
     peak = device_peak(CUDA, dtype).theoretical_tflops
     if peak is None:

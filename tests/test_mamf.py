@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from features import needs_fp8_matmul
-from helpers import FIXTURES, Tiny, cli, fit, ids
+from helpers import FIXTURES, Tiny, cli, fit, ids, monitored
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -68,11 +68,20 @@ def test_a_search_is_saved_and_the_callback_uses_it_and_says_so():
     assert "calibration by `mfu-monitor mamf`" in str(callback.summary())
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp16", pytest.param("fp8", marks=needs_fp8_matmul)])
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "int8", pytest.param("fp8", marks=needs_fp8_matmul)])
 def test_other_dtypes_on_the_cpu(dtype):
     result = find_mamf("cpu", dtype)
     assert device_peak("cpu", dtype).mamf_tflops == result.mamf_tflops > 0
     assert device_peak("cpu", "fp32").mamf_tflops is None
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_step_in_int8_gets_its_mamfu(device):
+    layer, x = torch.nn.Linear(1, 1, device=device), torch.ones(64, 64, dtype=torch.int8, device=device)
+    rows, summary = monitored(layer, [x] * 3, lambda x: torch._int_mm(x, x.t()), mamf_tflops=None)
+    ideal_s = 2 * 64**3 / device_peak(device, "int8").mamf_tflops / 1e12
+    assert rows.values("perf/mamfu")[-1] == pytest.approx(ideal_s / rows.values("perf/step_time_s")[-1])
+    assert summary.warnings == ()
 
 
 def test_one_fast_sample_is_the_burst_and_not_the_sustained_figure(monkeypatch):

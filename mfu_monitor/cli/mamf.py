@@ -56,7 +56,7 @@ def mamf(
     num_warmup_iterations: Annotated[
         int, _option("num_warmup_iterations", "Untimed runs before.", min=0)
     ] = 50,
-    dtype: Annotated[str, _option("dtype", "bf16, fp16, tf32, fp32 or fp8, or torch's name.")] = "bf16",
+    dtype: Annotated[str, _option("dtype", "bf16, fp16, tf32, fp32, fp8 or int8, or torch's name.")] = "bf16",
     device: Annotated[
         str | None, _option("device", "Such as cuda:1 or cpu. By default the accelerator.")
     ] = None,

@@ -64,7 +64,7 @@ def find_mamf(
 
     Args:
         device: By default the machine's accelerator, or else its CPU.
-        dtype: bf16, fp16, tf32, fp32, fp64 or fp8, as a name or a torch dtype.
+        dtype: bf16, fp16, tf32, fp32, fp64, fp8 or int8, as a name or a torch dtype.
         shapes: (M, N, K) triples to try instead of our own choice. K is the shared dimension.
         save: Whether the result becomes this device's calibration. By default it does unless the search was
             narrow or interrupted, or other work was using the device.

@@ -20,7 +20,9 @@ DTYPES = {
     "fp32": torch.float32,
     "fp64": torch.float64,
     "fp8": torch.float8_e4m3fn,
+    "int8": torch.int8,
 }
+_WIDER_RESULTS = {"fp8": torch.bfloat16, "int8": torch.int32}
 
 ALWAYS_AFFORDABLE = 2 * 256**3  # FLOPs. The time of anything smaller is mostly latency, and predicts nothing
 
@@ -79,19 +81,25 @@ class Matmuls:
 
     def __init__(self, device: torch.device, precision: str) -> None:
         if precision not in DTYPES or (precision == "tf32" and device.type != "cuda"):
-            raise ValueError(f"a {precision} matmul cannot be measured on {device.type}")
-        self._device, self._dtype, self._is_fp8 = device, DTYPES[precision], precision == "fp8"
+            raise ValueError(f"no {precision} matmul can be measured on {device.type}")
+        self._device, self._dtype, self._precision = device, DTYPES[precision], precision
         if (
-            self._is_fp8
+            precision == "fp8"
             and torch.version.hip
             and "gfx94" in torch.cuda.get_device_properties(device).gcnArchName
         ):
             self._dtype = torch.float8_e4m3fnuz
-        self._wide = torch.bfloat16 if self._is_fp8 else self._dtype
+        self._wide = _WIDER_RESULTS.get(precision, self._dtype)
         self._pool: torch.Tensor | None = None
 
     def release(self) -> None:
         self._pool = None
+
+    def _draw(self, size: int) -> torch.Tensor:
+        device, generator = self._device, torch.Generator(self._device).manual_seed(0)
+        if self._precision == "int8":
+            return torch.randint(-127, 128, (size,), dtype=self._dtype, device=device, generator=generator)
+        return torch.randn(size, dtype=self._wide, device=device, generator=generator).to(self._dtype)
 
     def of(self, shape: Shape) -> Callable[[], object]:
         m, n, k = shape
@@ -102,14 +110,13 @@ class Matmuls:
             raise MemoryError
         if self._pool is None or len(self._pool) < size:
             self.release()
-            generator = torch.Generator(self._device).manual_seed(0)
-            self._pool = torch.randn(size, dtype=self._wide, device=self._device, generator=generator).to(
-                self._dtype
-            )
+            self._pool = self._draw(size)
         # The layout of a Linear layer, and the only one that FP8 takes.
         a, b = self._pool[: m * k].view(m, k), self._pool[second:size].view(n, k).t()
         out = torch.empty(m, n, dtype=self._wide, device=self._device)
-        if self._is_fp8:
+        if self._precision == "int8":
+            return lambda: torch._int_mm(a, b, out=out)
+        if self._precision == "fp8":
             one = torch.ones((), dtype=torch.float32, device=self._device)
             return lambda: torch._scaled_mm(a, b, one, one, out_dtype=out.dtype, out=out)
         return lambda: torch.mm(a, b, out=out)

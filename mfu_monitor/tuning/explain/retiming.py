@@ -48,7 +48,7 @@ def _products(profile: Profile) -> list[tuple[Product, float]]:
     seconds: dict[Product, float] = defaultdict(float)
     for activity, used in profile.usage.items():
         product = activity.signature.product
-        if product and product.precision in DTYPES and product.precision != "fp8":
+        if product and product.precision in DTYPES and product.precision not in ("fp8", "int8"):
             seconds[product] += used.seconds
     return sorted(seconds.items(), key=lambda item: -item[1])
 
