@@ -95,7 +95,8 @@ def test_the_quick_measurement_is_plausible_and_gives_memory_back(dtype):
     measure_quickly(CUDA, identify(CUDA), dtype)  # cuBLAS keeps a workspace from its first call on
     before = torch.cuda.memory_reserved(), torch.cuda.get_rng_state(), torch.get_float32_matmul_precision()
     measured = measure_quickly(CUDA, identify(CUDA), dtype)
-    assert 0.5 * peak < measured.mamf_tflops < 1.1 * peak
+    least = 0.3 if dtype == "int8" else 0.5  # cuBLAS's best int8 product reaches half of an H100's peak
+    assert least * peak < measured.mamf_tflops < 1.1 * peak
     assert torch.cuda.memory_reserved() <= before[0] and torch.equal(torch.cuda.get_rng_state(), before[1])
     assert torch.get_float32_matmul_precision() == before[2]
 
