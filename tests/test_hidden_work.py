@@ -124,6 +124,17 @@ def test_an_autograd_function_takes_a_formula(way, monkeypatch):
     assert count.complete and (count.forward, count.backward) == (2 * PRODUCT, 4 * PRODUCT)
 
 
+def test_the_name_in_the_warning_takes_a_formula_for_a_local_class():
+    class Local(function(HIDDEN["returned"])):
+        pass
+
+    (missing,) = flops_of(lambda: Local.apply(*operands())).missing
+    name, module = missing.removeprefix("autograd function ").split(" of ")
+    register_flops(f"{module}.{name}", lambda x, weight: PRODUCT)
+    count = flops_of(lambda: Local.apply(*operands()))
+    assert count.complete and count.total == 3 * PRODUCT
+
+
 @pytest.mark.parametrize("binding", [staticmethod, classmethod])
 def test_a_function_is_unpatched_while_it_runs_and_after(binding):
     def forward(*args):

@@ -272,7 +272,7 @@ def test_a_kernel_that_passes_no_dispatcher_is_named():
             return None, torch.zeros(5, 5)
 
     net = nn.Linear(5, 5)
-    with pytest.warns(MonitorWarning, match="autograd function Opaque"):
+    with pytest.warns(MonitorWarning, match=r"autograd function \S+\.Opaque of"):
         assert not count_flops(net, r(3, 5), step=lambda x: Opaque.apply(x, net.weight)).complete
 
 

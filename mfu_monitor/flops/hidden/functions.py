@@ -179,7 +179,7 @@ class Functions:
 
 
 def _scope(function: type, given: Any) -> Scope:
-    module, name = function.__module__, f"{FUNCTION} {function.__name__} of {function.__module__}"
+    module, name = function.__module__, f"{FUNCTION} {function.__qualname__} of {function.__module__}"
     if module.startswith("torch."):  # torch's own call nothing hidden, but a branch's backward runs it again
         return Scope(name, repeats=Repeats() if "_higher_order_ops" in module else None)
     is_known = registry.has_no_products(registry.dotted_name(function))
