@@ -27,15 +27,15 @@ from unittest import mock
 
 import torch
 
+from mfu_monitor.bench.monitored import monitored
 from mfu_monitor.cli.output import print_table
+from mfu_monitor.explain import explainer
+from mfu_monitor.explain.analysis import analyse
+from mfu_monitor.explain.capture import Capture
+from mfu_monitor.explain.profile import read_profile
 from mfu_monitor.hardware.devices import find_device, identify, software, synchronize
-from mfu_monitor.notices import MonitorWarning, describe
+from mfu_monitor.safety.warn_once import MonitorWarning, describe
 from mfu_monitor.timing.runs import as_cuda_graph
-from mfu_monitor.tuning.explain import explainer
-from mfu_monitor.tuning.explain.analysis import analyse
-from mfu_monitor.tuning.explain.capture import Capture
-from mfu_monitor.tuning.explain.profile import read_profile
-from mfu_monitor.tuning.explain.workload import monitored
 from mfu_monitor.workloads.gpt import GPT2_SIZES, GPTConfig
 from mfu_monitor.workloads.training import ModelSpec, Training
 

@@ -19,7 +19,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mfu_monitor.flops.step import WatchedBatch
+from mfu_monitor.flops.watching.step import WatchedBatch
 
 GRADIENTS = {
     "grad": torch.enable_grad,

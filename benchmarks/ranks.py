@@ -19,10 +19,10 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401 (a process
 
 from mfu_monitor import Monitor
 from mfu_monitor.distributed.mailbox import Sender
+from mfu_monitor.distributed.reduce import row_of
 from mfu_monitor.distributed.stores import open_store
 from mfu_monitor.distributed.stragglers import POINTS
-from mfu_monitor.distributed.sums import row_of
-from mfu_monitor.records import STEADY, StepRecord, Work
+from mfu_monitor.schema.records import STEADY, StepRecord, Work
 
 TOKENS, FLOPS = 4096, 1e12
 NAME = "0-False-1-0"  # of a process's first monitor, in a job without collectives

@@ -17,7 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from mfu_monitor.reporting.run_log import RunLogWriter, header_record
+from mfu_monitor.sinks.run_log import RunLogWriter, header_record
 
 DEVICES, TOKENS, FLOPS, PEAK, MAMF = 8, 131_072, 1.12e14, 989.4e12, 794.5e12
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mfu_monitor._version import __version__
+from mfu_monitor.schema.version import __version__
 
 if TYPE_CHECKING:
     from mfu_monitor.flops.config.formula import config_flops
+    from mfu_monitor.flops.formulas.registry import register_flops
     from mfu_monitor.flops.one_step import count_flops
-    from mfu_monitor.flops.registry import register_flops
+    from mfu_monitor.hardware.benchmark import benchmark
+    from mfu_monitor.hardware.mamf.find import find_mamf
     from mfu_monitor.hardware.peaks import device_peak
     from mfu_monitor.integrations.lightning import MFUCallback
     from mfu_monitor.integrations.lightning_search import BatchSizeSearch
     from mfu_monitor.monitor import Monitor
-    from mfu_monitor.notices import MonitorWarning
+    from mfu_monitor.safety.warn_once import MonitorWarning
     from mfu_monitor.tuning.batch_size.search import find_batch_size
-    from mfu_monitor.tuning.benchmark import benchmark
-    from mfu_monitor.tuning.mamf import find_mamf
 
 __all__ = [
     "BatchSizeSearch",
@@ -40,14 +40,14 @@ _HOMES = {
     "BatchSizeSearch": "integrations.lightning_search",
     "MFUCallback": "integrations.lightning",
     "Monitor": "monitor",
-    "MonitorWarning": "notices",
-    "benchmark": "tuning.benchmark",
+    "MonitorWarning": "safety.warn_once",
+    "benchmark": "hardware.benchmark",
     "config_flops": "flops.config.formula",
     "count_flops": "flops.one_step",
     "device_peak": "hardware.peaks",
     "find_batch_size": "tuning.batch_size.search",
-    "find_mamf": "tuning.mamf",
-    "register_flops": "flops.registry",
+    "find_mamf": "hardware.mamf.find",
+    "register_flops": "flops.formulas.registry",
 }
 
 

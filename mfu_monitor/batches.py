@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from mfu_monitor.interrupts import ours
+from mfu_monitor.safety.interrupts import ours
 
 Path = tuple[Any, ...]
 Leaf = tuple[Path, Any, tuple[int, ...]]  # where it is, its dtype, its shape

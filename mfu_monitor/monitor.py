@@ -11,19 +11,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from mfu_monitor.distributed.internals import on_join, rank_and_world_size
-from mfu_monitor.meter import Meter
-from mfu_monitor.notices import Notices
-from mfu_monitor.options import Options, PerBatch, RunLog, check_choice, check_positive
-from mfu_monitor.parallelism import Parallelism
-from mfu_monitor.records import CHECKPOINT, OTHER, STARTUP, VALIDATION, Totals
-from mfu_monitor.reporting.run_log import FILE_NAME
-from mfu_monitor.reporting.wandb_sink import WandbSink
-from mfu_monitor.session import Session
-from mfu_monitor.summary import Summary
+from mfu_monitor.core.meter import Meter
+from mfu_monitor.core.session import Session
+from mfu_monitor.core.updates import Updates
+from mfu_monitor.options import Options, Parallelism, PerBatch, RunLog, check_choice, check_positive
+from mfu_monitor.safety.warn_once import WarnOnce
+from mfu_monitor.schema.records import CHECKPOINT, OTHER, STARTUP, VALIDATION, Totals
+from mfu_monitor.schema.run_log import FILE_NAME
+from mfu_monitor.schema.summary import Summary
+from mfu_monitor.sinks.wandb.sink import WandbSink
 from mfu_monitor.timing.clock import now
+from mfu_monitor.torch_compat.distributed import on_join, rank_and_world_size
 from mfu_monitor.torch_compat.patching import Patches, weakly
-from mfu_monitor.updates import Updates
 
 MAX_ACCUMULATION = 1024
 
@@ -96,7 +95,7 @@ class Monitor:
         self._failed = False  # whether the last of them raised an error
         self._in_step = self._stepped = self._closed = self._opened_by_pause = False
 
-    def _build(self, notices: Notices) -> Meter:
+    def _build(self, warn_once: WarnOnce) -> Meter:
         tensor = next(itertools.chain(self._model.parameters(), self._model.buffers()), None)
         run_log = self._options.run_log
         self._updates = Updates(self._model)
@@ -108,8 +107,8 @@ class Monitor:
             self._model,
             torch.device("cpu") if tensor is None else tensor.device,
             self._options,
-            notices,
-            sinks={"wandb": WandbSink(self._options, notices), "the log function": self._publish},
+            warn_once,
+            sinks={"wandb": WandbSink(self._options, warn_once), "the log function": self._publish},
             run_log=self._options.run_log_path(Path(FILE_NAME) if run_log is True else None),
             totals=self._totals,
             total_steps=self._total_steps,

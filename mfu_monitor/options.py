@@ -6,18 +6,17 @@ import importlib.util
 import math
 import numbers
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mfu_monitor.parallelism import Parallelism, group_sizes
-
 PerBatch = float | Callable[[Any], float]
 RunLog = str | os.PathLike[str] | bool | None
 
-PEERS = ("thop", "fvcore")
-ESTIMATORS = ("auto", "operators", "formula", *PEERS)
+THOP_FVCORE = ("thop", "fvcore")
+ESTIMATORS = ("auto", "operators", "formula", *THOP_FVCORE)
 CONVENTIONS = ("full", "masked")
 
 
@@ -39,8 +38,8 @@ def require_extra(what: str, module: str, extra: str) -> None:
         raise ModuleNotFoundError(f'{what} needs an extra: pip install "mfu-monitor[{extra}]"')
 
 
-def require_peer(estimator: str) -> None:
-    if estimator in PEERS:
+def require_estimator(estimator: str) -> None:
+    if estimator in THOP_FVCORE:
         require_extra(f'estimator="{estimator}"', estimator, "counters")
 
 
@@ -49,6 +48,48 @@ def per_batch(given: PerBatch, batch: Any) -> float:
     if not 0 <= value < math.inf:
         raise ValueError(f"{value} is not a count")
     return value
+
+
+Parallelism = Any  # a DeviceMesh, a mapping such as {"tensor": 2}, or None
+
+DATA, TENSOR, CONTEXT, PIPELINE = "data", "tensor", "context", "pipeline"
+
+# The names that Lightning, torchtitan, Accelerate and PyTorch's tutorials give to a mesh's dimensions.
+_NAMES = {
+    DATA: r"data|batch|[dfh]s?dp|dp|(dp_|data_)?(replicate|shard)",
+    TENSOR: r"tensor|tp|model|mp",
+    CONTEXT: r"context|cp",
+    PIPELINE: r"pipeline|pipe|pp",
+}
+
+
+def kind_of(name: str) -> str | None:
+    plain = re.sub(r"(_parallel(ism)?)?(_size|_degree)?$", "", name.lower())
+    return next((kind for kind, pattern in _NAMES.items() if re.fullmatch(pattern, plain)), None)
+
+
+def group_sizes(parallelism: Parallelism) -> dict[str, int]:
+    """By kind of parallelism. Dimensions of one kind multiply."""
+    if hasattr(parallelism, "mesh_dim_names"):
+        if not parallelism.mesh_dim_names:
+            raise ValueError("parallelism is a DeviceMesh without mesh_dim_names, which tell what each does")
+        parallelism = dict(zip(parallelism.mesh_dim_names, parallelism.shape, strict=True))
+    if not isinstance(parallelism, Mapping):
+        raise TypeError(
+            f'parallelism must be a DeviceMesh or sizes like {{"tensor": 2}}, not {parallelism!r}'
+        )
+    sizes: dict[str, int] = {}
+    for name, size in parallelism.items():
+        if isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) < 1:
+            raise ValueError(f"parallelism[{name!r}] must be a positive whole number, not {size!r}")
+        if kind := kind_of(str(name)):
+            sizes[kind] = sizes.get(kind, 1) * int(size)
+        elif size != 1:
+            raise ValueError(
+                f"parallelism has a dimension {name!r}, and only data (dp), tensor (tp), context (cp) and "
+                "pipeline (pp) can be accounted for"
+            )
+    return sizes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +119,7 @@ class Options:
                 if value >= 1e9:
                     raise ValueError(f"{name} is in TFLOP/s: for {value:g} FLOP/s pass {value / 1e12:g}")
         check_choice("estimator", self.estimator, ESTIMATORS)
-        require_peer(self.estimator)
+        require_estimator(self.estimator)
         check_choice("attention", self.attention, CONVENTIONS)
         check_positive("log_every_n_steps", self.log_every_n_steps, whole=True)
         for name in ("nvtx", "explain"):

@@ -21,13 +21,13 @@ os.environ["MFU_MONITOR_HOME"] = _home.name
 
 import pytest  # noqa: E402
 import torch  # noqa: E402
-from helpers import FakeTime  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 from mfu_monitor.hardware.devices import Identity  # noqa: E402
-from mfu_monitor.tuning import quick  # noqa: E402
+from mfu_monitor.hardware.mamf import quick_mamf  # noqa: E402
+from tests.support.helpers import FakeTime  # noqa: E402
 
-quick.RETRY_S = 30  # other tests share the cores, and a disturbed measurement is withheld
+quick_mamf.RETRY_S = 30  # other tests share the cores, and a disturbed measurement is withheld
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -70,6 +70,8 @@ def pretend_device(monkeypatch, home):
     """Train on the CPU, but look the peaks up under another device's name."""
 
     def pretend(name, units=None):
-        monkeypatch.setattr("mfu_monitor.pricing.identify", lambda device: Identity("cuda", name, units))
+        monkeypatch.setattr(
+            "mfu_monitor.core.ideal_time.identify", lambda device: Identity("cuda", name, units)
+        )
 
     return pretend

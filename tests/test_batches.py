@@ -5,13 +5,13 @@ from collections import namedtuple
 import numpy as np
 import pytest
 import torch
-from helpers import ids
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence
 from transformers import BatchEncoding
 
 from mfu_monitor.batches import count_unpadded, inspect, sequences_per_example
+from tests.support.helpers import ids
 
 
 @dataclasses.dataclass(slots=True)

@@ -4,12 +4,12 @@ import time
 import lightning
 import pytest
 import torch
-from helpers import FLOPS_PER_TOKEN, Rows, Tiny, fit, ids, monitored, tiny_net
 from lightning.pytorch.callbacks import LambdaCallback
 
 from mfu_monitor import MFUCallback, Monitor, device_peak
 from mfu_monitor.hardware.devices import identify
-from mfu_monitor.tuning.quick import measure_quickly
+from mfu_monitor.hardware.mamf.quick_mamf import measure_quickly
+from tests.support.helpers import FLOPS_PER_TOKEN, Rows, Tiny, fit, ids, monitored, tiny_net
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)

@@ -10,16 +10,16 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import PEAKS, FakeTime, Rows, Tiny, fit, ids, monitored, read_log, tiny_net
 from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from mfu_monitor import MFUCallback, Monitor, MonitorWarning
 from mfu_monitor.distributed.layout import Layout
-from mfu_monitor.distributed.sums import Adder, row_of
-from mfu_monitor.records import COMPILE, STEADY, StepRecord, Work, rates
-from mfu_monitor.slowdown import Slowdown
+from mfu_monitor.distributed.reduce import Reducer, row_of
+from mfu_monitor.observers.slowdown import Slowdown
+from mfu_monitor.schema.records import COMPILE, STEADY, StepRecord, Work, rates
+from tests.support.helpers import PEAKS, FakeTime, Rows, Tiny, fit, ids, monitored, read_log, tiny_net
 
 GIVEN = PEAKS | {"flops_per_batch": 1e9}
 
@@ -89,7 +89,7 @@ def test_energy_is_what_the_counter_rose_by(monkeypatch):
         cards[0].energy_j += 7200
 
     cards = []
-    monkeypatch.setattr("mfu_monitor.ledger.Telemetry", Counting)
+    monkeypatch.setattr("mfu_monitor.core.aggregator.Telemetry", Counting)
     rows, summary = monitored(tiny_net(), [ids()] * 3, step, flops_per_batch=1)
     assert rows.values("perf/energy_kwh") == pytest.approx([0.002, 0.004, 0.006])
     assert summary.energy_kwh == pytest.approx(0.007) and "7 Wh" in str(summary)
@@ -183,14 +183,14 @@ def test_a_jobs_mfu_is_its_work_over_all_its_peaks(ranks):
         StepRecord(0, STEADY, Work(f, f / peak, tokens=tokens, seconds=2.0)) for f, peak, tokens in ranks
     ]
     theirs = np.array([(rank, 0, *row_of(record)) for rank, record in enumerate(records)][:0:-1])
-    job = Adder(Layout(data=len(ranks))).add(0, records[0], theirs)
+    job = Reducer(Layout(data=len(ranks))).add(0, records[0], theirs)
     flops, peaks, tokens = map(sum, zip(*ranks, strict=True))
     found = rates(job.work, job.devices)
     assert (found["perf/mfu"], found["perf/tokens_per_s"]) == pytest.approx((flops / peaks / 2, tokens / 2))
 
 
 def test_memory_does_not_grow_with_the_steps(clock, monkeypatch):
-    monkeypatch.setattr("mfu_monitor.summary.MAX_STEP_TIMES", 100)
+    monkeypatch.setattr("mfu_monitor.core.steady.MAX_STEP_TIMES", 100)
     batch, sizes = ids(), []
     with Monitor(tiny_net(), run_log="log", **GIVEN) as monitor:
         tracemalloc.start()
@@ -211,7 +211,7 @@ def test_a_slow_logger_gets_fewer_rows_that_still_cover_every_step(clock, monkey
 
     host, rows = FakeTime(), Rows()
     host.monotonic = host.perf_counter
-    monkeypatch.setattr("mfu_monitor.reporting.outlet.time", host)
+    monkeypatch.setattr("mfu_monitor.sinks.buffered.time", host)
     with (
         pytest.warns(
             MonitorWarning, match="takes 50 ms a call, so it gets one row for about every 10 s"
@@ -271,7 +271,7 @@ with Monitor(torch.nn.Linear(1, 1), run_log="log", flops_per_batch=1, peak_tflop
 def test_a_matmul_peak_that_other_work_held_up_is_neither_used_nor_saved(home, monkeypatch):
     # Every matmul takes as long as the scheduler's turn, as when its threads share their cores.
     slowed = SimpleNamespace(seconds=[0.05] * 4)
-    monkeypatch.setattr("mfu_monitor.tuning.quick.time_runs", lambda *args, **kwargs: slowed)
+    monkeypatch.setattr("mfu_monitor.hardware.mamf.quick_mamf.time_runs", lambda *args, **kwargs: slowed)
     net = tiny_net()
     with pytest.warns(MonitorWarning, match="other work is holding up the CPU"):
         rows, _ = monitored(net, [ids()] * 3, net, peak_tflops=None, mamf_tflops=None)

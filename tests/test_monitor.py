@@ -4,14 +4,24 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import FIXTURES, FLOPS_PER_TOKEN, PEAKS, Rows, ids, is_watched, monitored, read_log, tiny_net
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mfu_monitor import Monitor, MonitorWarning
-from mfu_monitor.hardware.telemetry import Telemetry
-from mfu_monitor.notices import Notices
+from mfu_monitor.observers.telemetry import Telemetry
+from mfu_monitor.safety.warn_once import WarnOnce
 from mfu_monitor.timing.clock import Clock
+from tests.support.helpers import (
+    FIXTURES,
+    FLOPS_PER_TOKEN,
+    PEAKS,
+    Rows,
+    ids,
+    is_watched,
+    monitored,
+    read_log,
+    tiny_net,
+)
 
 
 @pytest.mark.parametrize("style", ["inside", "outside", "said", "fused", "by hand"])
@@ -127,7 +137,7 @@ class SlowDevice(Clock):
 @pytest.mark.parametrize("every", [1, 10, 50])
 def test_time_is_the_devices_and_it_is_waited_for_only_at_the_end(monkeypatch, every):
     device = SlowDevice()
-    monkeypatch.setattr("mfu_monitor.meter.clock_for", lambda _: device)
+    monkeypatch.setattr("mfu_monitor.core.meter.clock_for", lambda _: device)
     rows, _ = monitored(
         tiny_net(), [ids()] * 100, lambda _: device.launch(), flops_per_batch=1, log_every_n_steps=every
     )
@@ -221,7 +231,7 @@ def test_nvml_is_asked_for_the_training_device_by_uuid(monkeypatch):
         "nvmlDeviceGetCurrentClocksEventReasons": lambda card: card[2],
     }.items():
         monkeypatch.setattr(pynvml, name, answer)
-    telemetry = Telemetry(torch.device("cuda:1"), Notices())
+    telemetry = Telemetry(torch.device("cuda:1"), WarnOnce())
     telemetry.close()
     assert telemetry.latest == {
         "perf/peak_memory_gib": 2,
@@ -238,6 +248,6 @@ def test_a_missing_nvml_costs_one_warning(monkeypatch):
     monkeypatch.setitem(sys.modules, "pynvml", None)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: 2**30)
     with pytest.warns(MonitorWarning, match="power, energy, clock and throttling are not logged"):
-        telemetry = Telemetry(torch.device("cuda:0"), Notices())
+        telemetry = Telemetry(torch.device("cuda:0"), WarnOnce())
     telemetry.close()
     assert telemetry.latest == {"perf/peak_memory_gib": 1}

@@ -19,15 +19,25 @@ import lightning
 import numpy as np
 import pytest
 import torch
-from features import needs_to_watch_compiled
-from helpers import FLOPS_PER_TOKEN, PEAKS, Tiny, fit, ids, is_watched, monitored, python, tiny_net
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from mfu_monitor import MFUCallback, Monitor, count_flops
-from mfu_monitor.flops.internals import graphs_compiled
+from mfu_monitor.torch_compat.internals import graphs_compiled
+from tests.support.features import needs_to_watch_compiled
+from tests.support.helpers import (
+    FLOPS_PER_TOKEN,
+    PEAKS,
+    Tiny,
+    fit,
+    ids,
+    is_watched,
+    monitored,
+    python,
+    tiny_net,
+)
 
 
 def weights_after(build, watch, device="cpu"):

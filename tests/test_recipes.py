@@ -10,9 +10,9 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import FLOPS_PER_TOKEN, PEAKS, ROOT, Rows, ids, read_log, tiny_net
 
 from mfu_monitor import Monitor
+from tests.support.helpers import FLOPS_PER_TOKEN, PEAKS, ROOT, Rows, ids, read_log, tiny_net
 
 RECIPE_FLOPS_PER_TOKEN = 6 * 128 * 1000
 

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from mfu_monitor._version import __version__
 from mfu_monitor.cli import batch_size, bench, dashboard, demo, devices, explain, flops, mamf, report
+from mfu_monitor.schema.version import __version__
 
 app = typer.Typer(
     add_completion=False,

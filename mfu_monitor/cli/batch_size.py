@@ -7,9 +7,9 @@ import typer
 
 from mfu_monitor.cli.arguments import Precision, usual_precision
 from mfu_monitor.cli.output import Json, print_json, print_table
-from mfu_monitor.notices import describe
-from mfu_monitor.reporting.console import number
-from mfu_monitor.reporting.progress import progress_bar
+from mfu_monitor.safety.warn_once import describe
+from mfu_monitor.text import number
+from mfu_monitor.tuning.progress import progress_bar
 
 
 def batch_size(
@@ -38,11 +38,11 @@ def batch_size(
     json: Json = False,
 ) -> None:
     """Find the batch size with the highest throughput, and show the curve."""
+    from mfu_monitor.bench.cases import require_room
     from mfu_monitor.hardware.devices import find_device, identify
     from mfu_monitor.hardware.memory import is_out_of_memory
     from mfu_monitor.tuning.batch_size.plan import Trial
     from mfu_monitor.tuning.batch_size.search import Settings, find_batch_size
-    from mfu_monitor.tuning.bench.cases import require_room
     from mfu_monitor.workloads.training import Batch, Training, model_spec
 
     settings = Settings(

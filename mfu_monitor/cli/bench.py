@@ -25,7 +25,7 @@ from mfu_monitor.cli.output import Json, print_json, print_table
 from mfu_monitor.options import CONVENTIONS, Options, check_choice, check_positive
 
 if TYPE_CHECKING:
-    from mfu_monitor.tuning.bench.report import Report
+    from mfu_monitor.bench.report import Report
 
 app = typer.Typer(help="Time a model's training step, attention or matmuls. Comma lists sweep.")
 
@@ -70,8 +70,8 @@ def model(
     json: Json = False,
 ) -> None:
     """Forward, backward and optimizer time, tokens/s, MFU, MAMFU and peak memory of a training step."""
-    from mfu_monitor.tuning.bench import columns, report
-    from mfu_monitor.tuning.bench.model import MODES, ModelSweep
+    from mfu_monitor.bench import columns, report
+    from mfu_monitor.bench.model import MODES, ModelSweep
     from mfu_monitor.workloads.training import TRAINING_PRECISIONS, custom_spec, model_spec
 
     found, cpu = _start(device, csv, json)
@@ -136,9 +136,9 @@ def attention(
     json: Json = False,
 ) -> None:
     """Compare explicit, compiled, SDPA and tiled attention, each checked against the reference first."""
-    from mfu_monitor.tuning.bench import columns, report
-    from mfu_monitor.tuning.bench.attention import TOLERANCES, AttentionSweep
-    from mfu_monitor.tuning.bench.attention_kernels import IMPLEMENTATIONS
+    from mfu_monitor.bench import columns, report
+    from mfu_monitor.bench.attention import TOLERANCES, AttentionSweep
+    from mfu_monitor.bench.attention_kernels import IMPLEMENTATIONS
 
     found, cpu = _start(device, csv, json)
     check_choice("--attention", attention, CONVENTIONS)
@@ -178,9 +178,9 @@ def matmul(
     json: Json = False,
 ) -> None:
     """Time matmuls of exact shapes, dense or grouped by expert under even and skewed routing."""
-    from mfu_monitor.tuning.bench import columns, report
-    from mfu_monitor.tuning.bench.matmul import ROUTINGS, MatmulSweep
-    from mfu_monitor.tuning.matmul import DTYPES, Shape
+    from mfu_monitor.bench import columns, report
+    from mfu_monitor.bench.matmul import ROUTINGS, MatmulSweep
+    from mfu_monitor.hardware.matmul import DTYPES, Shape
 
     found, cpu = _start(device, csv, json)
     if skew is not None:

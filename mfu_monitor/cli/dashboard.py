@@ -17,7 +17,7 @@ def dashboard(
     json: Json = False,
 ) -> None:
     """Save a wandb workspace with the monitor's charts, and print its URL."""
-    from mfu_monitor.reporting.dashboard_layout import SECTIONS
+    from mfu_monitor.sinks.wandb.dashboard_layout import SECTIONS
 
     if not (found := re.fullmatch(r"([^/\\#?%:\s]+)/([^/\\#?%:]{1,128})/?", target.strip())):
         raise ValueError(f"give the project as ENTITY/PROJECT, such as my-team/llama, not {target!r:.100}")
@@ -26,7 +26,7 @@ def dashboard(
     entity, project = found.groups()
     result: dict[str, Any] = {"entity": entity, "project": project, "name": name}
     if not dry_run:
-        from mfu_monitor.reporting.dashboard import save
+        from mfu_monitor.sinks.wandb.dashboard import save
 
         with contextlib.redirect_stderr(io.StringIO()):  # no remarks of wandb's, and no prompt for a key
             result["url"], result["updated"] = save(entity, project, name)

@@ -30,16 +30,19 @@ def demo(
     output = expand_home(output)
     output.mkdir(parents=True, exist_ok=True)
     typer.echo("Training a small GPT on the source of Python's library...", err=True)
-    from mfu_monitor.reporting.report.files import write_report
-    from mfu_monitor.reporting.report.runs import read_runs
-    from mfu_monitor.workloads.demo import run_demo
+    from mfu_monitor.integrations.lightning import MFUCallback
+    from mfu_monitor.report.files import write_report
+    from mfu_monitor.report.runs import read_runs
+    from mfu_monitor.workloads.demo import STEPS_TO_EXPLAIN, run_demo
 
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
         # Its advice is about a script that the user did not write.
         warnings.filterwarnings("ignore", module="lightning")
-        summary, run_log = run_demo(output, steps, cpu)
+        callback = MFUCallback(explain=steps is None or steps >= STEPS_TO_EXPLAIN)
+        run_log = run_demo(callback, output, steps, cpu)
+    summary = callback.summary()
     report = run_log.with_name("report.html")
     write_report(read_runs([run_log]), report)
     if json:

@@ -7,8 +7,8 @@ import typer
 
 from mfu_monitor.cli.output import Json, print_fields, print_json, print_table
 from mfu_monitor.hardware import table
-from mfu_monitor.precisions import PRECISIONS, precision_name
-from mfu_monitor.reporting.console import number
+from mfu_monitor.schema.precisions import PRECISIONS, precision_name
+from mfu_monitor.text import number
 
 _LISTED = ("bf16", "fp16", "tf32", "fp32", "fp8")
 

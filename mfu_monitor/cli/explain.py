@@ -23,8 +23,8 @@ from mfu_monitor.cli.arguments import (
     usual_precision,
 )
 from mfu_monitor.cli.output import Json, print_json
-from mfu_monitor.notices import MonitorWarning
-from mfu_monitor.reporting.progress import progress_bar
+from mfu_monitor.safety.warn_once import MonitorWarning
+from mfu_monitor.tuning.progress import progress_bar
 
 
 def explain(
@@ -61,10 +61,10 @@ def explain(
     json: Json = False,
 ) -> None:
     """Profile a model's training step: where its time goes, and what to change."""
+    from mfu_monitor.bench.cases import require_room
+    from mfu_monitor.bench.monitored import monitored
     from mfu_monitor.hardware.memory import is_out_of_memory
     from mfu_monitor.options import Options
-    from mfu_monitor.tuning.bench.cases import require_room
-    from mfu_monitor.tuning.explain.workload import monitored
     from mfu_monitor.workloads.gpt import GPTConfig
     from mfu_monitor.workloads.training import ModelSpec, Training, custom_spec, model_spec
 

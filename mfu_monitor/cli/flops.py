@@ -10,7 +10,7 @@ from mfu_monitor.cli.arguments import Convention
 from mfu_monitor.cli.output import Json, print_fields, print_json, print_table
 from mfu_monitor.flops.config.formula import config_flops
 from mfu_monitor.options import CONVENTIONS, Options, check_choice, check_positive
-from mfu_monitor.reporting.console import duration, number, percent
+from mfu_monitor.text import duration, number, percent
 
 _LARGEST = 1e30
 

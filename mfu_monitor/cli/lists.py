@@ -8,7 +8,7 @@ import typer
 
 from mfu_monitor.cli.arguments import LARGEST
 from mfu_monitor.options import check_choice
-from mfu_monitor.precisions import precision_name
+from mfu_monitor.schema.precisions import precision_name
 
 
 def option(*flags: str, help: str) -> Any:

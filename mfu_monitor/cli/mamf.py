@@ -15,12 +15,12 @@ import typer
 
 from mfu_monitor.cli.arguments import expand_home
 from mfu_monitor.cli.output import Json, fields_text, print_json
-from mfu_monitor.reporting.console import number, percent
-from mfu_monitor.reporting.progress import progress_bar
+from mfu_monitor.text import number, percent
+from mfu_monitor.tuning.progress import progress_bar
 
 if TYPE_CHECKING:
-    from mfu_monitor.tuning.mamf import MamfResult
-    from mfu_monitor.tuning.matmul_search import MatmulTrial
+    from mfu_monitor.hardware.mamf.find import MamfResult
+    from mfu_monitor.hardware.mamf.phases import MatmulTrial
 
 _SEVERAL_VALUES = re.compile(r"--[mnk]([_-]range)?")
 
@@ -76,9 +76,9 @@ def mamf(
 ) -> None:
     """Measure the fastest matmul of a device, and save it for MAMFU."""
     from mfu_monitor.hardware.devices import find_device, identify
-    from mfu_monitor.precisions import precision_name
-    from mfu_monitor.tuning import shapes
-    from mfu_monitor.tuning.mamf import find_mamf
+    from mfu_monitor.hardware.mamf import shapes
+    from mfu_monitor.hardware.mamf.find import find_mamf
+    from mfu_monitor.schema.precisions import precision_name
 
     axes = {"m": (m, m_range), "n": (n, n_range), "k": (k, k_range)}
     grid = None
@@ -150,7 +150,7 @@ def _output(stack: contextlib.ExitStack, path: Path | None, header: str) -> Call
 
 
 def _header(device: str, precision: str, notes: str) -> str:
-    from mfu_monitor.reporting.run_log import environment
+    from mfu_monitor.hardware.environment import environment
 
     versions = environment()
     rows = [

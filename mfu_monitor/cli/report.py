@@ -21,8 +21,8 @@ def report(
     json: Json = False,
 ) -> None:
     """Print the summary of a run log, or draw one or several as a page that needs no network."""
-    from mfu_monitor.reporting.report.files import check_output, write_report
-    from mfu_monitor.reporting.report.runs import read_runs
+    from mfu_monitor.report.files import check_output, write_report
+    from mfu_monitor.report.runs import read_runs
 
     if output:
         output = expand_home(output)
@@ -54,7 +54,7 @@ def _fields(run: Any) -> dict[str, Any]:
 
 
 def _text(run: Any, *, named: bool) -> str:
-    from mfu_monitor.reporting.console import summary_text
+    from mfu_monitor.schema.summary import summary_text
 
     return "\n".join([*[f"== {run.name} =="] * named, summary_text(run.summary), *run.notes])
 

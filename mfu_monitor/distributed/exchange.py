@@ -15,12 +15,12 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from mfu_monitor.distributed import sums
-from mfu_monitor.distributed.internals import store_connector
+from mfu_monitor.distributed import reduce
 from mfu_monitor.distributed.layout import Layout
 from mfu_monitor.distributed.mailbox import Receiver, Sender
-from mfu_monitor.notices import Notices
-from mfu_monitor.records import FAILED, StepRecord, Work
+from mfu_monitor.safety.warn_once import WarnOnce
+from mfu_monitor.schema.records import FAILED, StepRecord, Work
+from mfu_monitor.torch_compat.distributed import store_connector
 
 # A rank is given up once rank 0 has trained this long, and for this many steps, beyond its last report.
 PATIENCE_S, PATIENCE_STEPS = 30.0, 4
@@ -44,10 +44,10 @@ def _round_names(name: str) -> Iterator[str]:
 class Reporter:
     """The side of every rank but 0."""
 
-    def __init__(self, name: str, rank: int, layout: Layout, device: str, notices: Notices) -> None:
+    def __init__(self, name: str, rank: int, layout: Layout, device: str, warn_once: WarnOnce) -> None:
         self._names, self._rank, self._ranks = _round_names(name), rank, math.prod(layout)
         self._connect = store_connector()
-        self._notices, self._told = notices, 0
+        self._warn_once, self._told = warn_once, 0
         self._begin_round(device=device)
 
     def _begin_round(self, **greeting: str) -> None:
@@ -57,10 +57,10 @@ class Reporter:
 
     def put(self, record: StepRecord) -> None:
         self._pass_on_warnings()
-        self._sender.send(sums.row_of(record))
+        self._sender.send(reduce.row_of(record))
 
     def _pass_on_warnings(self) -> None:
-        for topic, message in self._notices.items()[self._told :]:
+        for topic, message in self._warn_once.items()[self._told :]:
             self._sender.tell(topic=topic, message=message)
             self._told += 1
 
@@ -93,12 +93,12 @@ class Reporter:
 class Collector:
     """The side of rank 0."""
 
-    def __init__(self, name: str, first_step: int, layout: Layout, device: str, notices: Notices) -> None:
+    def __init__(self, name: str, first_step: int, layout: Layout, device: str, warn_once: WarnOnce) -> None:
         self.devices = Counter([device])
         self.lacks_steps = False  # at the end: another rank may have trained on
-        self._names, self._layout, self._notices = _round_names(name), layout, notices
+        self._names, self._layout, self._warn_once = _round_names(name), layout, warn_once
         self._connect = store_connector()
-        self._adder = sums.Adder(layout)
+        self._adder = reduce.Reducer(layout)
         self._own: deque[tuple[StepRecord, float]] = deque()
         self._own_s = 0.0  # the summed time of those steps
         self._idle_s = 0.0
@@ -108,7 +108,7 @@ class Collector:
 
     def _begin_round(self) -> None:
         ranks = math.prod(self._layout)
-        self._receiver = Receiver(next(self._names), ranks, sums.WIDTH, self._connect)
+        self._receiver = Receiver(next(self._names), ranks, reduce.WIDTH, self._connect)
         self._booked, self._waited_s = 0, 0.0
         # The first step that a failed monitor lacks, and its rank.
         self._broken: tuple[float, int] = (math.inf, 0)
@@ -160,10 +160,10 @@ class Collector:
         self._booked += 1
         if own and self._gave_up:
             return own._replace(whole_job=False)
-        theirs = self._receiver.steps.popleft() if reported else np.empty((0, 2 + sums.WIDTH))
+        theirs = self._receiver.steps.popleft() if reported else np.empty((0, 2 + reduce.WIDTH))
         try:
             return self._adder.add(self._last_step, own, theirs)
-        except sums.OutOfLineError as error:
+        except reduce.OutOfLineError as error:
             self._give_up(str(error))
             return (own or StepRecord(self._last_step, FAILED, Work()))._replace(whole_job=False)
 
@@ -174,7 +174,7 @@ class Collector:
                 self.devices[event["device"]] += 1
             elif "topic" in event:
                 if event["topic"] != "failure":  # which has a message of its own here
-                    self._notices.once(event["topic"], f"on rank {event['rank']}, {event['message']}")
+                    self._warn_once(event["topic"], f"on rank {event['rank']}, {event['message']}")
             elif "steps" in event:
                 self._staying.discard(event["rank"])
                 if event["failed"]:
@@ -183,7 +183,7 @@ class Collector:
     def _give_up(self, reason: str) -> None:
         self._gave_up = True
         self._receiver.close(0)
-        self._notices.once("ranks", f"the ranks' work is no longer added up ({reason}). {ONE_DEVICE_ONLY}")
+        self._warn_once("ranks", f"the ranks' work is no longer added up ({reason}). {ONE_DEVICE_ONLY}")
 
     def _wait(self, seconds: float, is_over: Callable[[], bool]) -> list[StepRecord]:
         began = time.monotonic()
@@ -257,7 +257,7 @@ class Collector:
         records = self._end_round(patience_s)
         if self._staying and patience_s and not self._gave_up:
             self.lacks_steps = True
-            self._notices.once(
+            self._warn_once(
                 "ranks",
                 f"rank {min(self._staying)} had not finished when rank 0 did, so any later steps of its own are "
                 "not counted and the totals are left out. Under DDP's join(), open the Monitor outside it.",

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from mfu_monitor.flops.dynamo import is_compiled
-from mfu_monitor.interrupts import ignored
+from mfu_monitor.safety.interrupts import ignored
+from mfu_monitor.torch_compat.dynamo import is_compiled
 
 
 class QuietHook:

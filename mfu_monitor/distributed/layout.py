@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from mfu_monitor.distributed import engines, internals
-from mfu_monitor.parallelism import CONTEXT, DATA, PIPELINE, TENSOR, Parallelism, group_sizes, kind_of
+from mfu_monitor.options import CONTEXT, DATA, PIPELINE, TENSOR, Parallelism, group_sizes, kind_of
+from mfu_monitor.torch_compat import deepspeed, distributed
 
 
 class Layout(NamedTuple):
@@ -30,7 +30,7 @@ class Layout(NamedTuple):
 
 def find_layout(model: nn.Module, given: Parallelism, world_size: int) -> Layout:
     """Raises ValueError, with the reason, for a layout that cannot be accounted for."""
-    replicas = set().union(*map(internals.replica_ranks, model.modules()))
+    replicas = set().union(*map(distributed.replica_ranks, model.modules()))
     meshes = meshes_of(model)
     tensor = max((_tensor_ranks(mesh, replicas) for mesh in meshes), default=1)
     if given is not None:
@@ -38,7 +38,7 @@ def find_layout(model: nn.Module, given: Parallelism, world_size: int) -> Layout
     named = _named_sizes(meshes, world_size)
     if named.get(CONTEXT, 1) * named.get(PIPELINE, 1) > 1:  # FSDP also shards over the context's ranks
         return Layout(**named)
-    data = len(replicas) or engines.data_parallel_size(model) or len(_replicas_of_unseen_wrapper(model))
+    data = len(replicas) or deepspeed.data_parallel_size(model) or len(_replicas_of_unseen_wrapper(model))
     data = data or named.get(DATA, 1)
     if data * tensor != world_size:
         seen = (
@@ -51,12 +51,12 @@ def find_layout(model: nn.Module, given: Parallelism, world_size: int) -> Layout
 
 
 def meshes_of(model: nn.Module) -> list[Any]:
-    return list({id(m): m for m in map(internals.mesh_of, model.parameters()) if m is not None}.values())
+    return list({id(m): m for m in map(distributed.mesh_of, model.parameters()) if m is not None}.values())
 
 
 def _tensor_ranks(mesh: Any, replicas: set[int]) -> int:
     """A mesh's ranks beyond the data-parallel ones hold other parts of the same weights."""
-    ranks = internals.ranks_of(mesh)
+    ranks = distributed.ranks_of(mesh)
     named = zip(mesh.mesh_dim_names or (), mesh.shape, strict=False)
     return len(ranks) // (len(ranks & replicas) or math.prod(n for name, n in named if kind_of(name) == DATA))
 
@@ -74,7 +74,7 @@ def _named_sizes(meshes: list[Any], world_size: int) -> dict[str, int]:
     """From the mesh that the weights' meshes were cut from, if its names tell what every rank does."""
     for mesh in meshes:
         with contextlib.suppress(ValueError):
-            sizes = group_sizes(internals.root_mesh(mesh))
+            sizes = group_sizes(distributed.root_mesh(mesh))
             if math.prod(sizes.values()) == world_size:
                 return sizes
     return {}
@@ -84,5 +84,5 @@ def _replicas_of_unseen_wrapper(model: nn.Module) -> set[int]:
     """People hand us the model, and train through its DDP wrapper. Nothing leads from one to the other."""
     for found in gc.get_objects():
         if issubclass(type(found), nn.parallel.DistributedDataParallel) and model in found.modules():
-            return internals.replica_ranks(found)
+            return distributed.replica_ranks(found)
     return set()

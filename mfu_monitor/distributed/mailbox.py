@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from mfu_monitor.distributed.stores import Store, open_store
-from mfu_monitor.notices import describe
+from mfu_monitor.safety.warn_once import describe
 
 INTERVAL_S = 0.1
 _ROWS_PER_KEY = 64  # a small job's keys hold several steps, since each call takes the GIL from training

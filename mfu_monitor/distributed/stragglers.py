@@ -19,9 +19,9 @@ import torch
 from torch import nn
 
 from mfu_monitor.distributed.hooks import QuietHook, can_hook
-from mfu_monitor.distributed.internals import after_backward, before_collectives
-from mfu_monitor.flops.internals import graphs_compiled
 from mfu_monitor.timing.clock import Clock
+from mfu_monitor.torch_compat.distributed import after_backward, before_collectives
+from mfu_monitor.torch_compat.internals import graphs_compiled
 from mfu_monitor.torch_compat.patching import Patches, weakly
 
 _MODULES = 3  # each has three points: forward begins, forward ends, backward begins
@@ -33,7 +33,7 @@ POINTS = _FIRST_COLLECTIVE + _COLLECTIVES
 Marks = tuple[Any, dict[int, Any]]  # the common start, and each point that was passed
 
 
-class Arrivals:
+class StragglerProbe:
     def __init__(self, model: nn.Module, device: torch.device, clock: Clock) -> None:
         self._clock, self._on_cuda = clock, device.type == "cuda"
         self._start = self._next_start = None

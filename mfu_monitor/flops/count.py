@@ -5,14 +5,25 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import NamedTuple
 
-FORWARD, BACKWARD, RECOMPUTE, OPTIMIZER = "forward", "backward", "recompute", "optimizer"
+from mfu_monitor.schema.records import RECOMPUTE
 
 # Beside the attention conventions: bounds on what the hardware executes, recomputation included.
 LEAST, MOST = "least", "most"
 
 Part = tuple[str, bool, str]  # attention convention or bound, whether it is recomputation, precision
+
+
+class Method(Enum):
+    """Where a count comes from. The values are those of the `estimator` argument."""
+
+    OPERATORS = "operators"
+    FORMULA = "formula"
+    THOP = "thop"
+    FVCORE = "fvcore"
+    GIVEN = "flops_per_batch"
 
 
 class Executed(NamedTuple):
@@ -61,10 +72,11 @@ class Count:
     """The FLOPs of one batch. A precision of "" means that the estimator cannot tell it."""
 
     parts: Mapping[Part, float]
-    source: str
+    source: str  # for people to read: decide by `method`
     missing: tuple[str, ...] = ()
     masks_read: bool = True  # if not, the "masked" parts are an upper bound
     label: str = ""  # how it was carried over to a batch that was not watched
+    method: Method = Method.OPERATORS
 
     def by_precision(self, attention: str, *, recomputed: bool = False) -> dict[str, float]:
         return {p: flops for (a, r, p), flops in self.parts.items() if (a, r) == (attention, recomputed)}

@@ -12,22 +12,22 @@ import torch
 from torch import nn
 
 from mfu_monitor.batches import BatchInfo
-from mfu_monitor.flops import peers
+from mfu_monitor.flops import thop_fvcore
 from mfu_monitor.flops.cache import CountCache
-from mfu_monitor.flops.count import LEAST, MOST, Count, Part, count_of
+from mfu_monitor.flops.count import LEAST, MOST, Count, Method, Part, count_of
 from mfu_monitor.flops.from_config import ConfigCounter
-from mfu_monitor.flops.hidden.cuda_graphs import UNSEEN_GRAPH
-from mfu_monitor.flops.hidden.functions import FUNCTION
-from mfu_monitor.flops.hidden.triton import KERNEL
-from mfu_monitor.flops.internals import is_matrix, next_node_number
-from mfu_monitor.flops.region import HIDDEN
-from mfu_monitor.flops.sharding import TensorGroup
-from mfu_monitor.flops.step import SOURCE, UnseenError, WatchedBatch
-from mfu_monitor.flops.tally import FORMULA_FAILED
-from mfu_monitor.interrupts import ours
-from mfu_monitor.notices import Notices, describe
-from mfu_monitor.options import PEERS, Options, per_batch, require_peer
-from mfu_monitor.precisions import precision_name
+from mfu_monitor.flops.watching.hidden.cuda_graphs import UNSEEN_GRAPH
+from mfu_monitor.flops.watching.hidden.functions import FUNCTION
+from mfu_monitor.flops.watching.hidden.triton import KERNEL
+from mfu_monitor.flops.watching.region import HIDDEN
+from mfu_monitor.flops.watching.sharding import TensorGroup
+from mfu_monitor.flops.watching.step import SOURCE, UnseenError, WatchedBatch
+from mfu_monitor.flops.watching.tally import FORMULA_FAILED
+from mfu_monitor.options import THOP_FVCORE, Options, per_batch, require_estimator
+from mfu_monitor.safety.interrupts import ours
+from mfu_monitor.safety.warn_once import WarnOnce, describe
+from mfu_monitor.schema.precisions import precision_name
+from mfu_monitor.torch_compat.internals import is_matrix, next_node_number
 
 _requires_grad = attrgetter("requires_grad")
 _GIVE_A_COUNT = "Pass flops_per_batch= to give the count yourself."
@@ -36,8 +36,8 @@ _GIVE_A_COUNT = "Pass flops_per_batch= to give the count yourself."
 def methods_for(estimator: str) -> list[str]:
     """In the order in which they are tried."""
     if estimator == "auto":
-        return ["operators", "formula", *filter(importlib.util.find_spec, PEERS)]
-    require_peer(estimator)
+        return ["operators", "formula", *filter(importlib.util.find_spec, THOP_FVCORE)]
+    require_estimator(estimator)
     return [estimator]
 
 
@@ -59,11 +59,11 @@ class Estimator:
         model: nn.Module,
         device: torch.device,
         options: Options,
-        notices: Notices,
+        warn_once: WarnOnce,
         precision: str,
         group: TensorGroup,
     ) -> None:
-        self._model, self._device, self._options, self._notices = model, device, options, notices
+        self._model, self._device, self._options, self._warn_once = model, device, options, warn_once
         self._group = group
         self._methods = methods_for(options.estimator)
         self._cache = CountCache(options.attention)
@@ -74,7 +74,7 @@ class Estimator:
         self._bounds: dict[Part, float] = {}  # on what the hardware executes, for each FLOP of that batch
         self._needs_mix = options.peak_tflops is None or options.mamf_tflops is None
         self._last_spread: tuple[Any, Count] | None = None
-        self._probe: WatchedBatch | peers.PeerBatch | None = None
+        self._probe: WatchedBatch | thop_fvcore.ThopFvcoreBatch | None = None
         self._batch: Any = None
         self._info: BatchInfo
         self._key: Hashable = None  # None while the cache is not in use
@@ -119,8 +119,8 @@ class Estimator:
         self._key = (info.structure, trainable, self._model.training, torch.is_grad_enabled())
         self._first_node = next_node_number()
         self._cached, watch = self._cache.next_batch(self._key, info.dims)
-        if watch and method in PEERS:
-            self._probe = peers.PeerBatch(self._model, method)
+        if watch and method in THOP_FVCORE:
+            self._probe = thop_fvcore.ThopFvcoreBatch(self._model, method)
         elif watch:
             # Reading a mask waits for the device, which a mere re-check of the full count need not do.
             read = (
@@ -129,7 +129,7 @@ class Estimator:
             self._probe = WatchedBatch(self._model, self._device, read_masks=read)
         elif self._cached is None:
             message = "batches change too often to watch them all, so some have no FLOP count."
-            self._notices.once("uncounted", f"{message} {_GIVE_A_COUNT}")
+            self._warn_once("uncounted", f"{message} {_GIVE_A_COUNT}")
 
     def pause(self, paused: bool) -> None:
         if self._probe:
@@ -163,11 +163,12 @@ class Estimator:
                 self._drop_method(describe(error))
         return count
 
-    def _learn(self, probe: WatchedBatch | peers.PeerBatch) -> Count | None:
+    def _learn(self, probe: WatchedBatch | thop_fvcore.ThopFvcoreBatch) -> Count | None:
         nodes = next_node_number() - self._first_node
         self._look_at_model()
-        if isinstance(probe, peers.PeerBatch):
-            count, replay_s = count_of(probe.result(), peers.source(self._methods[0])), 0.0
+        if isinstance(probe, thop_fvcore.ThopFvcoreBatch):
+            count, replay_s = count_of(probe.result(), thop_fvcore.source(self._methods[0])), 0.0
+            count = dataclasses.replace(count, method=Method(self._methods[0]))
         else:
             trace = probe.result(replay=self._key is not None)
             self._group.settle(trace)
@@ -191,12 +192,12 @@ class Estimator:
         )
         if not count.missing and not total:
             message = f"a batch ran no matmul, convolution or attention on {self._device}, so it has no MFU."
-            self._notices.once("empty", f"{message} {_GIVE_A_COUNT}")
+            self._warn_once("empty", f"{message} {_GIVE_A_COUNT}")
         return self._reported(count)
 
     def _reported(self, count: Count) -> Count:
         if count.missing:
-            self._notices.once(" ".join(count.missing), missing_message(count.missing))
+            self._warn_once(" ".join(count.missing), missing_message(count.missing))
         return count
 
     def _formula_is_next(self) -> bool:
@@ -215,12 +216,12 @@ class Estimator:
             return
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             # A peer runs the forward for real, which may wait for ranks that do not.
-            self._methods = [method for method in self._methods if method not in PEERS]
+            self._methods = [method for method in self._methods if method not in THOP_FVCORE]
         self._fall_back(str(error))
 
     def _assume_mix(self, reason: str) -> None:
         message = f"the step's dtype could not be seen ({reason})"
-        self._notices.once("mix", f"{message}, so it is taken to be {', '.join(self._mix)}")
+        self._warn_once("mix", f"{message}, so it is taken to be {', '.join(self._mix)}")
 
     def _fall_back(self, reason: str) -> None:
         self._needs_mix = False
@@ -235,7 +236,7 @@ class Estimator:
         failed = self._methods.pop(0)
         self._cache = CountCache(self._options.attention)
         sequel = f'estimator="{self._methods[0]}" takes over.' if self._methods else _GIVE_A_COUNT
-        self._notices.once(failed, f'estimator="{failed}" could not count FLOPs ({reason}). {sequel}')
+        self._warn_once(failed, f'estimator="{failed}" could not count FLOPs ({reason}). {sequel}')
 
     def _formula_count(self) -> Count:
         self._config = self._config or ConfigCounter(self._model)
@@ -248,12 +249,12 @@ class Estimator:
         try:
             flops = per_batch(given, batch)
         except ours() as error:
-            self._notices.once("flops_per_batch", f"flops_per_batch gave no count ({describe(error)})")
+            self._warn_once("flops_per_batch", f"flops_per_batch gave no count ({describe(error)})")
             return None
         if self._last_spread is None or self._last_spread[0] != flops:
             is_argument = self._options.flops_per_batch is not None
             source = "flops_per_batch argument" if is_argument else "the module's flops_per_batch attribute"
-            count = Count({(self._options.attention, False, ""): flops}, source)
+            count = Count({(self._options.attention, False, ""): flops}, source, method=Method.GIVEN)
             self._last_spread = flops, self._spread(count)
         return self._last_spread[1]
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from mfu_monitor.flops.config.formula import config_flops
-from mfu_monitor.flops.count import Count
+from mfu_monitor.flops.count import Count, Method
 from mfu_monitor.options import CONVENTIONS
 
 
@@ -57,7 +57,12 @@ class ConfigCounter:
             )
             for attention in CONVENTIONS
         }
-        return Count(parts, f"formula from the {config.to_dict()['model_type']} config", self._outside)
+        return Count(
+            parts,
+            f"formula from the {config.to_dict()['model_type']} config",
+            self._outside,
+            method=Method.FORMULA,
+        )
 
     def _check_size(self) -> None:
         """Layers that were cut out, added or replaced leave the config as it was."""

@@ -12,17 +12,18 @@ import torch
 from torch import nn
 
 from mfu_monitor import batches
-from mfu_monitor.flops import peers
-from mfu_monitor.flops.count import BACKWARD, FORWARD, RECOMPUTE, Entry, Trace
-from mfu_monitor.flops.dynamo import uncompiled, uncompiled_name
+from mfu_monitor.flops import thop_fvcore
+from mfu_monitor.flops.count import Entry, Trace
 from mfu_monitor.flops.estimator import methods_for, missing_message
 from mfu_monitor.flops.from_config import ConfigCounter
-from mfu_monitor.flops.internals import on_backward
-from mfu_monitor.flops.isolation import isolated, map_leaves, scratch_copy, tensors_within
-from mfu_monitor.flops.step import SOURCE, WatchedBatch
-from mfu_monitor.interrupts import ours
-from mfu_monitor.notices import describe, warn
-from mfu_monitor.options import CONVENTIONS, ESTIMATORS, PEERS, check_choice
+from mfu_monitor.flops.watching.isolation import isolated, map_leaves, scratch_copy, tensors_within
+from mfu_monitor.flops.watching.step import SOURCE, WatchedBatch
+from mfu_monitor.options import CONVENTIONS, ESTIMATORS, THOP_FVCORE, check_choice
+from mfu_monitor.safety.interrupts import ours
+from mfu_monitor.safety.warn_once import describe, warn
+from mfu_monitor.schema.records import BACKWARD, FORWARD, RECOMPUTE
+from mfu_monitor.torch_compat.dynamo import uncompiled, uncompiled_name
+from mfu_monitor.torch_compat.internals import on_backward
 from mfu_monitor.torch_compat.patching import Patches
 
 
@@ -109,7 +110,7 @@ def count_flops(
         count = _report(
             [e for e in trace.entries if backward or e.phase == FORWARD], trace, source, attention
         )
-        return replace(count, approximate=method in PEERS)
+        return replace(count, approximate=method in THOP_FVCORE)
     raise ValueError("; ".join(failures))
 
 
@@ -135,7 +136,9 @@ def _run(step: Callable[[Any], Any], batch: Any, backward: bool) -> None:
 def _by_running(model: nn.Module, run: Callable[[], None], method: str) -> tuple[Trace, str]:
     names = {id(module): uncompiled_name(name) for name, module in model.named_modules()}
     probe = (
-        peers.PeerBatch(model, method) if method in PEERS else WatchedBatch(model, None, module_names=names)
+        thop_fvcore.ThopFvcoreBatch(model, method)
+        if method in THOP_FVCORE
+        else WatchedBatch(model, None, module_names=names)
     )
     with uncompiled(), isolated([model], scratch_copy):
         try:
@@ -144,7 +147,7 @@ def _by_running(model: nn.Module, run: Callable[[], None], method: str) -> tuple
         finally:
             probe.stop()
     try:
-        return probe.result(), peers.source(method) if method in PEERS else SOURCE
+        return probe.result(), thop_fvcore.source(method) if method in THOP_FVCORE else SOURCE
     except ours() as error:
         raise _CounterError(describe(error)) from error
 

@@ -15,10 +15,10 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
-from mfu_monitor.atomic import write_atomically
 from mfu_monitor.hardware.devices import Identity, software
-from mfu_monitor.interrupts import ours
-from mfu_monitor.notices import describe, warn
+from mfu_monitor.safety.atomic import write_atomically
+from mfu_monitor.safety.interrupts import ours
+from mfu_monitor.safety.warn_once import describe, warn
 
 FORMAT = "mfu-monitor-calibration"
 VERSION = 1

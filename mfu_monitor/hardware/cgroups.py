@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from pathlib import Path, PurePosixPath
 
-from mfu_monitor.interrupts import ignored, ours
+from mfu_monitor.safety.interrupts import ignored, ours
 
 MEMBERSHIP = Path("/proc/self/cgroup")
 MOUNT = Path("/sys/fs/cgroup")

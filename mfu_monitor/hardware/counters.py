@@ -11,7 +11,7 @@ import torch
 
 from mfu_monitor.hardware.nvml import Sensors
 from mfu_monitor.hardware.sampler import Sampler
-from mfu_monitor.interrupts import ours
+from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.timing.clock import now
 
 INTERVAL_S = 0.2  # NVML wants 0.1 s between two samples

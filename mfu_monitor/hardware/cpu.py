@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from mfu_monitor.interrupts import ours
+from mfu_monitor.safety.interrupts import ours
 
 
 @dataclass(frozen=True, kw_only=True)

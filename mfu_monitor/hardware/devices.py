@@ -11,8 +11,8 @@ import psutil
 import torch
 
 from mfu_monitor.hardware import cpu
-from mfu_monitor.interrupts import ours
-from mfu_monitor.notices import describe
+from mfu_monitor.safety.interrupts import ours
+from mfu_monitor.safety.warn_once import describe
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from mfu_monitor.hardware.devices import properties
-from mfu_monitor.interrupts import ignored
+from mfu_monitor.safety.interrupts import ignored
 
 # Idle and application-clock bits are left out: they do not slow a busy card.
 THROTTLE_BITS = {"power_cap": 0x4, "thermal": 0x20 | 0x40, "hardware": 0x8 | 0x80}

@@ -4,26 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from dataclasses import dataclass
 
 import torch
 
 from mfu_monitor.hardware import calibration, cgroups, cpu, table
 from mfu_monitor.hardware.calibration import Calibration
 from mfu_monitor.hardware.devices import Identity, find_device, identify
-from mfu_monitor.precisions import precision_name
-
-
-@dataclass(frozen=True, kw_only=True)
-class DevicePeak:
-    """Dense TFLOP/s in one dtype. Where a figure is None, its source says why."""
-
-    device: str
-    dtype: str
-    theoretical_tflops: float | None
-    theoretical_source: str
-    mamf_tflops: float | None
-    mamf_source: str
+from mfu_monitor.schema.precisions import precision_name
+from mfu_monitor.schema.records import DevicePeak
 
 
 def device_peak(

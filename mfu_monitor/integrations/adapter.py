@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mfu_monitor.distributed.internals import rank_and_world_size
-from mfu_monitor.interrupts import ignored, ours
-from mfu_monitor.notices import Notices, describe
-from mfu_monitor.options import Options, PerBatch, RunLog
-from mfu_monitor.parallelism import Parallelism
-from mfu_monitor.records import Totals
-from mfu_monitor.session import Session
-from mfu_monitor.summary import Summary
+from mfu_monitor.core.session import Session
+from mfu_monitor.options import Options, Parallelism, PerBatch, RunLog
+from mfu_monitor.safety.interrupts import ignored, ours
+from mfu_monitor.safety.warn_once import WarnOnce, describe
+from mfu_monitor.schema.records import Totals
+from mfu_monitor.schema.summary import Summary
+from mfu_monitor.torch_compat.distributed import rank_and_world_size
 from mfu_monitor.torch_compat.patching import Patches
 
 # All that fits a console.
@@ -120,7 +119,7 @@ def caveat(metrics: Mapping[str, float]) -> str:
     return "contradicted by the GPU" if "perf/flops_contradicted" in metrics else ""
 
 
-def resumed_totals(read: Callable[[], Any], notices: Notices) -> Totals:
+def resumed_totals(read: Callable[[], Any], warn_once: WarnOnce) -> Totals:
     """`read` gives a checkpoint's state, or None."""
     totals = Totals()
     try:
@@ -128,7 +127,5 @@ def resumed_totals(read: Callable[[], Any], notices: Notices) -> Totals:
             totals.load(state, rank_and_world_size()[0])
         return totals
     except ours(KeyError, OSError, TypeError, ValueError) as error:
-        notices.once(
-            "totals", f"the checkpoint's totals cannot be used, so they start at 0 ({describe(error)})"
-        )
+        warn_once("totals", f"the checkpoint's totals cannot be used, so they start at 0 ({describe(error)})")
         return Totals()

@@ -12,18 +12,18 @@ from typing import Any
 import torch
 
 from mfu_monitor.batches import UNSEEN
-from mfu_monitor.flops.registry import fp32_matmul_precision
+from mfu_monitor.core.meter import Meter
+from mfu_monitor.core.session import Session
+from mfu_monitor.flops.formulas.registry import fp32_matmul_precision
 from mfu_monitor.integrations import lightning_internals as internals
 from mfu_monitor.integrations.adapter import HEADLINE, Adapter, caveat, resumed_totals
-from mfu_monitor.integrations.handover import Handover
-from mfu_monitor.meter import Meter
-from mfu_monitor.notices import Notices
-from mfu_monitor.records import CHECKPOINT, VALIDATION, Totals
-from mfu_monitor.reporting.outlet import Sink
-from mfu_monitor.reporting.run_log import FILE_NAME
-from mfu_monitor.reporting.wandb_sink import WandbSink
-from mfu_monitor.session import Session
-from mfu_monitor.summary import Summary
+from mfu_monitor.integrations.spawn_result import SpawnResult
+from mfu_monitor.safety.warn_once import WarnOnce
+from mfu_monitor.schema.records import CHECKPOINT, VALIDATION, Totals
+from mfu_monitor.schema.run_log import FILE_NAME
+from mfu_monitor.schema.summary import Summary
+from mfu_monitor.sinks.buffered import Sink
+from mfu_monitor.sinks.wandb.sink import WandbSink
 from mfu_monitor.timing.clock import now
 
 CHECKPOINT_KEY = "mfu_monitor"
@@ -40,47 +40,47 @@ class MFUCallback(Adapter, internals.EitherCallback):
         self._log_path: Path | None = None
         self._fetches_itself = False
         self._step = 0  # the loggers' step when the last batch began
-        self._handover = Handover()
+        self._spawn_result = SpawnResult()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "address": self._handover.address}
+        return {**super().__getstate__(), "address": self._spawn_result.address}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"_options": state["_options"]})
-        self._handover = Handover(reply_to=state.get("address"))
+        self._spawn_result = SpawnResult(reply_to=state.get("address"))
 
     def summary(self) -> Summary:
         """The steady-state figures of the current or last `fit`, also if it ran in spawned processes."""
-        return self._handover.received() or super().summary()
+        return self._spawn_result.received() or super().summary()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._started = now()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._handover.forget()
+        self._spawn_result.forget()
         self._session = Session()
-        self._session.open(lambda notices: self._build(trainer, pl_module, notices))
+        self._session.open(lambda warn_once: self._build(trainer, pl_module, warn_once))
 
-    def _build(self, trainer: Any, module: Any, notices: Notices) -> Meter:
+    def _build(self, trainer: Any, module: Any, warn_once: WarnOnce) -> Meter:
         device = trainer.strategy.root_device
         self._fetches_itself = internals.fetches_itself(module)
         if self._fetches_itself and self._options.tokens_per_batch is None:
             message = "a training_step that takes dataloader_iter fetches its own batches, so tokens are not counted."
-            notices.once("batch", f"{message} Pass tokens_per_batch= a number.")
+            warn_once("batch", f"{message} Pass tokens_per_batch= a number.")
         # Checkpoints are written after every hook of ours, and some call no hook at all.
         self._patches.after(trainer, "save_checkpoint", lambda: self._skip_gap(CHECKPOINT))
         self._patches.after(trainer.strategy, "remove_checkpoint", lambda: self._skip_gap(CHECKPOINT))
         if multiprocessing.parent_process():  # under ddp_spawn, only the parent's callbacks hear of an error
             self._patches.on_error(trainer.fit_loop, "advance", lambda: self._abort(trainer))
         saved = self._totals if trainer.global_step else None
-        self._log_path = self._run_log(trainer, saved, notices) if trainer.is_global_zero else None
-        totals = resumed_totals(lambda: saved, notices)
+        self._log_path = self._run_log(trainer, saved, warn_once) if trainer.is_global_zero else None
+        totals = resumed_totals(lambda: saved, warn_once)
         meter = Meter(
             module,
             device,
             self._options,
-            notices,
-            sinks=self._sinks(trainer, notices),
+            warn_once,
+            sinks=self._sinks(trainer, warn_once),
             run_log=self._log_path,
             totals=totals,
             wrapper=trainer.strategy.model,
@@ -91,7 +91,7 @@ class MFUCallback(Adapter, internals.EitherCallback):
         self._running = totals
         return meter
 
-    def _run_log(self, trainer: Any, saved: Any, notices: Notices) -> Path | None:
+    def _run_log(self, trainer: Any, saved: Any, warn_once: WarnOnce) -> Path | None:
         if self._options.run_log not in (None, True):
             return self._options.run_log_path(None)
         # `trainer.log_dir` would do, but it is a broadcast.
@@ -100,25 +100,25 @@ class MFUCallback(Adapter, internals.EitherCallback):
             getattr(logger, "log_dir", None) or getattr(logger, "save_dir", None) or trainer.default_root_dir
         )
         if "://" in str(folder).removeprefix("file://"):
-            notices.once(
+            warn_once(
                 "run log", f"no run log is written to the remote folder {folder}. Pass run_log= a local path."
             )
             return None
         path = Path(str(folder).removeprefix("file://")) / FILE_NAME
         return _earlier_log(saved, path) or path
 
-    def _sinks(self, trainer: Any, notices: Notices) -> dict[str, Sink]:
+    def _sinks(self, trainer: Any, warn_once: WarnOnce) -> dict[str, Sink]:
         sinks: dict[str, Sink] = {"the progress bar": lambda metrics, _: self._show(trainer, metrics)}
         wandb = next(filter(_is_wandb, trainer.loggers), None)
         for index, logger in enumerate(trainer.loggers):
             if logger is not wandb:
                 sinks[f"logger {index} ({type(logger).__name__})"] = _sink(logger)
         if wandb is None:
-            sinks["wandb"] = WandbSink(self._options, notices)
+            sinks["wandb"] = WandbSink(self._options, warn_once)
         elif trainer.is_global_zero:
             prefix = internals.key_prefix(wandb)
             sinks["wandb"] = WandbSink(
-                self._options, notices, run=wandb.experiment, axis="trainer/global_step", prefix=prefix
+                self._options, warn_once, run=wandb.experiment, axis="trainer/global_step", prefix=prefix
             )
         return sinks
 
@@ -225,7 +225,7 @@ class MFUCallback(Adapter, internals.EitherCallback):
     def _report(self, trainer: Any) -> None:
         if trainer.is_global_zero:
             self._print_summary()
-            self._handover.send(self.summary())
+            self._spawn_result.send(self.summary())
 
 
 def _earlier_log(saved: Any, new: Path) -> Path | None:

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning_utilities.core import rank_zero
 
-from mfu_monitor.distributed import engines
-from mfu_monitor.flops.isolation import map_leaves
-from mfu_monitor.flops.snapshot import Snapshot
+from mfu_monitor.flops.watching.isolation import map_leaves
+from mfu_monitor.flops.watching.snapshot import Snapshot
+from mfu_monitor.torch_compat import deepspeed
 
 # Whichever of the two Lightning packages is imported last takes over the other's log messages.
 _their_log = rank_zero.log if "pytorch_lightning" in sys.modules else None
@@ -51,7 +51,7 @@ def logger_step(trainer: Any) -> int:
 
 def is_accumulating(trainer: Any) -> bool:
     # DeepSpeed counts micro-batches across epochs, where Lightning starts again in each.
-    if (accumulating := engines.is_accumulating(trainer.strategy.model)) is not None:
+    if (accumulating := deepspeed.is_accumulating(trainer.strategy.model)) is not None:
         return accumulating
     # The epoch loop's own test: the fit loop's forwards to it.
     return trainer.fit_loop.epoch_loop._should_accumulate()

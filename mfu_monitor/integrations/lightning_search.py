@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from mfu_monitor.core.cached_search import remember
 from mfu_monitor.hardware.devices import release_cached_memory
 from mfu_monitor.integrations import lightning_internals as internals
 from mfu_monitor.integrations.lightning_search_data import TrialData
-from mfu_monitor.notices import warn
 from mfu_monitor.options import check_positive
+from mfu_monitor.safety.warn_once import warn
 from mfu_monitor.torch_compat.patching import Patches
-from mfu_monitor.tuning.batch_size import together
-from mfu_monitor.tuning.batch_size.found import remember
+from mfu_monitor.tuning.batch_size import distributed
 from mfu_monitor.tuning.batch_size.preserve import Saved, preserved, warn_of_one_shot
 from mfu_monitor.tuning.batch_size.search import BatchSizeResult, Settings, search
 from mfu_monitor.tuning.batch_size.trials import Runner, Steps
@@ -126,14 +126,14 @@ class BatchSizeSearch(internals.EitherCallback):
             trainer.accumulate_grad_batches = accumulation
 
     def _search(self, trainer: Any, module: Any) -> BatchSizeResult:
-        together.refuse_unsafe(list(module.modules()))
+        distributed.refuse_unsafe(list(module.modules()))
         device, scaler = trainer.strategy.root_device, getattr(trainer.precision_plugin, "scaler", None)
         objects = [module, *([scaler] if scaler else [])]
         others = [getattr(trainer.datamodule, "__dict__", {}), *trainer.callbacks]
         try:
             with preserved(objects, device, others) as saved:
                 data = TrialData(trainer, self._attribute, self._settings.min_size)
-                largest = min(together.from_all_ranks(data.length // trainer.world_size))
+                largest = min(distributed.from_all_ranks(data.length // trainer.world_size))
                 sizes = self._sizes(trainer, min(self._settings.max_size, largest))
                 if not sizes:
                     raise ValueError("the training data does not fill one batch of the smallest size")

@@ -15,10 +15,10 @@ import torch
 from torch.utils.data import IterableDataset
 
 from mfu_monitor import batches
-from mfu_monitor.flops.isolation import map_leaves, same_randomness
+from mfu_monitor.flops.watching.isolation import map_leaves, same_randomness
 from mfu_monitor.integrations import lightning_internals as internals
-from mfu_monitor.notices import warn
-from mfu_monitor.tuning.batch_size import together
+from mfu_monitor.safety.warn_once import warn
+from mfu_monitor.tuning.batch_size import distributed
 from mfu_monitor.tuning.batch_size.preserve import Saved
 from mfu_monitor.tuning.batch_size.reach import is_one_shot, reach
 from mfu_monitor.tuning.batch_size.trials import OutOfDataError
@@ -66,7 +66,7 @@ class TrialData:
         """A stream may draw on what no inspection finds, such as a queue, so see how it behaves."""
         repeats = not self._is_stream or self._opening() == self._opening()
         yield
-        if self._is_stream and not all(together.from_all_ranks(bool(self._fetch(self._min_size, 1)))):
+        if self._is_stream and not all(distributed.from_all_ranks(bool(self._fetch(self._min_size, 1)))):
             raise ValueError(f"the search's trials used up the training data. {_START_ANEW}")
         if not repeats:
             warn(

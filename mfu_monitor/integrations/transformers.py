@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from mfu_monitor.batches import UNSEEN, sequences_per_example
+from mfu_monitor.core.meter import Meter
+from mfu_monitor.core.session import Session
 from mfu_monitor.integrations import transformers_internals as internals
 from mfu_monitor.integrations.adapter import HEADLINE, Adapter, caveat, resumed_totals
-from mfu_monitor.interrupts import ours
-from mfu_monitor.meter import Meter
-from mfu_monitor.notices import Notices, describe
-from mfu_monitor.records import CHECKPOINT, STARTUP, VALIDATION
-from mfu_monitor.reporting.outlet import Sink
-from mfu_monitor.reporting.run_log import FILE_NAME
-from mfu_monitor.reporting.wandb_sink import WandbSink
-from mfu_monitor.session import Session
+from mfu_monitor.safety.interrupts import ours
+from mfu_monitor.safety.warn_once import WarnOnce, describe
+from mfu_monitor.schema.records import CHECKPOINT, STARTUP, VALIDATION
+from mfu_monitor.schema.run_log import FILE_NAME
+from mfu_monitor.sinks.buffered import Sink
+from mfu_monitor.sinks.wandb.sink import WandbSink
 from mfu_monitor.timing.clock import now
 
 __all__ = ["MFUTrainerCallback"]
@@ -51,9 +51,9 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
         # Only now has every reporter started, wherever we are in the list.
         if not self._session.opened:
             self._session = Session()
-            self._session.open(lambda notices: self._build(args, state, model, notices))
+            self._session.open(lambda warn_once: self._build(args, state, model, warn_once))
 
-    def _build(self, args: Any, state: Any, model: Any, notices: Notices) -> Meter:
+    def _build(self, args: Any, state: Any, model: Any, warn_once: WarnOnce) -> Meter:
         if args.n_gpu > 1:
             raise ValueError(
                 "nn.DataParallel cannot be measured: launch with torchrun, or make one GPU visible"
@@ -62,21 +62,19 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
         self._hooks_only, self._skips_data = trainer is None, state.global_step > 0
         if trainer is None:
             lacks = "batches are not seen, and the metrics reach only an active wandb run and later callbacks"
-            notices.once(
-                "trainer", f"the Trainer was not found, so {lacks}. Pass tokens_per_batch= a number."
-            )
+            warn_once("trainer", f"the Trainer was not found, so {lacks}. Pass tokens_per_batch= a number.")
         elif trainer.is_model_parallel:
-            notices.once("devices", f"the model is spread over devices, and only {args.device} is measured")
+            warn_once("devices", f"the model is spread over devices, and only {args.device} is measured")
         self._folder, self._batch_size = internals.run_folder(trainer, args, state), state.train_batch_size
         saved = Path(checkpoint or _checkpoint_folder(self._folder, state), STATE_FILE)
         meter = Meter(
             model,
             torch.device("cpu") if args.device.type == "cpu" else args.device,
             self._options,
-            notices,
-            sinks=self._sinks(trainer, notices) if state.is_world_process_zero else {},
+            warn_once,
+            sinks=self._sinks(trainer, warn_once) if state.is_world_process_zero else {},
             run_log=self._options.run_log_path(self._folder / FILE_NAME),
-            totals=resumed_totals(lambda: _read(saved) if state.global_step else None, notices),
+            totals=resumed_totals(lambda: _read(saved) if state.global_step else None, warn_once),
             wrapper=trainer and trainer.model_wrapped,
             total_steps=state.max_steps or None,
             started=self._started,
@@ -86,7 +84,7 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
             self._wrap(trainer)
         return meter
 
-    def _sinks(self, trainer: Any, notices: Notices) -> dict[str, Sink]:
+    def _sinks(self, trainer: Any, warn_once: WarnOnce) -> dict[str, Sink]:
         callbacks = trainer.callback_handler.callbacks if trainer else []
         sinks: dict[str, Sink] = {"the console": lambda metrics, _: setattr(self, "_latest", metrics)}
         for index, callback in enumerate(callbacks):
@@ -95,7 +93,7 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
         theirs: dict[str, Any] = {}
         if any(map(internals.is_wandb, callbacks)):
             theirs = {"axis": "train/global_step", "prefix": "train/"}
-        return {**sinks, "wandb": WandbSink(self._options, notices, first_step=_FIRST_STEP, **theirs)}
+        return {**sinks, "wandb": WandbSink(self._options, warn_once, first_step=_FIRST_STEP, **theirs)}
 
     def _wrap(self, trainer: Any) -> None:
         """Around all of an event's hooks, so that the order of the callbacks changes no figure."""
@@ -147,7 +145,7 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
     def _say_what_a_sample_is(self, batch: Any) -> None:
         examples, self._batch_size = self._batch_size, 0
         if (each := sequences_per_example(batch, examples)) > 1:
-            self._session.notices.once(
+            self._session.warn_once(
                 "samples",
                 f"samples are sequences here, and the Trainer counts {each} of them as one example, as it does "
                 f"a preference pair. Divide samples/s by {each} to compare it with train_samples_per_second.",
@@ -174,7 +172,7 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
                     if state.is_world_process_zero and folder.is_dir():
                         (folder / STATE_FILE).write_text(text + "\n")
                 except ours(OSError) as error:
-                    self._session.notices.once("state", f"the totals are not saved ({describe(error)})")
+                    self._session.warn_once("state", f"the totals are not saved ({describe(error)})")
 
     def _close(self) -> None:
         self._abandon_batch()

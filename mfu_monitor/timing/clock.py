@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mfu_monitor.interrupts import ignored, ours
+from mfu_monitor.safety.interrupts import ignored, ours
 
 _ANCHOR_REFRESH_S, _ANCHOR_LIFE_S, _ANCHOR_PATIENCE_S = 1.0, 10.0, 0.0003
 

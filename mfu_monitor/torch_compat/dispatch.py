@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import (
     _push_mode,
 )
 
-from mfu_monitor.flops import internals
+from mfu_monitor.torch_compat import internals
 from mfu_monitor.torch_compat.patching import untraced
 
 T = TypeVar("T")

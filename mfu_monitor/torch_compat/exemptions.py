@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from mfu_monitor.flops import internals
+from mfu_monitor.torch_compat import internals
 from mfu_monitor.torch_compat.dispatch import PassiveMode, without_passive_modes
 from mfu_monitor.torch_compat.patching import Patches, untraced
 

@@ -12,9 +12,7 @@ from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 
-from mfu_monitor.integrations.lightning import MFUCallback
-from mfu_monitor.reporting.run_log import FILE_NAME
-from mfu_monitor.summary import Summary
+from mfu_monitor.schema.run_log import FILE_NAME
 from mfu_monitor.workloads.gpt import GPT, GPTConfig
 from mfu_monitor.workloads.text import ByteWindows, library_source
 
@@ -65,15 +63,14 @@ def _size_for_machine(use_gpu: bool) -> tuple[GPTConfig, int, Any]:
     return GPTConfig(layers=4, width=384, heads=6, vocab=256, context=512), 8, precision
 
 
-def run_demo(folder: Path, steps: int | None, cpu: bool) -> tuple[Summary, Path]:
-    """Returns the summary and the run log's path."""
+def run_demo(callback: lightning.Callback, folder: Path, steps: int | None, cpu: bool) -> Path:
+    """Returns the run log's path."""
     use_gpu = torch.cuda.is_available() and not cpu
     config, batch_size, precision = _size_for_machine(use_gpu)
     data = ByteWindows(library_source(), config.context, (steps or STEPS) * batch_size)
     torch.manual_seed(0)
     with torch.device("cuda" if use_gpu else "cpu"):
         model = LanguageModel(GPT(config), learning_rate=0.3 / config.width)
-    callback = MFUCallback(explain=steps is None or steps >= STEPS_TO_EXPLAIN)
     logger = CSVLogger(folder, name="")
     trainer = lightning.Trainer(
         accelerator="cuda" if use_gpu else "cpu",
@@ -96,4 +93,4 @@ def run_demo(folder: Path, steps: int | None, cpu: bool) -> tuple[Summary, Path]
             f"--steps {STEPS} runs them all.",
             file=sys.stderr,
         )
-    return callback.summary(), Path(logger.log_dir) / FILE_NAME
+    return Path(logger.log_dir) / FILE_NAME

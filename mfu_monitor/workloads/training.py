@@ -15,9 +15,9 @@ from torch import nn
 
 from mfu_monitor.flops.config.sources import read_config
 from mfu_monitor.hardware.devices import selected
-from mfu_monitor.notices import describe
+from mfu_monitor.hardware.matmul import exact_precision
 from mfu_monitor.options import check_choice
-from mfu_monitor.tuning.matmul import exact_precision
+from mfu_monitor.safety.warn_once import describe
 from mfu_monitor.workloads.gpt import GPT, GPT2_SIZES, GPTConfig
 
 TRAINING_PRECISIONS = ("fp32", "tf32", "bf16-mixed", "bf16")

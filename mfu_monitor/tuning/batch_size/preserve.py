@@ -16,11 +16,11 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.optim.lr_scheduler import LRScheduler
 
-from mfu_monitor.flops.internals import dispatches_itself
-from mfu_monitor.flops.isolation import map_leaves, same_randomness
-from mfu_monitor.flops.snapshot import CONTAINERS, Snapshot
-from mfu_monitor.notices import warn
-from mfu_monitor.tuning.batch_size import torch_internals
+from mfu_monitor.flops.watching.isolation import map_leaves, same_randomness
+from mfu_monitor.flops.watching.snapshot import CONTAINERS, Snapshot
+from mfu_monitor.safety.warn_once import warn
+from mfu_monitor.torch_compat import state
+from mfu_monitor.torch_compat.internals import dispatches_itself
 from mfu_monitor.tuning.batch_size.reach import file_position, is_one_shot, is_open, reach, slots
 
 Undo = Callable[[], object]
@@ -131,7 +131,7 @@ def _links(value: Any) -> Iterator[Undo]:
     elif is_open(value):
         yield from (partial(slot.__set__, value, item) for slot, item in slots(value).items())
     if isinstance(value, torch.jit.ScriptModule):
-        yield partial(torch_internals.set_script_attributes, value, torch_internals.script_attributes(value))
+        yield partial(state.set_script_attributes, value, state.script_attributes(value))
     elif isinstance(value, nn.Module):
         yield _class_of(value)
 
@@ -181,7 +181,7 @@ class _SavedTensor:
         # An alias keeps the dtype, the shape and the memory shared with others, through casts and resizes.
         self._alias = tensor.data if plain and not dispatches_itself(type(tensor)) else None
         self._gradient = _on_host(tensor.grad) if tensor.is_leaf and tensor.grad is not None else None
-        self._hooks = {id(table): dict(table) for table in torch_internals.tensor_hooks(tensor)}
+        self._hooks = {id(table): dict(table) for table in state.tensor_hooks(tensor)}
 
     def restore(self) -> None:
         tensor, alias = self._tensor, self._alias
@@ -199,6 +199,6 @@ class _SavedTensor:
         if tensor.is_leaf:
             tensor.requires_grad_(self._requires_grad)
             tensor.grad = None if self._gradient is None else self._gradient.to(tensor.device)
-        for table in torch_internals.tensor_hooks(tensor):
+        for table in state.tensor_hooks(tensor):
             table.clear()
             table.update(self._hooks.get(id(table), {}))

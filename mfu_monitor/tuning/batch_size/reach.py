@@ -16,8 +16,8 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from mfu_monitor.flops.snapshot import is_library, is_shared
-from mfu_monitor.tuning.batch_size.torch_internals import script_attributes
+from mfu_monitor.flops.watching.snapshot import is_library, is_shared
+from mfu_monitor.torch_compat.state import script_attributes
 
 _ATOMS = (str, bytes, int, float, type(None), type, types.ModuleType)
 _DATA = (DataLoader, Dataset, Sampler)

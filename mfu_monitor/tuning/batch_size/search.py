@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from mfu_monitor.flops.dynamo import fresh_compiler_afterwards
-from mfu_monitor.flops.isolation import parts
+from mfu_monitor.core.cached_search import remember
+from mfu_monitor.flops.watching.isolation import parts
 from mfu_monitor.hardware.devices import find_device, release_cached_memory, selected
-from mfu_monitor.interrupts import ours
-from mfu_monitor.notices import describe, warn
 from mfu_monitor.options import check_choice, check_positive
-from mfu_monitor.reporting.console import number, percent
-from mfu_monitor.tuning.batch_size import together
-from mfu_monitor.tuning.batch_size.found import remember
+from mfu_monitor.safety.interrupts import ours
+from mfu_monitor.safety.warn_once import describe, warn
+from mfu_monitor.text import number, percent
+from mfu_monitor.torch_compat.dynamo import fresh_compiler_afterwards
+from mfu_monitor.tuning.batch_size import distributed
 from mfu_monitor.tuning.batch_size.plan import GOOD_ENOUGH, OK, OUT_OF_DATA, Plan, Trial
 from mfu_monitor.tuning.batch_size.preserve import preserved, warn_of_one_shot
 from mfu_monitor.tuning.batch_size.trials import Runner, Steps
@@ -143,7 +143,7 @@ def find_batch_size(
         else [preserve]
     )
     modules = [part for part in parts(objects) if isinstance(part, nn.Module)]
-    together.refuse_unsafe(modules)
+    distributed.refuse_unsafe(modules)
     weight = next((p for module in modules for p in module.parameters(recurse=False)), None)
     found = find_device(weight.device if device is None and weight is not None else device)
 
@@ -152,7 +152,7 @@ def find_batch_size(
         return Steps(partial(run_step, size), partial(worst_case, size) if worst_case else None)
 
     try:
-        with together.unsynchronised(modules), preserved(objects, found) as saved:
+        with distributed.unsynchronised(modules), preserved(objects, found) as saved:
             roots = [item for item in objects if isinstance(item, nn.Module)]
             runner = Runner(prepare, roots, found, saved.tidy, finds_data_end=True)
             result = search(runner, settings, settings.sizes, found, progress)
@@ -178,7 +178,7 @@ def search(
         while (size := plan.next_size()) is not None:
             trial, seconds = _run_on_all_ranks(runner, size, settings, started)
             if not plan.trials:
-                plan.fixed_memory = min(together.from_all_ranks(runner.fixed_memory))
+                plan.fixed_memory = min(distributed.from_all_ranks(runner.fixed_memory))
             plan.add(trial)
             if progress:
                 progress(trial)
@@ -213,9 +213,9 @@ def _run_on_all_ranks(runner: Runner, size: int, settings: Settings, started: fl
         # The exact limit is found by trying, so it needs no margin for fragmentation.
         outcome: Trial | str = runner.run(size, with_fragmentation=settings.objective != "largest")
     except ours() as error:
-        together.from_all_ranks((describe(error), 0.0))  # the others are waiting for this rank's word
+        distributed.from_all_ranks((describe(error), 0.0))  # the others are waiting for this rank's word
         raise
-    reports = together.from_all_ranks((outcome, time.monotonic() - started))
+    reports = distributed.from_all_ranks((outcome, time.monotonic() - started))
     trials = []
     for rank, (report, _) in enumerate(reports):
         if isinstance(report, str):

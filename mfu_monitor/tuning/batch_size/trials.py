@@ -15,22 +15,22 @@ import torch
 from torch import nn
 
 from mfu_monitor import batches
-from mfu_monitor.distributed.internals import rank_and_world_size
-from mfu_monitor.flops.count import BACKWARD, Count, count_of
-from mfu_monitor.flops.internals import graphs_compiled
-from mfu_monitor.flops.modes import watching
-from mfu_monitor.flops.step import UnseenError, WatchedBatch
+from mfu_monitor.core.ideal_time import IdealTime
+from mfu_monitor.flops.count import Count, count_of
+from mfu_monitor.flops.watching.modes import watching
+from mfu_monitor.flops.watching.step import UnseenError, WatchedBatch
+from mfu_monitor.hardware.benchmark import benchmark
 from mfu_monitor.hardware.devices import release_cached_memory, synchronize
 from mfu_monitor.hardware.memory import PeakMemory, is_out_of_memory, resident_bytes
-from mfu_monitor.interrupts import ignored, ours
-from mfu_monitor.notices import Notices
 from mfu_monitor.options import Options
-from mfu_monitor.pricing import Pricer
-from mfu_monitor.records import rates
+from mfu_monitor.safety.interrupts import ignored, ours
+from mfu_monitor.safety.warn_once import WarnOnce
+from mfu_monitor.schema.records import BACKWARD, rates
+from mfu_monitor.torch_compat.distributed import rank_and_world_size
+from mfu_monitor.torch_compat.internals import graphs_compiled
 from mfu_monitor.tuning.batch_size.data_end import DataEnd
+from mfu_monitor.tuning.batch_size.distributed import NoCollectives, no_python_collectives
 from mfu_monitor.tuning.batch_size.plan import OUT_OF_DATA, OUT_OF_MEMORY, Trial
-from mfu_monitor.tuning.batch_size.together import NoCollectives, no_python_collectives
-from mfu_monitor.tuning.benchmark import benchmark
 
 TIMED_S = 0.25
 MIN_TIMED, MAX_TIMED = 2, 25
@@ -68,7 +68,7 @@ class Runner:
         self.first_failure: Exception | None = None  # if the very first size ran out of memory
         self._prepare, self._device, self._tidy = prepare, device, tidy
         self._model = nn.ModuleList(modules)
-        self._pricer = Pricer(device, Options(), Notices(quiet=True))
+        self._ideal_time = IdealTime(device, Options(), WarnOnce(quiet=True))
         self._data_end = DataEnd(self._samples_at) if finds_data_end else None
         self._stepped: set[int] = set()  # the sizes of which a step has succeeded
         self._cold = True  # the optimizer has no state yet
@@ -143,7 +143,7 @@ class Runner:
         self.shapes_varied |= varied and steps.worst is None
         seconds = timing.mean if varied else timing.median
         tokens = statistics.fmean(info.tokens for info in seen[untimed:]) if seen[untimed:] else math.nan
-        work = self._pricer.price(count)._replace(samples=size, tokens=tokens, seconds=seconds)
+        work = self._ideal_time.work_of(count)._replace(samples=size, tokens=tokens, seconds=seconds)
         figures = rates(work)
         # Only the first batch was counted.
         scale = tokens / seen[0].tokens if varied and tokens > 0 < seen[0].tokens else 1

@@ -1,0 +1,145 @@
+"""What one rank of a job adds to the meter: its share of the FLOPs, its replica's tokens, its arrivals."""
+
+from __future__ import annotations
+
+import dataclasses
+from math import nan
+from typing import Any
+
+import torch
+from torch import nn
+
+from mfu_monitor.distributed.exchange import ONE_DEVICE_ONLY
+from mfu_monitor.distributed.failures import Position
+from mfu_monitor.distributed.hooks import QuietHook, hookable
+from mfu_monitor.distributed.layout import Layout, find_layout, meshes_of
+from mfu_monitor.distributed.stragglers import StragglerProbe
+from mfu_monitor.flops.count import Count, Method
+from mfu_monitor.flops.watching.sharding import TensorGroup
+from mfu_monitor.options import Options
+from mfu_monitor.safety.interrupts import ours
+from mfu_monitor.safety.warn_once import WarnOnce, describe
+from mfu_monitor.timing.clock import Clock
+from mfu_monitor.torch_compat.distributed import collectives_issued, rank_and_world_size, replica_ranks
+
+
+class RankState:
+    """`layout` is None where it cannot be accounted for, and `arrivals` where ranks cannot be compared."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        wrapper: nn.Module,
+        device: torch.device,
+        clock: Clock,
+        options: Options,
+        warn_once: WarnOnce,
+    ) -> None:
+        self._options, self._warn_once, self._device = options, warn_once, device
+        self.position = Position()  # of the latest batch
+        self.layout: Layout | None = None
+        self.arrivals: StragglerProbe | None = None
+        self.tensor_group = TensorGroup()
+        self._handles = []
+        self._embedded = 0  # ids that the batch's largest embedding lookup had
+        self._is_whole = True
+        self._shared: tuple[Count, bool, Count | None] | None = None
+        try:
+            self.layout = layout = find_layout(wrapper, options.parallelism, rank_and_world_size()[1])
+        except ours() as error:
+            reason = str(error) if isinstance(error, ValueError) else describe(error)
+            advice = 'Pass parallelism= a DeviceMesh or group sizes, such as {"data": 4, "pipeline": 2}.'
+            warn_once("ranks", f"the ranks' work is not added up ({reason}). {ONE_DEVICE_ONLY} {advice}")
+            return
+        if layout.tensor > 1 and meshes_of(wrapper):  # without DTensors, all work is taken to be split
+            self.tensor_group = _tensor_group(wrapper, layout.tensor)
+        if layout.pipeline == 1:  # stages are meant to run at different times
+            is_wrapper = isinstance(model, nn.parallel.DistributedDataParallel)
+            self.arrivals = StragglerProbe(
+                model.get_submodule("module") if is_wrapper else model, device, clock
+            )
+        if layout.context > 1:
+            self._is_whole = False  # until an embedding shows otherwise
+            embeddings = (part for part in hookable(model) if isinstance(part, nn.Embedding))
+            self._handles = [e.register_forward_pre_hook(QuietHook(self._see_ids)) for e in embeddings]
+
+    def _see_ids(self, module: nn.Module, args: Any) -> None:
+        self._embedded = max(self._embedded, args[0].numel())
+
+    def collectives(self) -> int:
+        """How many this rank has issued. A pipeline has no count, since gloo's includes the stages' sends."""
+        return collectives_issued(self._device)[1] if self.layout and self.layout.pipeline == 1 else 0
+
+    def start_batch(self) -> None:
+        self.position = Position(self.collectives(), self.position.batches + 1, self.position.errors)
+        self._embedded = 0
+        if self.arrivals:
+            self.arrivals.start_batch()
+
+    def fail_batch(self) -> Position:
+        if self.arrivals:
+            self.arrivals.end_batch()
+        self.position = self.position._replace(errors=self.position.errors + 1)
+        return self.position
+
+    def end_batch(self, tokens: float) -> float:
+        """Returns what turns the batch's tokens into its replica's."""
+        if self.arrivals:
+            self.arrivals.end_batch()
+        if self.layout is None or self.layout.context == 1 or self._options.tokens_per_batch is not None:
+            return 1.0
+        # Sequences are cut either by the data loader or inside the step. What was embedded tells which.
+        context = self.layout.context
+        self._is_whole = 0 < self._embedded < 0.75 * tokens
+        if self._embedded:
+            return 1.0 if self._is_whole else context
+        if tokens == tokens and self.layout.pipeline == 1:
+            message = (
+                "tokens are left out: no embedding shows whether a batch holds whole sequences or parts."
+            )
+            self._warn_once("context", f"{message} Pass tokens_per_batch= those of the whole micro-batch.")
+        return nan
+
+    def share(self, count: Count | None) -> Count | None:
+        """This rank's part of a count, so that the ranks' parts add up to the job's FLOPs."""
+        if count is None or self.layout is None or self.layout.ranks_per_replica == 1:
+            return count
+        if self._shared is None or self._shared[:2] != (count, self._is_whole):
+            self._shared = count, self._is_whole, self._divide(count, self.layout)
+        return self._shared[2]
+
+    def _divide(self, count: Count, layout: Layout) -> Count | None:
+        if count.method is Method.OPERATORS:  # what this rank ran
+            causal = count.total("masked") < 0.999 * count.total("full")
+            if layout.context > 1 and causal and self._options.attention == "full":
+                message = "a ring attention that skips masked blocks leaves them out of the full count too."
+                self._warn_once("ring", f'{message} attention="masked" does not depend on that.')
+            return count
+        formula_fits = count.method is Method.FORMULA and layout.pipeline == 1 and self._is_whole
+        if formula_fits or count.method is Method.GIVEN:
+            parts = {part: flops / layout.ranks_per_replica for part, flops in count.parts.items()}
+            return dataclasses.replace(count, parts=parts)
+        message = f"FLOPs are left out: {count.source} cannot tell one rank's share under {layout}."
+        self._warn_once("share", f"{message} Pass flops_per_batch= those of the whole micro-batch.")
+        return None
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        if self.arrivals:
+            self.arrivals.close()
+
+
+def _tensor_group(model: nn.Module, ranks: int) -> TensorGroup:
+    whole, split = set(), set()
+    sharded_by_fsdp = any(map(replica_ranks, model.modules()))
+    for weight in (p for p in model.parameters() if p.ndim == 2):
+        shape, placements = list(weight.shape), getattr(weight, "placements", ())
+        # The tensor dimension is a mesh's last. FSDP's comes before it, and has the first Shard.
+        shards = [placement for placement in placements if not placement.is_replicate()]
+        if shards[sharded_by_fsdp:]:
+            shape[shards[-1].dim] = -(-shape[shards[-1].dim] // ranks)
+            split.add(tuple(sorted(shape)))
+        else:
+            whole.add(tuple(sorted(shape)))
+    return TensorGroup(ranks, frozenset(whole), frozenset(split))

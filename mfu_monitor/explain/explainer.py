@@ -1,0 +1,230 @@
+"""Profiles a few steady steps of a monitored run. The meter tells it where batches and steps end."""
+
+from __future__ import annotations
+
+import gc
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from mfu_monitor.explain import window
+from mfu_monitor.explain.analysis import analyse
+from mfu_monitor.explain.capture import BATCH_END, BATCH_START, STEP_END, Capture, Recording, Retimings
+from mfu_monitor.explain.profile import Profile, read_profile
+from mfu_monitor.explain.recorder import Recorder, another_is_active
+from mfu_monitor.explain.retiming import retime
+from mfu_monitor.flops.count import Count
+from mfu_monitor.options import Options
+from mfu_monitor.safety.interrupts import ours
+from mfu_monitor.safety.warn_once import WarnOnce, describe
+from mfu_monitor.schema.explanation import Explanation
+from mfu_monitor.schema.records import COMPILE, PROFILED, STEADY, StepRecord, Work
+from mfu_monitor.torch_compat.distributed import rank_and_world_size
+
+FIRST_STEP = 5  # after the warm-up, and a few steady steps in case the run ends soon
+STEADY_STEPS, PATIENCE_S = 50, 60.0  # the explanation comes after either, or at the end of the run
+_ATTEMPTS = 4
+_ANOTHER = "another profiler is active, and only one can run at a time"
+
+
+@contextmanager
+def _collected_afterwards() -> Iterator[None]:
+    """A trace is a million objects. Collecting among them is slow, and later it would stall a steady step."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+        gc.collect()
+
+
+class Explainer:
+    """A failure of ours costs one warning and the explanation.
+
+    Only rank 0 profiles. The others go through the same motions, since it holds up the same steps for them.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        options: Options,
+        warn_once: WarnOnce,
+        deliver: Callable[[Explanation], None],
+    ) -> None:
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        self._device, self._attention = device, options.attention
+        self._warn_once, self._deliver = warn_once, deliver
+        self._profiles = rank_and_world_size()[0] == 0
+        self._steps = self._batches = self._attempts = 0
+        self._last_steady_size = 0  # the batches of the last step, if it was steady
+        self._is_steady = True
+        self._slowed_until = -1  # the last step that we slow
+        self._window: window.Window | None = None
+        self._recorder: Recorder | None = None
+        self._trace: tuple[str, Recording] | None = None
+        self._found: tuple[Profile, Recording, Retimings] | None = None
+        self._due = 0.0
+        self._steady: deque[Work] = deque(maxlen=STEADY_STEPS)
+        self._batch_began = self._step_host_s = 0.0
+        self._host_s: deque[float] = deque(maxlen=STEADY_STEPS)
+        self._done = False
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            if self._recorder and self._recorder.displaced:
+                self._give_up(_ANOTHER)
+            yield
+        except ours() as error:
+            self._give_up(describe(error))
+
+    def _give_up(self, reason: str) -> None:
+        recorder = self._recorder
+        if self._window:
+            self._slowed_until = self._steps
+        self._done, self._window, self._recorder, self._trace, self._found = True, None, None, None, None
+        if recorder:
+            recorder.discard()
+        if self._profiles:
+            self._warn_once("explain", f"there is no explanation: {reason}.")
+
+    def start_batch(self, *, watched: bool) -> None:
+        """The batch has arrived, and its work is about to begin."""
+        if self._done:
+            return
+        with self._guarded():
+            # Of a step with many batches, the last few are enough.
+            if not watched and self._batches == max(0, self._last_steady_size - window.WANTED - 2):
+                self._start()
+            if self._recorder:
+                self._recorder.mark(BATCH_START)
+        self._batch_began = time.perf_counter()
+
+    def _start(self) -> bool:
+        busy = self._done or self._window or self._trace or self._found
+        if busy or self._steps < FIRST_STEP or not self._last_steady_size:
+            return False
+        if self._profiles and another_is_active():
+            self._give_up(_ANOTHER)
+            return True
+        self._attempts += 1
+        self._slowed_until = self._steps
+        self._window = window.Window(self._device, self._last_steady_size)
+        self._recorder = Recorder(self._device) if self._profiles else None
+        return True
+
+    def end_batch(self, kind: str, count: Count | None) -> str:
+        """Returns the batch's kind: PROFILED if we slowed it."""
+        self._batches += 1
+        self._step_host_s += time.perf_counter() - self._batch_began
+        self._is_steady &= kind == STEADY
+        if self._window:
+            self._slowed_until = self._steps
+            with self._guarded():
+                self._add_batch(kind, count)
+        return PROFILED if kind == STEADY and self._steps <= self._slowed_until else kind
+
+    def _add_batch(self, kind: str, count: Count | None) -> None:
+        if self._recorder:
+            self._recorder.mark(BATCH_END)
+        if self._window:
+            self._window.add(count, steady=kind == STEADY)
+            if kind == COMPILE or len(self._window.batches) > window.MOST:
+                self._stop()
+
+    def end_step(self) -> bool:
+        """Returns whether time was spent here that belongs to no step."""
+        if self._is_steady and self._steps > self._slowed_until:
+            self._host_s.append(self._step_host_s)
+        self._steps += 1
+        self._last_steady_size = self._batches * self._is_steady
+        self._batches, self._is_steady, self._step_host_s = 0, True, 0.0
+        if self._done or self._found:
+            return False
+        with self._guarded():
+            if self._recorder:
+                self._recorder.mark(STEP_END)
+            if self._window:
+                self._window.end_step()
+                if not self._window.is_complete:
+                    return False
+                self._stop()
+            elif not self._trace:
+                # Here its start costs no step any time. If something came between, the next try is later.
+                return not self._attempts and self._last_steady_size <= window.WANTED + 2 and self._start()
+            self._digest()
+        return True
+
+    def _stop(self) -> None:
+        if self._window is None:
+            return
+        recording = self._window.recording(self._attention)
+        recorder, self._recorder, self._window = self._recorder, None, None
+        self._slowed_until = self._steps  # it starts with cold caches and an empty queue
+        if recording and recorder:
+            self._trace = recorder.finish(), recording
+        elif recording:
+            self._done = True
+        elif self._attempts >= _ATTEMPTS:
+            self._recorder = recorder
+            self._give_up("each try at profiling a step met a pause, a compilation or a new kind of batch")
+        elif recorder:
+            recorder.discard()
+
+    def _digest(self) -> None:
+        if self._trace is None:
+            return
+        (text, recording), self._trace = self._trace, None
+        self._slowed_until = self._steps
+        profile, retimings = Profile(), {}
+        try:
+            with _collected_afterwards():
+                profile = read_profile(text, recording)
+            retimings = retime(profile, recording, self._device)
+        except ours() as error:  # the steady steps alone still tell something
+            self._warn_once("explain", f"the explanation is incomplete ({describe(error)}).")
+        self._found, self._due = (profile, recording, retimings), time.monotonic() + PATIENCE_S
+
+    def see_record(self, record: StepRecord) -> None:
+        """This rank's finished steps, in order and on a GPU late."""
+        if self._done or record.kind != STEADY or not record.work.seconds > 0:
+            return
+        self._steady.append(record.work)
+        if self._found and (len(self._steady) == STEADY_STEPS or time.monotonic() > self._due):
+            with self._guarded():
+                self._explain()
+
+    def _explain(self) -> None:
+        if self._found and self._steady:
+            (profile, recording, retimings), self._found = self._found, None
+            host_s = statistics.median(self._host_s) if self._host_s else None
+            capture = Capture(
+                recording=recording, retimings=retimings, steady=tuple(self._steady), host_s=host_s
+            )
+            self._deliver(analyse(profile, capture))
+            self._done = True
+
+    def interrupt(self) -> None:
+        """Validation, a checkpoint or an abandoned batch came, or comes, between two batches."""
+        if self._window:
+            with self._guarded():
+                self._stop()
+
+    def close(self) -> None:
+        """The run is over, and every record has been seen."""
+        with self._guarded():
+            self._stop()
+            self._digest()
+            self._explain()
+            if not self._done:
+                self._give_up(
+                    f"the run ended after {self._steps} steps, before a steady one could be profiled "
+                    f"(that starts after {FIRST_STEP} steps, once nothing is being compiled or counted)"
+                )

@@ -1,0 +1,1 @@
+"""The FLOPs of each operator and library kernel, from its arguments."""

@@ -1,0 +1,1 @@
+"""Sees which operators a real step runs, without changing it."""

@@ -1,0 +1,66 @@
+"""A dispatch mode belongs to one thread, so a forward pass on another is not counted. This notices one."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from mfu_monitor.flops.watching.tally import Tally
+from mfu_monitor.torch_compat import dynamo, internals
+from mfu_monitor.torch_compat.patching import Patches, untraced
+
+OTHER_THREAD = "a forward pass on another thread"
+
+
+class OtherThreads:
+    """Each call of a module reads one attribute of its class. Listening there adds no hook and no frame.
+
+    Dynamo would guard on the listener, so it is taken away for as long as any compiled call runs.
+    """
+
+    def __init__(self, tally: Tally, patches: Patches) -> None:
+        self._tally, self._thread = tally, threading.get_ident()
+        self._listener, self._lock = Patches(), threading.RLock()
+        self._absences = 1
+        patches.on_remove(self._leave)
+        dynamo.on_compiled_call(patches, self._see_compiled)
+        self._come_back()
+
+    def _leave(self) -> None:
+        with self._lock:
+            self._absences += 1
+            self._listener.remove()
+
+    def _come_back(self) -> None:
+        with self._lock:
+            self._absences -= 1
+            if not self._absences:
+                self._listener.on_read(nn.Module, "_compiled_call_impl", self._see_module)
+
+    def _see_compiled(self, call: dynamo.CompiledCall) -> None:
+        self._leave()
+        call.on_exit(self._come_back)
+        if not internals.works_for(self._thread):
+            self._tally.safely(self._note, internals.tensors_in((call.args, call.kwargs)))
+
+    @untraced
+    def _see_module(self, module: nn.Module) -> None:
+        if not internals.works_for(self._thread):
+            self._tally.safely(self._note, _multiplied_weights(module))
+
+    def _note(self, tensors: Any) -> None:
+        """A loader's thread may run transforms, which have no weights, or a model on another device."""
+        device, missing = self._tally.device, self._tally.trace.missing
+        if OTHER_THREAD not in missing and any(
+            internals.is_matrix(t) and device in (None, t.device) for t in tensors
+        ):
+            missing.add(OTHER_THREAD)
+
+
+def _multiplied_weights(module: nn.Module) -> Iterator[nn.Parameter]:
+    for part in module.modules():
+        if not isinstance(part, (nn.Embedding, nn.EmbeddingBag)):
+            yield from part.parameters(recurse=False)

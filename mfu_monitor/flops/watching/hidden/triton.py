@@ -1,0 +1,92 @@
+"""Hears each launch of a Triton kernel, and tells from its compiled code whether it multiplies matrices."""
+
+from __future__ import annotations
+
+import re
+import sys
+import threading
+from typing import Any
+
+import torch
+
+from mfu_monitor.flops.watching.watcher import Watcher
+from mfu_monitor.torch_compat import internals
+from mfu_monitor.torch_compat.patching import Patches, untraced
+
+KERNEL = "Triton kernel"
+_PRODUCT = re.compile(r"^.*(?:\btt\.dot|warp_group_dot|tc_gen5_mma).*$", re.MULTILINE)
+_OPERAND = re.compile(r"<(?:\d+x)+(bf16|f16|f32|f8)")
+_PRECISIONS = {"bf16": "bf16", "f16": "fp16", "f32": "fp32", "f8": "fp8"}
+
+
+def follow_launches(watcher: Watcher, patches: Patches) -> None:
+    """Triton's own launch hook is left alone: Inductor makes other launchers while that is set."""
+    compiled = getattr(sys.modules.get("triton.compiler.compiler"), "CompiledKernel", None)
+    known: dict[Any, list[str]] = {}
+
+    @untraced
+    def launch_metadata(original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        hear(kernel, args)
+        return original(kernel, *args, **kwargs)
+
+    @torch.compiler.disable
+    def hear(kernel: Any, args: Any) -> None:
+        watcher.tally.safely(note, kernel, args)
+
+    def note(kernel: Any, args: Any) -> None:
+        if kernel not in known:
+            known[kernel] = product_precisions(kernel.asm.get("ttir") or kernel.asm.get("ttgir", ""))
+        _note(watcher, kernel.name, known[kernel], args)
+
+    if hasattr(compiled, "launch_metadata"):
+        patches.around(compiled, "launch_metadata", launch_metadata)
+
+
+def product_precisions(code: str) -> list[str]:
+    """Of each matrix product in a kernel's intermediate code."""
+    found = []
+    for line in _PRODUCT.findall(code):
+        operand = _OPERAND.search(line)
+        precision = _PRECISIONS[operand[1]] if operand else "int8"
+        found.append("tf32" if precision == "fp32" and "tf32" in line else precision)
+    return found
+
+
+def _note(watcher: Watcher, name: str, precisions: list[str], args: Any) -> None:
+    tally, scope = watcher.tally, watcher.tally.scope
+    if scope:
+        scope.triton_precisions += filter(None, precisions)
+    if not watcher.is_on():  # inside something that has a formula, or on another thread
+        return
+    # A tensor descriptor stands for its `base`.
+    tally.saw_written([arg if isinstance(arg, torch.Tensor) else getattr(arg, "base", arg) for arg in args])
+    if precisions:
+        tally.miss(f"{KERNEL} {name}, in {scope.name}" if scope and scope.provenance else f"{KERNEL} {name}")
+
+
+def skip_launches(watcher: Watcher, patches: Patches) -> None:
+    """For a replay, whose tensors have no memory for a kernel to work on. Its source must tell what it does."""
+    interface = getattr(sys.modules.get("triton.runtime.jit"), "KernelInterface", None)
+    thread = threading.get_ident()
+
+    def launcher(original: Any, kernel: Any, grid: Any) -> Any:
+        if not internals.works_for(thread):
+            return original(kernel, grid)
+        while not hasattr(kernel, "src"):  # past autotuners and heuristics
+            kernel = kernel.fn
+        precisions = [""] if _calls_dot(kernel, set()) else []
+        return lambda *args, **kwargs: _note(watcher, kernel.__name__, precisions, (*args, *kwargs.values()))
+
+    if interface is not None:
+        patches.around(interface, "__getitem__", launcher)
+
+
+def _calls_dot(kernel: Any, seen: set[int]) -> bool:
+    seen.add(id(kernel))
+    names = kernel.fn.__code__.co_names
+    callees = (kernel.fn.__globals__.get(name) for name in names)
+    return bool({"dot", "dot_scaled"} & set(names)) or any(
+        _calls_dot(callee, seen)
+        for callee in callees
+        if type(callee) is type(kernel) and id(callee) not in seen
+    )

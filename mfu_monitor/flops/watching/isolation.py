@@ -1,0 +1,185 @@
+"""Runs a model for counting's sake, and puts back whatever that changed."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import random
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from mfu_monitor.flops.watching.snapshot import ATOMS, Snapshot
+from mfu_monitor.torch_compat.internals import dispatches_itself, works_for
+
+_MAX_DEPTH = 5
+
+
+def map_leaves(
+    value: Any, kind: type | types.UnionType, convert: Callable[[Any], Any], depth: int = _MAX_DEPTH
+) -> Any:
+    """A copy of nested containers and plain objects (a key-value cache, say), with each `kind` converted."""
+    if isinstance(value, kind):
+        return convert(value)
+    # An old Dynamo makes Hugging Face's output classes, which are dicts, callable.
+    if depth == 0 or isinstance(value, ATOMS) or (callable(value) and not isinstance(value, dict)):
+        return value
+
+    def inner(item: Any) -> Any:
+        return map_leaves(item, kind, convert, depth - 1)
+
+    if isinstance(value, tuple | list):
+        items = [inner(item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if not isinstance(value, dict) and not hasattr(value, "__dict__"):
+        return value
+    duplicate = copy.copy(value)
+    if duplicate is value:  # an enum or another singleton
+        return value
+    if isinstance(value, dict):
+        for key, item in value.items():
+            duplicate[key] = inner(item)
+    else:
+        vars(duplicate).update({key: inner(item) for key, item in vars(value).items()})
+    return duplicate
+
+
+def tensors_within(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_leaves(value, torch.Tensor, note)
+    return found
+
+
+def parts(objects: Iterable[Any]) -> list[Any]:
+    """Each object, and every submodule of the modules among them."""
+    found = (part for item in objects for part in (item.modules() if isinstance(item, nn.Module) else [item]))
+    return list({id(part): part for part in found}.values())
+
+
+class _OursAlone(MutableMapping[str, Any]):
+    """A module's weights, whose stand-ins only this thread finds. Another may be saving a checkpoint."""
+
+    def __init__(self, real: dict[str, Any]) -> None:
+        self._real, self._ours, self._thread = real, dict(real), threading.get_ident()
+
+    def _weights(self) -> dict[str, Any]:
+        return self._ours if works_for(self._thread) else self._real
+
+    def __getitem__(self, name: str) -> Any:
+        return self._weights()[name]
+
+    def __setitem__(self, name: str, weight: Any) -> None:
+        self._weights()[name] = weight
+
+    def __delitem__(self, name: str) -> None:
+        del self._weights()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._weights())
+
+    def __len__(self) -> int:
+        return len(self._weights())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self._weights(),)
+
+
+def _ignore(*args: Any, **kwargs: Any) -> torch.Tensor:
+    return torch.zeros(())
+
+
+def _mute(module: nn.Module) -> None:
+    """Cut a LightningModule off from its trainer and loggers, and make a torchmetrics metric a no-op."""
+    own = vars(module)
+    if "_trainer" in own:
+        own.update(_trainer=None, _fabric=None, log=_ignore, log_dict=_ignore)
+    if "_update_count" in own:
+        own.update(forward=_ignore, update=_ignore)
+
+
+@contextlib.contextmanager
+def same_randomness(devices: set[torch.device]) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    accelerators = [device for device in devices if device.type not in ("cpu", "meta")]
+    kind = accelerators[0].type if accelerators else "cpu"
+    try:
+        with torch.random.fork_rng(accelerators, device_type=kind):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextlib.contextmanager
+def isolated(
+    roots: Iterable[nn.Module],
+    stand_in: Callable[[torch.Tensor], torch.Tensor],
+    functions: Iterable[Any] = (),
+    device: torch.device | None = None,
+    *,
+    this_thread_only: bool = False,
+) -> Iterator[None]:
+    """Swap the modules' tensors for stand-ins. Afterwards restore them, all attributes and the RNGs."""
+    modules = parts(roots)
+    snapshot = Snapshot(thorough=True)
+    for module in modules:
+        snapshot.add_attributes(module, 4)
+        snapshot.add(inspect.getattr_static(type(module), "forward"), 3)
+    for function in functions:
+        snapshot.add(function, 3)
+
+    stand_ins: dict[int, torch.Tensor] = {}  # tied weights stay tied
+    devices = {device} if device else set()
+    generators, swapped = [], []
+    try:
+        for module in modules:
+            if this_thread_only and isinstance(module._parameters, dict):  # as a scripted module's are not
+                vars(module)["_parameters"] = _OursAlone(module._parameters)
+            holders: list[Any] = [module._parameters, module._buffers, vars(module)]
+            for holder in holders:
+                for name, value in list(holder.items()):
+                    if isinstance(value, torch.Tensor):
+                        if id(value) not in stand_ins:
+                            stand_ins[id(value)] = stand_in(value)
+                            devices.add(value.device)
+                        swapped.append((holder, name, value))
+                        holder[name] = stand_ins[id(value)]
+                    elif isinstance(value, torch.Generator):
+                        generators.append((value, value.get_state()))
+            _mute(module)
+        with same_randomness(devices):
+            yield
+    finally:
+        for holder, name, value in swapped:  # a scripted module keeps these where no snapshot sees them
+            holder[name] = value
+        snapshot.restore()
+        for generator, state in generators:
+            generator.set_state(state)
+
+
+def scratch_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A stand-in for a real pass: weights are shared but get no gradient or hook, and buffers are copied."""
+    if not isinstance(tensor, nn.Parameter):
+        stand_in = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    elif dispatches_itself(type(tensor)):
+        stand_in = nn.Parameter(tensor.data, tensor.requires_grad)
+    else:
+        stand_in = torch.Tensor._make_subclass(type(tensor), tensor.data, tensor.requires_grad)
+    vars(stand_in).update(vars(tensor) | vars(stand_in))  # a quantised weight keeps its scales there
+    return stand_in
+
+
+def set_parameter(module: nn.Module, name: str, weight: torch.Tensor) -> None:
+    """Inside `isolated`. An assignment would run the registration hooks."""
+    module._parameters[name] = weight  # type: ignore[assignment]

@@ -1,0 +1,124 @@
+"""What is kept of a call to compiled code, so that it can be replayed after the step."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from mfu_monitor.flops.watching.autograd_graph import Source, source_of
+from mfu_monitor.flops.watching.isolation import map_leaves, parts
+from mfu_monitor.torch_compat import dynamo, internals
+
+_SMALL = 1 << 12
+_PLAIN = {bool, int, float, str, type(None)}
+
+
+class UnsafeReplayError(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Argument:
+    """What is kept of a tensor argument. Activations are not held on to: that would cost memory."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    values: torch.Tensor | None
+    source: Source
+
+
+def _needs_values(tensor: torch.Tensor) -> bool:
+    if tensor.requires_grad:
+        return False
+    shape = tensor.shape
+    additive_mask = tensor.ndim > 1 and shape[-1] == shape[-2] and (tensor.ndim == 2 or shape[-3] == 1)
+    return not tensor.is_floating_point() or tensor.numel() <= _SMALL or additive_mask
+
+
+def _check_plain(tensor: torch.Tensor) -> None:
+    if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
+        raise UnsafeReplayError(f"it works on a {type(tensor).__name__} that has no fake counterpart")
+
+
+def argument_of(tensor: torch.Tensor) -> Argument:
+    _check_plain(tensor)
+    values = tensor.data if _needs_values(tensor) else None  # `.data` has a version counter of its own
+    layout = tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device
+    return Argument(*layout, tensor.requires_grad, values, source_of(tensor))
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+class Pass:
+    """A backward pass through the call. `wanted` is what it gives a gradient, if not everything."""
+
+    def __init__(self, wanted: set[Source] | None) -> None:
+        self.wanted = wanted
+        self._with_gradient: dict[tuple[int, int], tuple[tuple[int, ...], int, int]] = {}
+
+    def note_gradient(self, node: Any, index: int) -> None:
+        """The real backward reached this output of a node that was made inside the call."""
+        shapes = internals.output_shapes(node)
+        edge = internals.node_number(node), index
+        self._with_gradient[edge] = (
+            shapes[index],
+            shapes[:index].count(shapes[index]),
+            shapes.count(shapes[index]),
+        )
+
+    def used(self, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Those outputs that the loss depends on, matched by shape and order. In doubt, all."""
+        if not outputs:
+            raise UnsafeReplayError("the loss depends on it, but not through what it returns")
+        chosen = []
+        for shape, position, alike in self._with_gradient.values():
+            matching = [t for t in outputs if t.shape == shape]
+            if not matching:
+                return outputs
+            chosen += [matching[position]] if alike == len(matching) else matching
+        return list({id(t): t for t in chosen}.values())
+
+
+def _is_setting(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return len(value) <= _SMALL and all(type(item) in _PLAIN for item in value)
+    return type(value) in _PLAIN
+
+
+class ModuleState:
+    """What a step may switch between two calls: a frozen weight, a disabled adapter, `training`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.settings = {name: copy.copy(value) for name, value in vars(module).items() if _is_setting(value)}
+        self.trained = {name: p.requires_grad for name, p in module.named_parameters(recurse=False)}
+
+
+class Recording:
+    """A compiled call's function, arguments and ambient settings, taken as the call begins."""
+
+    def __init__(self, call: dynamo.CompiledCall, model: nn.Module, device: torch.device) -> None:
+        self.function = call.function
+        self.arguments = map_leaves((call.args, call.kwargs), torch.Tensor, argument_of)
+        self.grad = torch.is_grad_enabled()
+        self.autocast = autocast_dtype(device)
+        self.passes: list[Pass] = []
+        roots = self.modules() + [model] * (dynamo.called_module(call.function) is None)
+        self.states = list(map(ModuleState, parts(roots)))
+
+    def modules(self) -> list[nn.Module]:
+        inner = getattr(self.function, "__wrapped__", None)
+        args, kwargs = self.arguments
+        near = [self.function, inner, getattr(self.function, "__self__", None), *args, *kwargs.values()]
+        near.append(dynamo.called_module(self.function))
+        near += [cell.cell_contents for cell in getattr(self.function, "__closure__", None) or ()]
+        return [value for value in near if isinstance(value, nn.Module)]

@@ -1,0 +1,80 @@
+"""One call to compiled code, and what its replay and the watching add up to."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+
+import torch
+
+from mfu_monitor.flops.count import Trace
+from mfu_monitor.flops.watching.recording import Recording
+from mfu_monitor.schema.records import BACKWARD, FORWARD, RECOMPUTE
+from mfu_monitor.torch_compat import dynamo
+
+HIDDEN = "work hidden inside compiled code"
+
+
+@dataclass
+class Region:
+    """One outermost compiled call."""
+
+    phase: str
+    hides_kernels: bool
+    first_node: int
+    end_node: int = 0
+    autocast: torch.dtype | None = None
+    recording: Recording | None = None
+    obstacle: str = ""  # why it was not replayed
+    backward_passes: int = 0
+    runs_backward: bool = False
+    seen: Trace = field(default_factory=Trace)
+    replayed: Trace | None = None
+    reruns: list[Region] = field(default_factory=list)  # unwatched calls by a checkpoint during its backward
+
+    @property
+    def trained(self) -> bool:
+        return self.runs_backward or self.backward_passes > 0
+
+    def watched(self, *, trust_seen: bool) -> Trace:
+        seen, replayed = self.seen, self.replayed
+        if replayed is None or (trust_seen and seen.flops(FORWARD) > 1.05 * replayed.flops(FORWARD)):
+            if self._may_hide_work():
+                seen.missing.add(self._gap())
+            return seen
+
+        trace = self._as_run(replayed)
+        # The compiler may choose to recompute more than the code asks for.
+        counted = trace.flops(FORWARD, BACKWARD, RECOMPUTE)
+        excess = seen.flops(FORWARD, BACKWARD, RECOMPUTE) - counted
+        if trust_seen and trace.entries and excess > 0.02 * counted:
+            heaviest = max(trace.entries, key=lambda entry: entry.flops)
+            trace.entries.append(dataclasses.replace(heaviest, phase=RECOMPUTE, flops=excess, kept=1.0))
+        return trace
+
+    def unwatched(self) -> Trace:
+        """For a torch on which the mode stays out of compiled code, so that the replay is all there is."""
+        if self.replayed is None:
+            return Trace(missing={self._gap()})
+        trace = self._as_run(self.replayed)
+        if not self.replayed.flops(RECOMPUTE):  # so any checkpoint is around the call, not inside it
+            trace.entries += [entry for entry in self.seen.entries if entry.phase == RECOMPUTE]
+            for rerun in self.reruns:
+                trace.extend(rerun.unwatched())
+        return trace
+
+    def _as_run(self, replayed: Trace) -> Trace:
+        entries = [
+            dataclasses.replace(entry, phase=self.phase) if entry.phase == FORWARD else entry
+            for entry in replayed.entries
+        ]
+        return Trace(entries, replayed.missing, replayed.masks_read)
+
+    def _gap(self) -> str:
+        return f"{HIDDEN}, which could not be replayed ({self.obstacle or 'it took another path'})"
+
+    def _may_hide_work(self) -> bool:
+        """Whether watching alone may have missed kernels, or taken recomputation for gradients."""
+        most = 2.02 * max(self.backward_passes, 1) * self.seen.flops(FORWARD, RECOMPUTE)
+        recomputes = self.seen.flops(BACKWARD) > most
+        return self.hides_kernels or recomputes or dynamo.template_kernels_loaded()

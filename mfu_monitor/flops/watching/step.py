@@ -1,0 +1,216 @@
+"""Counts one batch as it runs: eager operators by watching, compiled calls by a replay afterwards."""
+
+from __future__ import annotations
+
+import bisect
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from mfu_monitor.flops.count import Trace
+from mfu_monitor.flops.watching import modes
+from mfu_monitor.flops.watching.autograd_graph import TooDeepError, edges, path_of
+from mfu_monitor.flops.watching.hidden.cuda_graphs import follow_graphs
+from mfu_monitor.flops.watching.hidden.functions import Functions
+from mfu_monitor.flops.watching.hidden.threads import OTHER_THREAD, OtherThreads
+from mfu_monitor.flops.watching.hidden.triton import follow_launches
+from mfu_monitor.flops.watching.recording import Pass, Recording, autocast_dtype
+from mfu_monitor.flops.watching.region import Region
+from mfu_monitor.flops.watching.replay import replaying
+from mfu_monitor.flops.watching.watcher import Watcher
+from mfu_monitor.safety.interrupts import ours
+from mfu_monitor.safety.warn_once import describe
+from mfu_monitor.schema.records import FORWARD, OPTIMIZER
+from mfu_monitor.torch_compat import dynamo, internals
+from mfu_monitor.torch_compat.patching import Patches
+
+SOURCE = "operator formulas on a watched step"
+
+
+class UnseenError(RuntimeError):
+    """Compiled code did the training, and could be neither watched nor replayed."""
+
+    def __init__(self, region: Region) -> None:
+        obstacle = f", and a replay failed: {region.obstacle}" if region.obstacle else ""
+        super().__init__(f"torch {torch.__version__} cannot watch compiled code{obstacle}")
+        self.autocast, self.trained = region.autocast, region.trained
+
+
+class WatchedBatch:
+    def __init__(
+        self,
+        model: nn.Module,
+        device: torch.device | None,
+        *,
+        read_masks: bool = True,
+        module_names: Mapping[int, str] | None = None,
+    ) -> None:
+        self._model, self._device, self._read_masks = model, device, read_masks
+        self._watcher = Watcher(device, read_masks=read_masks, divert=self._divert, module_names=module_names)
+        self._tally = self._watcher.tally
+        self._regions: list[Region] = []
+        self._open: Region | None = None
+        self._adopted: dict[int, Region] = {}  # nodes made during a region's backward
+        self._is_too_deep = False  # to look at its nodes
+        self._graphs_before = internals.graphs_compiled()
+        self._patches, self._thread = Patches(), threading.get_ident()
+        self._blind = not internals.can_watch_compiled()
+        self.replay_s = 0.0
+
+    def start(self) -> None:
+        """`stop` must follow, also if this raises."""
+        watcher, patches = self._watcher, self._patches
+        dynamo.on_compiled_call(patches, self._enter_region)
+        internals.on_backward(patches, lambda backward: self._tally.safely(self._see_backward, backward))
+        modes.attach(watcher, patches)
+        watcher.exemptions.attach(patches)
+        Functions(watcher, patches)
+        OtherThreads(self._tally, patches)
+        follow_launches(watcher, patches)
+        follow_graphs(watcher, patches)
+
+    def stop(self) -> None:
+        self._patches.remove()
+
+    def pause(self, paused: bool) -> None:
+        """What runs while paused, such as validation inside the step, is not the batch's work."""
+        self._tally.paused = paused
+
+    @property
+    def replayed(self) -> bool:
+        return any(region.replayed for region in self._regions)
+
+    @property
+    def compiled(self) -> bool:
+        return internals.graphs_compiled() != self._graphs_before
+
+    def _enter_region(self, call: dynamo.CompiledCall) -> None:
+        if self._open is not None or self._tally.paused or not internals.works_for(self._thread):
+            return
+        if owner := self._running_region():  # a checkpoint inside it is recomputing
+            self._open = owner
+            call.on_exit(lambda: setattr(self, "_open", None))
+            if self._blind:
+                owner.reruns.append(self._record(call))
+            return
+        region = self._record(call)
+
+        def leave() -> None:
+            region.end_node, self._open = internals.next_node_number(), None
+
+        call.on_exit(leave)
+        self._open = region
+        bisect.insort(self._regions, region, key=lambda r: r.first_node)
+
+    def _record(self, call: dynamo.CompiledCall) -> Region:
+        region = Region(FORWARD, call.hides_kernels, internals.next_node_number())
+        try:
+            is_optimizer = internals.is_optimizer_code(getattr(call.function, "__code__", None))
+            region.phase = OPTIMIZER if is_optimizer else internals.current_phase()
+            if len(self._regions) >= internals.MOST_NODES:
+                region.obstacle = "the step has too many compiled calls"
+            elif region.phase != OPTIMIZER:
+                device = self._device or torch.device("cpu")
+                region.autocast = autocast_dtype(device)
+                region.recording = Recording(call, self._model, device)
+        except ours() as error:
+            region.obstacle = describe(error)
+        return region
+
+    def _region_of(self, node: Any) -> Region | None:
+        number = internals.node_number(node)
+        index = bisect.bisect_right(self._regions, number, key=lambda r: r.first_node) - 1
+        if index >= 0 and number < self._regions[index].end_node:
+            return self._regions[index]
+        return self._adopted.get(number)
+
+    def _running_region(self) -> Region | None:
+        """The one whose backward is running."""
+        if not self._regions:
+            return None
+        node = self._tally.running_function() if self._is_too_deep else internals.running_node()
+        return self._region_of(node) if node else None
+
+    def _divert(self) -> Trace | None:
+        region = self._open or self._running_region()
+        return region.seen if region else None
+
+    def _see_backward(self, backward: internals.Backward) -> None:
+        if self._open is not None:  # a second run of it would step the optimizer or clear gradients
+            self._open.recording, self._open.obstacle = None, "it runs backward itself"
+            self._open.runs_backward = True
+        elif self._regions:
+            try:
+                self._follow(backward)
+            except TooDeepError:
+                self._is_too_deep = True
+                for region in self._regions:
+                    region.recording, region.obstacle = None, "the step's autograd graph is too deep"
+                    region.backward_passes += 1
+
+    def _follow(self, backward: internals.Backward) -> None:
+        if self._watcher.joined > internals.MOST_NODES:  # one step of a walk would take hold of them all
+            raise TooDeepError
+        if owner := self._running_region():  # a reentrant checkpoint inside it, which its replay has too
+            inner = (node for _, node, _ in edges(backward.roots) if not hasattr(node, "variable"))
+            self._adopted.update(dict.fromkeys(map(internals.node_number, inner), owner))
+            return
+        path, wanted = path_of(backward)
+        reached: dict[int, tuple[Region, Pass]] = {}
+        for child, node, index in path:
+            if region := self._region_of(node):
+                _, through = reached.setdefault(id(region), (region, Pass(wanted)))
+                if child is None or self._region_of(child) is not region:
+                    through.note_gradient(node, index)
+        for region, through in reached.values():
+            region.backward_passes += 1
+            if backward.creates_graph:  # the next pass enters it in the middle
+                region.recording, region.obstacle = None, "its gradient is differentiated again"
+            elif region.recording:
+                region.recording.passes.append(through)
+
+    def result(self, *, replay: bool = True) -> Trace:
+        """To be called after `stop`. Raises what went wrong while watching."""
+        if self._tally.error:
+            raise self._tally.error
+        trace = self._tally.trace
+        regions = [region for region in self._regions if region.phase != OPTIMIZER]
+        recorded = [each for region in regions for each in (region, *region.reruns) if each.recording]
+        if OTHER_THREAD in trace.missing:  # which would find stand-ins for the weights
+            for region in recorded:
+                region.obstacle = "another thread may be using the model"
+        elif replay and recorded:
+            started = time.monotonic()
+            self._replay(recorded)
+            self.replay_s = time.monotonic() - started
+        for region in regions:
+            # While compiling, the compiler runs matmuls of its own to time them.
+            trace.extend(region.unwatched() if self._blind else region.watched(trust_seen=not self.compiled))
+        if self._blind:
+            self._check_seen([region for region in regions if region.replayed is None], trace)
+        return trace
+
+    def _check_seen(self, lost: list[Region], trace: Trace) -> None:
+        """A compiled loss or optimizer only leaves the count incomplete. Without the model there is none."""
+        for region in lost:
+            if region.trained or not trace.entries:
+                raise UnseenError(region)
+
+    def _replay(self, regions: list[Region]) -> None:
+        recordings = [region.recording for region in regions if region.recording]
+        try:
+            with replaying(
+                self._model, recordings, self._device or torch.device("cpu"), self._read_masks
+            ) as run:
+                for region, recording in zip(regions, recordings, strict=True):
+                    try:
+                        region.replayed = run(recording)
+                    except ours() as error:
+                        region.obstacle = describe(error)
+        except ours() as error:
+            for region in regions:
+                region.obstacle = describe(error)

@@ -1,0 +1,169 @@
+"""Collects what one watched batch is seen to do, by the dispatch mode and by the listeners in `hidden/`."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+
+from mfu_monitor.flops.count import Entry, Executed, Trace
+from mfu_monitor.flops.formulas import registry
+from mfu_monitor.flops.formulas.calls import Call, Cost, Formula
+from mfu_monitor.flops.watching.hidden.provenance import Provenance
+from mfu_monitor.flops.watching.repeats import Repeats
+from mfu_monitor.safety.interrupts import ours
+from mfu_monitor.safety.warn_once import describe
+from mfu_monitor.schema.records import BACKWARD, OPTIMIZER, RECOMPUTE
+from mfu_monitor.torch_compat import internals
+from mfu_monitor.torch_compat.dispatch import quietly
+
+T = TypeVar("T")
+FORMULA_FAILED = "its formula failed"
+
+
+@dataclass(eq=False)
+class Scope:
+    """A running call of a custom operator, or of an autograd function's forward or backward."""
+
+    name: str
+    provenance: Provenance | None = None
+    repeats: Repeats | None = None
+    trace: Trace | None = None  # for what runs inside it, if that is only evidence
+    node: Any = None  # of a backward
+    has_formula: bool = False  # which covers all inside it, so that the mode is off
+    triton_precisions: list[str] = field(default_factory=list)
+    casts: list[torch.dtype] | None = None  # of the narrow matrices made inside it, if those are wanted
+
+    def follow(self, func: Any, name: str, args: Any, kwargs: Any, out: Any) -> None:
+        if self.provenance:
+            self.provenance.follow(func, name, args, kwargs, out)
+        if self.repeats:
+            self.repeats.follow((args, kwargs), out)
+        if self.casts is not None:
+            self.casts += [t.dtype for t in internals.tensors_in(out) if t.ndim > 1 and registry.is_narrow(t)]
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.scopes: list[Scope] = []
+
+
+class Tally:
+    """It takes the arguments of `Watcher`."""
+
+    def __init__(
+        self,
+        device: torch.device | None,
+        read_masks: bool,
+        fake: bool,
+        divert: Callable[[], Trace | None],
+        module_names: Mapping[int, str] | None,
+    ) -> None:
+        self.trace = Trace()
+        self.device, self.read_masks, self.fake = device, read_masks, fake
+        self.paused = False
+        self.error: Exception | None = None
+        self.capture: Trace | None = None  # of the CUDA graph that is being recorded
+        self.compiled_trace, self._module_names = divert, module_names
+        self._thread = _PerThread()
+
+    @property
+    def is_counting(self) -> bool:
+        return self.error is None and not self.paused
+
+    def safely(self, action: Callable[..., T], *args: Any) -> T | None:
+        """A failure of ours ends the counting, and never reaches the step."""
+        try:
+            return action(*args) if self.is_counting else None
+        except ours() as error:
+            self.error = error
+            return None
+
+    @property
+    def scope(self) -> Scope | None:
+        return self._thread.scopes[-1] if self._thread.scopes else None
+
+    def open(self, scope: Scope) -> None:
+        self._thread.scopes.append(scope)
+
+    def close(self, scope: Scope) -> None:
+        scopes = self._thread.scopes
+        if scope in scopes:
+            del scopes[scopes.index(scope) :]
+
+    def running_function(self) -> Any:
+        """The node of the innermost autograd function whose backward is running on this thread."""
+        return next((scope.node for scope in reversed(self._thread.scopes) if scope.node is not None), None)
+
+    def saw_written(self, tensors: Any) -> None:
+        """By something that is accounted for, though no operator of torch's."""
+        if self.scope and self.scope.provenance:
+            self.scope.provenance.wrote(tensors)
+
+    def is_unexplained(self, scope: Scope, results: Any) -> bool:
+        """Whether code that we did not see has made the scope's results."""
+        return scope.provenance is not None and quietly(
+            scope.provenance.is_unseen, results, not self.is_diverted()
+        )
+
+    def is_diverted(self) -> bool:
+        """Inside compiled code or the recording of a CUDA graph, where no value may be read."""
+        return self.capture is not None or self.compiled_trace() is not None
+
+    def target(self) -> Trace:
+        """Where the work that runs now belongs."""
+        own = (scope.trace for scope in reversed(self._thread.scopes) if scope.trace is not None)
+        return next(own, None) or self.capture or self.compiled_trace() or self.trace
+
+    def counts(self, tensors: list[torch.Tensor]) -> bool:
+        return self.fake or not any(isinstance(t, internals.FakeTensor) for t in tensors)
+
+    def is_here(self, operand: torch.Tensor | None) -> bool:
+        if self.device is None or operand is None or operand.device == self.device:
+            return True
+        if operand.device.type != "cpu":
+            self.miss(f"work on {operand.device}, while the monitor follows {self.device}")
+        return False
+
+    def miss(self, work: str) -> None:
+        if internals.current_phase() != OPTIMIZER:
+            self.target().missing.add(work)
+
+    def apply(self, name: str, formula: Formula, call: Call, phase: str) -> list[Entry]:
+        """The call's work, and then any recomputation inside it."""
+        operand = registry.multiplied(internals.tensors_in((call.args, call.kwargs)))
+        if not self.is_here(operand):
+            return []
+        try:
+            cost = quietly(formula, call)
+        except ours() as error:
+            self.miss(f"{name} ({FORMULA_FAILED}: {describe(error)})")
+            return []
+        cost = cost if isinstance(cost, Cost) else Cost(cost)
+        if phase != OPTIMIZER:
+            self.target().masks_read &= cost.kept is not None
+        if operand is not None and operand.dtype == torch.float32:  # which a custom operator may cast
+            operand = registry.multiplied([operand, *internals.tensors_in(call.out)])
+        precision = cost.precision or ("fp32" if operand is None else registry.precision_of(name, operand))
+        real = 4 if operand is not None and operand.is_complex() else 1  # multiply-adds in a complex one
+        entry = Entry(name, phase, precision, real * cost.flops, 1 if cost.kept is None else cost.kept)
+        entry.executed = cost.executed
+        if (
+            precision == "fp32" and "mm" not in name
+        ):  # Winograd's convolution and fused attention take short cuts
+            entry.executed = cost.executed._replace(least=0.0)
+        if self._module_names is not None and phase != BACKWARD:
+            entry.module = self._module_names.get(id(internals.current_module()), "")
+        again = dataclasses.replace(entry, phase=RECOMPUTE, flops=cost.recomputed, executed=Executed())
+        return [each for each in (entry, again) if each.flops]
+
+    def add(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            if entry.phase == OPTIMIZER:
+                self.trace.optimizer.append(entry)
+            else:
+                self.target().entries.append(entry)

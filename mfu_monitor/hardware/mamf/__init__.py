@@ -1,0 +1,1 @@
+"""Measures MAMF, the fastest matmul rate that a device can keep up."""

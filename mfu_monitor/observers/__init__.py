@@ -1,0 +1,1 @@
+"""Optional readings beside the meter's own. Each file holds one `core.protocols.Observer`."""

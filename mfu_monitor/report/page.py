@@ -1,0 +1,63 @@
+"""Runs in, one self-contained HTML page out."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from importlib import resources
+
+import jinja2
+from markupsafe import Markup
+from plotly.offline import get_plotlyjs
+
+from mfu_monitor.report import headlines, plots, tuning_charts
+from mfu_monitor.report.runs import Run
+from mfu_monitor.report.step_charts import step_charts
+from mfu_monitor.schema.version import __version__
+from mfu_monitor.text import duration, number, percent
+
+MAX_RUNS = 48  # keeps the page under 10 MB
+
+
+def render(runs: Sequence[Run]) -> str:
+    notices: dict[str, list[str]] = {}
+    if len(runs) > MAX_RUNS:
+        message = f"These are the last {MAX_RUNS} of {len(runs):,} runs. The option --json prints them all."
+        notices[message] = []
+        runs = runs[-MAX_RUNS:]
+    templates = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    templates.filters.update(
+        duration=duration,
+        number=number,
+        percent=percent,
+        grouped="{:,}".format,
+        color=plots.color_of,
+        bounded=headlines.bounded,
+        tiles=headlines.tiles,
+        waterfall=tuning_charts.waterfall,
+    )
+    scripts = [get_plotlyjs(), _asset("page.js")]
+    return templates.get_template("page.html").render(
+        runs=runs,
+        notices=notices | headlines.notices(runs),
+        comparison=headlines.comparison(runs),
+        step_charts=step_charts(runs),
+        averaged=any(curve.extremes for run in runs for curve in run.curves.values()),
+        batch_size_charts=tuning_charts.batch_size_charts(runs),
+        version=__version__,
+        style=Markup(_asset("page.css")),
+        scripts=map(Markup, scripts),
+        hashes=[base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts],
+    )
+
+
+def _asset(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")

@@ -1,1 +1,0 @@
-"""Where records go: the run log, the console, wandb and the HTML report."""

@@ -1,0 +1,1 @@
+"""What keeps our own failures from harming a run: warnings, signal handlers and atomic writes."""

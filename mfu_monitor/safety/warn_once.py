@@ -1,0 +1,44 @@
+"""Warnings that can never stop a run."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+
+
+class MonitorWarning(UserWarning):
+    """A figure is missing or needs care. The message gives the reason."""
+
+
+def warn(message: str) -> None:
+    try:
+        warnings.warn(f"mfu-monitor: {message}", MonitorWarning, stacklevel=2)
+    except MonitorWarning:  # `-W error` must not turn our remark into the run's crash
+        logging.getLogger("mfu_monitor").warning("mfu-monitor: %s", message)
+
+
+def describe(error: BaseException) -> str:
+    """An exception in one short line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__
+
+
+class WarnOnce:
+    """Warns once per topic and keeps the messages for the summary."""
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._quiet = quiet
+        self._messages: dict[str, str] = {}
+
+    def __call__(self, topic: str, message: str) -> None:
+        if topic not in self._messages:
+            self._messages[topic] = message
+            if not self._quiet:
+                warn(message)
+
+    def items(self) -> list[tuple[str, str]]:
+        return list(self._messages.items())
+
+    @property
+    def messages(self) -> tuple[str, ...]:
+        return tuple(self._messages.values())

@@ -1,0 +1,154 @@
+"""What `explain` finds. The run log, the report and wandb get it as `dataclasses.asdict` gives it."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mfu_monitor.text import duration, number, percent
+
+INCOMPLETE = (
+    "The FLOP count is incomplete, so the MFU is a lower bound. Work that was not counted is in the other parts, "
+    "as if it were a loss."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """One bar of the waterfall. The first, named "ideal", is the model's FLOPs at the theoretical peak."""
+
+    name: str
+    label: str
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matmul:
+    shape: str  # such as "8192 x 768 x 50257"
+    dtype: str
+    calls: float
+    seconds: float
+    tflops: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    name: str
+    calls: float
+    seconds: float
+    time_share: float
+    flops_share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Advice:
+    name: str
+    title: str
+    evidence: str
+    change: str
+    saved_s: float
+    predicted_step_time_s: float
+    measured: bool  # whether the gain was timed, or only estimated
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """Times and calls are per step."""
+
+    steps: int
+    step_time_s: float
+    mfu: float | None
+    padding_fraction: float | None
+    waterfall: tuple[Part, ...]
+    matmuls: tuple[Matmul, ...]
+    kernels: tuple[Kernel, ...]
+    advice: tuple[Advice, ...]  # by expected gain
+    notes: tuple[str, ...]
+    flops_incomplete: bool = False  # then `mfu` and the part "ideal" are lower bounds
+
+    def __str__(self) -> str:
+        return explanation_text(self)
+
+
+_WIDTH, _BAR, _NAME, _ROWS = 100, 30, 52, 6
+
+
+def _table(*rows: Sequence[str]) -> list[str]:
+    """The first column is aligned left, and the others right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in rows
+    ]
+
+
+def _wrapped(text: str, first: str) -> list[str]:
+    return textwrap.wrap(
+        text, _WIDTH, initial_indent=first, subsequent_indent=" " * len(first), break_on_hyphens=False
+    )
+
+
+def _cut(name: str) -> str:
+    return name if len(name) <= _NAME else f"{name[: _NAME - 15]}...{name[-12:]}"
+
+
+def _waterfall(e: Explanation) -> list[str]:
+    left = "" if e.mfu is None else "MFU left, at least" if e.flops_incomplete else "MFU left"
+    rows = [("", "time", "share", left)]
+    bars = [""]
+    so_far = 0.0
+    for part in e.waterfall:
+        so_far += part.seconds
+        share = part.seconds / e.step_time_s
+        if abs(share) >= 0.0005 or part is e.waterfall[0]:
+            left = percent(e.mfu * e.step_time_s / so_far) if e.mfu is not None and so_far > 0 else ""
+            rows.append((part.label, "-" * (share < 0) + duration(abs(part.seconds)), f"{share:.1%}", left))
+            bars.append("#" * min(round(share * _BAR), _BAR))
+    return [f"{line}  {bar}".rstrip() for line, bar in zip(_table(*rows), bars, strict=True)]
+
+
+def explanation_text(e: Explanation) -> str:
+    if e.mfu is None:
+        at = ""
+    elif e.flops_incomplete:
+        at = f" with an MFU of at least {percent(e.mfu)}"
+    else:
+        at = f" at {percent(e.mfu)} MFU"
+    lines = [f"Where a step of {duration(e.step_time_s)}{at} goes ({e.steps} profiled)", *_waterfall(e)]
+    if e.flops_incomplete:
+        lines += _wrapped(INCOMPLETE, "  ")
+    if e.padding_fraction:
+        lines.append(f"  Of the counted work, {percent(e.padding_fraction)} is wasted on padding.")
+    if e.matmuls:
+        rows = [
+            (_cut(m.shape), m.dtype, f"{m.calls:.4g}", duration(m.seconds), number(m.tflops))
+            for m in e.matmuls[:_ROWS]
+        ]
+        lines += ["", "Heaviest matmuls", *_table(("M x N x K", "dtype", "calls", "time", "TFLOP/s"), *rows)]
+    if e.kernels:
+        rows = [
+            (
+                _cut(k.name),
+                f"{k.calls:.4g}",
+                duration(k.seconds),
+                f"{k.time_share:.1%}",
+                f"{k.flops_share:.1%}",
+            )
+            for k in e.kernels[:_ROWS]
+        ]
+        flops = "of counted FLOPs" if e.flops_incomplete else "of FLOPs"
+        lines += ["", "Heaviest other kernels", *_table(("", "calls", "time", "of time", flops), *rows)]
+    lines += [
+        "",
+        "Advice" if e.advice else "No advice: nothing was found that would clearly shorten the step.",
+    ]
+    for rank, advice in enumerate(e.advice, 1):
+        gain = f"{duration(e.step_time_s)} -> {duration(advice.predicted_step_time_s)} a step"
+        lines += _wrapped(
+            f"{advice.title}: {gain} ({'measured' if advice.measured else 'estimated'})", f"  {rank}. "
+        )
+        lines += [*_wrapped(advice.evidence, " " * 5), *_wrapped(advice.change, "     Change: ")]
+    if e.notes:
+        lines += ["", "Notes", *(line for note in e.notes for line in _wrapped(note, "  - "))]
+    return "\n".join(lines)

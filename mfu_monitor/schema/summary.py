@@ -1,0 +1,149 @@
+"""A run's steady-state figures, kept in bounded memory."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from mfu_monitor.schema.explanation import Explanation
+from mfu_monitor.schema.records import (
+    CONFIRMED,
+    TOO_HIGH,
+    TOO_LOW,
+    DevicePeak,
+)
+from mfu_monitor.text import duration, number, percent
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """Rates are over steady steps only. What is not known is None. `print` it for the text form."""
+
+    steps: int = 0
+    steady_steps: int = 0
+    left_out: dict[str, int] = field(default_factory=dict)
+    device: str = ""
+    devices: int = 1
+    tokens_per_s: float | None = None
+    samples_per_s: float | None = None
+    tflops: float | None = None
+    mfu: float | None = None
+    mamfu: float | None = None
+    hfu: float | None = None
+    ofu: float | None = None
+    dram_active: float | None = None
+    hardware_check: str = ""  # "confirmed", "count too high" or "count too low"
+    hardware_note: str = ""  # why a GPU's counters gave none of those
+    attention: str = "full"
+    mfu_by_attention: dict[str, float] = field(default_factory=dict)
+    tflops_by_attention: dict[str, float] = field(default_factory=dict)
+    step_time_median_s: float | None = None
+    step_time_p10_s: float | None = None
+    step_time_p90_s: float | None = None
+    data_wait_fraction: float | None = None
+    padding_fraction: float | None = None
+    peak_memory_gib: float | None = None
+    goodput: float | None = None
+    time_outside_steps: dict[str, float] = field(default_factory=dict)  # shares of the wall time, by cause
+    energy_kwh: float | None = None
+    layout: str = ""
+    straggler_spread: float | None = None
+    slowest_rank: int | None = None
+    flops_source: str = ""
+    missing: tuple[str, ...] = ()
+    peaks: tuple[DevicePeak, ...] = ()
+    warnings: tuple[str, ...] = ()
+    explanation: Explanation | None = None
+
+    def __str__(self) -> str:
+        return summary_text(self)
+
+
+_VERDICTS = {
+    CONFIRMED: "the GPU's counters confirm the count",
+    TOO_HIGH: "the GPU's counters say that the count is too high",
+    TOO_LOW: "the GPU's counters say that the count is too low",
+}
+
+
+def _hardware(s: Summary) -> str:
+    verdict = _VERDICTS.get(s.hardware_check) or ": ".join(
+        filter(None, ["count not confirmed", s.hardware_note])
+    )
+    if s.ofu is None or s.dram_active is None:
+        return verdict
+    return f"OFU {percent(s.ofu)}, memory bandwidth {percent(s.dram_active)}; {verdict}"
+
+
+def _figures(s: Summary) -> list[tuple[str, str]]:
+    rows = []
+    if s.tokens_per_s is not None:
+        padding = f" ({percent(s.padding_fraction)} of them padding)" if s.padding_fraction else ""
+        rows.append(("tokens/s", number(s.tokens_per_s) + padding))
+    if s.samples_per_s is not None:
+        rows.append(("samples/s", number(s.samples_per_s)))
+    bound = "at least " if s.missing else ""
+    for label, value in (("MFU", s.mfu), ("MAMFU", s.mamfu)):
+        rows.append((label, "not known: see below" if value is None else bound + percent(value)))
+    if s.hfu is not None and s.hfu != s.mfu:
+        rows.append(("HFU", f"{bound}{percent(s.hfu)} (with recomputation)"))
+    if s.tflops is not None:
+        rows.append(("TFLOP/s", f"{bound}{number(s.tflops)} per device"))
+    if s.ofu is not None or s.hardware_note:
+        rows.append(("hardware", _hardware(s)))
+    if len(s.tflops_by_attention) > 1:
+        shown = {label: f"{bound}{number(value)} TFLOP/s" for label, value in s.tflops_by_attention.items()}
+        shown |= {label: f"MFU {bound}{percent(value)}" for label, value in s.mfu_by_attention.items()}
+        other = next(label for label in s.tflops_by_attention if label != s.attention)
+        is_same = math.isclose(s.tflops_by_attention[other], s.tflops_by_attention[s.attention], rel_tol=1e-3)
+        differs = f", same as {other}" if is_same else f"; counted as {other}: {shown[other]}"
+        rows.append(("attention", s.attention + differs))
+    if s.step_time_median_s is not None and s.step_time_p10_s is not None and s.step_time_p90_s is not None:
+        spread = f"p10 to p90: {duration(s.step_time_p10_s)} to {duration(s.step_time_p90_s)}"
+        rows.append(("step time", f"median {duration(s.step_time_median_s)} ({spread})"))
+    if s.data_wait_fraction is not None:
+        rows.append(("data wait", f"{s.data_wait_fraction:.1%} of step time"))
+    return rows
+
+
+def summary_text(s: Summary) -> str:
+    title = f"mfu-monitor: {s.steady_steps:,} steady steps of {s.steps:,}"
+    if s.device:
+        title += f" on {f'{s.devices} x ' if s.devices > 1 else ''}{s.device}"
+    rows = _figures(s) if s.steady_steps else [("rates", "none: the run ended before its first steady step")]
+    if s.layout:
+        rows.append(("layout", s.layout))
+    if s.straggler_spread is not None:
+        spread = f"ranks arrive {s.straggler_spread:.1%} of a step apart"
+        rows.append(("stragglers", f"{spread}; rank {s.slowest_rank} is waited for most"))
+    if s.goodput is not None:
+        rest = (f"{cause} {share:.1%}" for cause, share in s.time_outside_steps.items() if share >= 0.0005)
+        rows.append(
+            ("goodput", "; ".join(filter(None, [f"{s.goodput:.1%} of the wall time", ", ".join(rest)])))
+        )
+    if s.energy_kwh is not None:
+        rows.append(
+            (
+                "energy",
+                f"{number(s.energy_kwh)} kWh" if s.energy_kwh >= 1 else f"{number(s.energy_kwh * 1000)} Wh",
+            )
+        )
+    if s.peak_memory_gib is not None:
+        rows.append(("peak memory", f"{s.peak_memory_gib:.2f} GiB"))
+    if s.left_out:
+        rows.append(("left out", ", ".join(f"{steps} {kind}" for kind, steps in s.left_out.items())))
+    if s.flops_source:
+        rows.append(("FLOP count", s.flops_source))
+    if s.missing:
+        rows.append(("incomplete", "not counted: " + "; ".join(s.missing)))
+    for peak in s.peaks:
+        for label, tflops, source in (
+            ("peak", peak.theoretical_tflops, peak.theoretical_source),
+            ("MAMF", peak.mamf_tflops, peak.mamf_source),
+        ):
+            rows.append(
+                (f"{peak.dtype} {label}", f"{f'{number(tflops)} TFLOP/s' if tflops else 'unknown'}; {source}")
+            )
+    rows += [("warning", message) for message in s.warnings]
+    lines = [title, *(f"  {label:<12} {text}" for label, text in rows)]
+    return "\n".join(lines if s.explanation is None else [*lines, "", str(s.explanation)])

@@ -1,0 +1,1 @@
+"""Where results go. Each is a `core.protocols.Sink`."""

@@ -1,0 +1,60 @@
+"""The keys that wandb gets beside a step's own: the run's summary, and the marks of a lower bound.
+
+wandb shows a number under its key and with no remark. So a figure from an incomplete FLOP count is also logged
+under a key that ends in "_at_least", which sorts next to its own and shows in a chart's legend.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from mfu_monitor.schema.records import RATES
+from mfu_monitor.text import percent
+
+STEP_KEY = "perf/step"
+INCOMPLETE = "perf/flops_incomplete"
+CONTRADICTED = "perf/flops_contradicted"
+FLAGS = (INCOMPLETE, CONTRADICTED)
+AT_LEAST = "_at_least"
+TOTAL_FLOPS = "perf/total_flops"
+COUNTED = ("perf/mfu", "perf/mamfu", "perf/hfu", "perf/tflops", "perf/step_flops")
+_SUMMARISED = (
+    *RATES,
+    "ofu",
+    "dram_active",
+    "padding_fraction",
+    "goodput",
+    "straggler_spread",
+    "peak_memory_gib",
+    "energy_kwh",
+    "slowest_rank",
+    "steady_steps",
+    "step_time_p10_s",
+    "step_time_p90_s",
+)
+
+
+def with_bounds(figures: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """The figures as wandb gets them."""
+    bounds = {key + AT_LEAST: figures[key] for key in COUNTED if key in figures and INCOMPLETE in figures}
+    return {prefix + key: value for key, value in {**figures, **bounds}.items()}
+
+
+def run_summary(fields: Mapping[str, Any], flags: Collection[str], prefix: str) -> dict[str, Any]:
+    """With and without the prefix, so that runs of any trainer share the columns of the runs table.
+
+    `fields` are a summary record's, and `flags` those of `FLAGS` that any row had.
+    """
+    figures = {f"perf/{name}": fields.get(name) for name in _SUMMARISED}
+    figures["perf/step_time_s"] = fields["step_time_median_s"]
+    if check := fields.get("hardware_check"):
+        figures["perf/hardware_check"] = check
+        if check == "confirmed" and CONTRADICTED in flags:
+            figures[CONTRADICTED] = 0.0  # wandb would keep the 1 of an early row
+    if fields["missing"] or INCOMPLETE in flags:
+        mfu = "a lower bound" if fields["mfu"] is None else f"at least {percent(fields['mfu'])}"
+        figures[INCOMPLETE] = 1.0
+        figures["perf/mfu_note"] = f"{mfu}; not counted: {'; '.join(fields['missing']) or 'some operators'}"
+    known = {key: value for key, value in figures.items() if value is not None}
+    return with_bounds(known, "") | with_bounds(known, prefix)

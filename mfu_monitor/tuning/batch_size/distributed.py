@@ -1,0 +1,82 @@
+"""Lets ranks search side by side. Trials never communicate, so a rank that fails leaves no other one waiting."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import nn
+
+from mfu_monitor.torch_compat import internals
+from mfu_monitor.torch_compat.dispatch import Operator, PassiveMode
+from mfu_monitor.torch_compat.distributed import rank_and_world_size, settle_buckets
+from mfu_monitor.torch_compat.patching import Patches
+
+T = TypeVar("T")
+_COLLECTIVE = re.compile(
+    r"_?(all_?(reduce|gather|to_?all)|broadcast|reduce|gather|scatter|barrier|send|recv).*"
+)
+
+
+def from_all_ranks(value: T) -> list[T]:
+    world_size = rank_and_world_size()[1]
+    values = [value] * world_size
+    if world_size > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def refuse_unsafe(modules: Sequence[nn.Module]) -> None:
+    for module in modules:
+        sharded = any(type(p).__name__ == "DTensor" for p in module.parameters(recurse=False))
+        if sharded or internals.is_sharded(module):
+            raise ValueError(_refusal("a sharded model communicates inside forward and backward"))
+        if isinstance(module, nn.SyncBatchNorm) and rank_and_world_size()[1] > 1:
+            raise ValueError(_refusal("SyncBatchNorm communicates inside forward"))
+
+
+def _refusal(cause: str) -> str:
+    return (
+        f"the batch size cannot be searched safely: {cause}, so one rank out of memory would hang the others"
+    )
+
+
+@contextmanager
+def no_python_collectives() -> Iterator[None]:
+    """For every step, as it costs them nothing: catches what communicates only now and then."""
+
+    def refuse(original: Any, /, *_: Any, **__: Any) -> None:
+        raise ValueError(_refusal(f"a step calls {original.__name__}"))
+
+    with Patches() as patches:
+        for name in list(vars(dist.ProcessGroup)) if rank_and_world_size()[1] > 1 else ():
+            if _COLLECTIVE.fullmatch(name):
+                patches.around(dist.ProcessGroup, name, refuse)
+        yield
+
+
+class NoCollectives(PassiveMode):
+    """For the first step: stops any collective before it starts, those of DDP's C++ too."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = internals.operator_name(func)
+        if internals.communicates(name):
+            raise ValueError(f"{_refusal(f'the step calls {name}')}. A DDP model must be in preserve=")
+        return Operator(func, name).run(args, kwargs or {})
+
+
+@contextmanager
+def unsynchronised(modules: Sequence[nn.Module]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for module in modules:
+            if isinstance(module, nn.parallel.DistributedDataParallel):
+                settle_buckets(module)  # now, with all ranks here
+                stack.enter_context(module.no_sync())
+                stack.callback(
+                    setattr, module, "require_forward_param_sync", module.require_forward_param_sync
+                )
+                module.require_forward_param_sync = False  # the broadcast of buffers
+        yield
