@@ -422,7 +422,7 @@ class Meter:
         try:
             if self._member:
                 self._member.close()
-            self._estimator.abort()
+            self._estimator.close()
             self.drain()
             self._ledger.add_outside(self._timeline.read_rest(OTHER))
         finally:

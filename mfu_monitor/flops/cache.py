@@ -67,6 +67,10 @@ class _Kind:
         put(self._predicted, dims, count)
         return count
 
+    def is_settled(self, dims: Dims, nodes: int, batch: int) -> bool:
+        is_waiting = self.owed or self.graphs.due > batch
+        return not (self.varies or is_waiting) and self.graphs.usual(dims) == nodes
+
     def see_graph(self, dims: Dims, nodes: int, batch: int) -> Count | None:
         """After an unwatched batch: its count, if its graph tells it from the others of its shape."""
         if not self.varies and self.graphs.is_usual(dims, nodes):
@@ -85,7 +89,7 @@ class _Kind:
         is_lasting, self._odd_graph = self._odd_graph == (nodes, batch - 1), (nodes, batch)
         probed, when = self._probed
         is_fresh = nodes != probed or batch - when > _RECHECK_GAP[0]
-        if self.may_probe and is_fresh and self.graphs.knows(dims):
+        if self.may_probe and is_fresh and self.graphs.usual(dims) is not None:
             self.owed, self.may_probe, self._probed = PROBE, False, (nodes, batch)
         elif self.may_probe and is_lasting:
             self.owed, self.may_probe = 1, False
@@ -144,6 +148,9 @@ class CountCache:
     def __init__(self, attention: str) -> None:
         self._attention = attention
         self._kinds: dict[Hashable, _Kind] = {}
+        # The count and the graph's size of each sort of batch that needs no further thought until a re-check.
+        self._settled: dict[tuple[Hashable, Dims], tuple[Count, int]] = {}
+        self._usual_nodes = -1  # of the current batch, if it is one of those
         self._batches = -1
         self._watches = 0
         self._recheck_at = _FIRST_RECHECK
@@ -156,6 +163,11 @@ class CountCache:
     def next_batch(self, key: Hashable, dims: Dims) -> tuple[Count | None, bool]:
         """The best count there is for this batch, and whether to watch it."""
         self._batches += 1
+        settled = self._settled.get((key, dims))
+        if settled and (self._batches < self._recheck_at or not self._recheck_is_due()):
+            known, self._usual_nodes = settled
+            return known, False
+        self._usual_nodes = -1
         kind = self._kinds.get(key)
         count = kind.lookup(dims) if kind else None
         if kind and count and not (kind.owed or kind.graphs.due == self._batches or self._recheck_is_due()):
@@ -169,7 +181,15 @@ class CountCache:
         return self._batches >= self._recheck_at and time.monotonic() >= self._no_recheck_before
 
     def see_graph(self, key: Hashable, dims: Dims, nodes: int) -> Count | None:
-        return self._kinds[key].see_graph(dims, nodes, self._batches)
+        """After an unwatched batch: its count, if its autograd graph tells it from others of its shape."""
+        if nodes == self._usual_nodes:
+            return None
+        kind = self._kinds[key]
+        if kind.is_settled(dims, nodes, self._batches) and (count := kind.lookup(dims)):
+            self._settled[key, dims] = count, nodes
+            return None
+        self._settled.clear()
+        return kind.see_graph(dims, nodes, self._batches)
 
     def learn(
         self,
@@ -181,6 +201,7 @@ class CountCache:
         replay_s: float = 0.0,
         opaque: bool = False,
     ) -> None:
+        self._settled.clear()
         if key not in self._kinds:
             put(self._kinds, key, _Kind(self._attention, opaque), MAX_KINDS)
         kind = self._kinds[key]

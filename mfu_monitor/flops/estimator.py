@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import importlib.util
 from collections.abc import Hashable
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -27,9 +26,10 @@ from mfu_monitor.options import THOP_FVCORE, Options, per_batch, require_estimat
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
 from mfu_monitor.schema.precisions import precision_name
-from mfu_monitor.torch_compat.internals import is_matrix, next_node_number
+from mfu_monitor.torch_compat.freezing import TrainedWeights
+from mfu_monitor.torch_compat.internals import next_node_number
+from mfu_monitor.torch_compat.patching import Patches
 
-_requires_grad = attrgetter("requires_grad")
 _GIVE_A_COUNT = "Pass flops_per_batch= to give the count yourself."
 
 
@@ -68,7 +68,9 @@ class Estimator:
         self._methods = methods_for(options.estimator)
         self._cache = CountCache(options.attention)
         self._config: ConfigCounter | None = None
-        self._look_at_model()
+        self._patches = Patches()
+        self._weights = TrainedWeights(model, self._patches)
+        self._has_own_count = hasattr(model, "flops_per_batch")
         # A count that is not made of operators is spread over the precisions that one watched batch ran in.
         self._mix = {precision: 1.0}
         self._bounds: dict[Part, float] = {}  # on what the hardware executes, for each FLOP of that batch
@@ -81,13 +83,6 @@ class Estimator:
         self._first_node = 0
         self._cached: Count | None = None
 
-    def _look_at_model(self) -> None:
-        # Checked at every batch, so kept short. Freezing only a bias or a norm shows in the graph's size instead.
-        parameters = list(self._model.parameters())
-        matrices = list(filter(is_matrix, parameters))
-        self._weights = parameters if self._device.type == "cpu" else matrices
-        self._has_own_count = hasattr(self._model, "flops_per_batch")
-
     def _given(self) -> Any:
         given = self._options.flops_per_batch
         if given is None and (self._has_own_count or "flops_per_batch" in self._model.__dict__):
@@ -98,13 +93,22 @@ class Estimator:
         """Returns whether this batch is watched, which makes it slower."""
         if self._probe:
             self.abort()
-        self._batch, self._info, self._key, self._cached = batch, info, None, None
+        self._batch = batch
+        self._info = info
         method = self._methods[0] if self._methods else None
-        if self._given() is not None or method == "formula":
+        if self._given() is not None or method is None or method == "formula":
+            self._key = self._cached = None
             if self._needs_mix:
                 self._probe = WatchedBatch(self._model, self._device, read_masks=False)
-        elif method:
-            self._consult_cache(method, info)
+        else:
+            self._key = (info.structure, self._weights.flags(), self._model.training, torch.is_grad_enabled())
+            self._first_node = next_node_number()
+            self._cached, watch = self._cache.next_batch(self._key, info.dims)
+            if watch:
+                self._probe = self._new_probe(method)
+            elif self._cached is None:
+                message = "batches change too often to watch them all, so some have no FLOP count."
+                self._warn_once("uncounted", f"{message} {_GIVE_A_COUNT}")
         if self._probe is None:
             return False
         try:
@@ -114,22 +118,16 @@ class Estimator:
             self._fall_back(describe(error))
         return True
 
-    def _consult_cache(self, method: str, info: BatchInfo) -> None:
-        trainable = bytes(map(_requires_grad, self._weights))
-        self._key = (info.structure, trainable, self._model.training, torch.is_grad_enabled())
-        self._first_node = next_node_number()
-        self._cached, watch = self._cache.next_batch(self._key, info.dims)
-        if watch and method in THOP_FVCORE:
-            self._probe = thop_fvcore.ThopFvcoreBatch(self._model, method)
-        elif watch:
-            # Reading a mask waits for the device, which a mere re-check of the full count need not do.
-            read = (
-                self._cached is None or self._options.attention == "masked" or self._cache.varies(self._key)
-            )
-            self._probe = WatchedBatch(self._model, self._device, read_masks=read)
-        elif self._cached is None:
-            message = "batches change too often to watch them all, so some have no FLOP count."
-            self._warn_once("uncounted", f"{message} {_GIVE_A_COUNT}")
+    def _new_probe(self, method: str) -> WatchedBatch | thop_fvcore.ThopFvcoreBatch:
+        if method in THOP_FVCORE:
+            return thop_fvcore.ThopFvcoreBatch(self._model, method)
+        # Reading a mask waits for the device, which a mere re-check of the full count need not do.
+        read = self._cached is None or self._options.attention == "masked" or self._cache.varies(self._key)
+        return WatchedBatch(self._model, self._device, read_masks=read)
+
+    def close(self) -> None:
+        self.abort()
+        self._patches.remove()
 
     def pause(self, paused: bool) -> None:
         if self._probe:
@@ -165,7 +163,8 @@ class Estimator:
 
     def _learn(self, probe: WatchedBatch | thop_fvcore.ThopFvcoreBatch) -> Count | None:
         nodes = next_node_number() - self._first_node
-        self._look_at_model()
+        self._weights.look_again()
+        self._has_own_count = hasattr(self._model, "flops_per_batch")
         if isinstance(probe, thop_fvcore.ThopFvcoreBatch):
             count, replay_s = count_of(probe.result(), thop_fvcore.source(self._methods[0])), 0.0
             count = dataclasses.replace(count, method=Method(self._methods[0]))
@@ -240,7 +239,7 @@ class Estimator:
 
     def _formula_count(self) -> Count:
         self._config = self._config or ConfigCounter(self._model)
-        count = self._config.count(self._info.token_shapes)
+        count = self._config.count(self._info.token_shapes, none_frozen=0 not in self._weights.flags())
         if self._last_spread is None or self._last_spread[0] is not count:
             self._last_spread = count, self._spread(self._reported(count))
         return self._last_spread[1]

@@ -35,8 +35,8 @@ class ConfigCounter:
         self._size_is_checked = False
         self._by_shapes = lru_cache(maxsize=512)(self._count)
 
-    def count(self, token_shapes: tuple[tuple[int, ...], ...]) -> Count:
-        if not all(weight.requires_grad for weight in self._weights):
+    def count(self, token_shapes: tuple[tuple[int, ...], ...], *, none_frozen: bool = False) -> Count:
+        if not none_frozen and not all(weight.requires_grad for weight in self._weights):
             raise ValueError("the formula assumes that every weight is trained, and some are frozen")
         if not token_shapes:
             raise ValueError("the batch has no token ids")

@@ -37,8 +37,8 @@ class GraphSizes:
         self._last_seen: dict[int, int] = {}
         self._predictions: Counter[int] = Counter()
 
-    def knows(self, dims: Dims) -> bool:
-        return dims in self._usual
+    def usual(self, dims: Dims) -> int | None:
+        return self._usual.get(dims)
 
     def is_uncommon(self, nodes: int) -> bool:
         return self._common not in (None, nodes)

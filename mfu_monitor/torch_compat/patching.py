@@ -54,9 +54,9 @@ def caller() -> types.FrameType:
 class _Link:
     """One patch of one attribute. `below` is what the attribute was before: the original, or an older patch."""
 
-    def __init__(self, owner: Any, name: str, call: Callable[..., Any], patches: Patches) -> None:
+    def __init__(self, owner: Any, name: str, call: Callable[..., Any] | None, patches: Patches) -> None:
         self.owner, self.name = owner, name
-        self.call: Callable[..., Any] | None = call
+        self.call = call
         self.patches: Patches | None = patches  # kept alive, for a fork to find
         self.was_own = name in vars(owner)
         self.below = inspect.getattr_static(owner, name) if isinstance(owner, type) else getattr(owner, name)
@@ -146,7 +146,9 @@ class Patches:
         self.links.clear()
         _open.pop(id(self), None)
 
-    def _patch(self, owner: Any, name: str, call: Callable[..., Any], build: Callable[[_Link], Any]) -> None:
+    def _patch(
+        self, owner: Any, name: str, call: Callable[..., Any] | None, build: Callable[[_Link], Any]
+    ) -> None:
         with _lock:
             link = _Link(owner, name, call, self)
             link.installed = build(link)
@@ -157,6 +159,10 @@ class Patches:
     def around(self, owner: Any, name: str, call: Callable[..., Any]) -> None:
         """`call` gets the original, and then the arguments. For a class, these begin with the instance."""
         self._patch(owner, name, call, _function if isinstance(owner, type | types.ModuleType) else _Method)
+
+    def replace(self, owner: type, name: str, value: Any) -> None:
+        """For a class attribute whose replacement needs nothing of the patches below it."""
+        self._patch(owner, name, None, lambda _: value)
 
     def on_read(self, owner: type, name: str, notify: Callable[[Any], None]) -> None:
         """`notify` gets each instance through which this class attribute is read."""
