@@ -11,10 +11,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from mfu_monitor import MFUCallback, Monitor
-from mfu_monitor.explain import explainer, recorder
+from mfu_monitor.explain import explainer
 from mfu_monitor.options import Options
 from mfu_monitor.safety.warn_once import WarnOnce
 from mfu_monitor.schema.records import STEADY
+from mfu_monitor.torch_compat import profiler
 from mfu_monitor.torch_compat.internals import graphs_compiled
 from mfu_monitor.workloads.gpt import GPT, GPTConfig
 from tests.support.helpers import PEAKS, Tiny, cli, fit, ids, python, read_log
@@ -165,7 +166,7 @@ def test_a_short_run(steps, explained):
 @pytest.mark.parametrize(("starts_at", "warmup"), [(0, 0), (6, 0), (3, 5)])
 def test_another_profiler_gets_its_whole_trace(starts_at, warmup):
     schedule = torch.profiler.schedule(wait=0, warmup=warmup, active=99) if warmup else None
-    theirs, entries = torch.profiler.profile(schedule=schedule), dict(vars(recorder.backend))
+    theirs, entries = torch.profiler.profile(schedule=schedule), dict(vars(profiler.backend))
 
     def drive(index, _):
         if index >= starts_at:
@@ -177,7 +178,7 @@ def test_another_profiler_gets_its_whole_trace(starts_at, warmup):
         sum(event.name == "Optimizer.step#AdamW.step" for event in theirs.events()) == 10 - starts_at - warmup
     )
     assert summary.explanation is None and any("another profiler" in message for message in summary.warnings)
-    assert all(vars(recorder.backend)[name] is entries[name] for name in recorder._ENTRIES)
+    assert all(vars(profiler.backend)[name] is entries[name] for name in profiler._ENTRIES)
 
 
 @pytest.mark.parametrize("broken", ["Recorder", "read_profile", "retime", "analyse"])
