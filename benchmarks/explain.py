@@ -9,7 +9,6 @@ keeps the device busy and no loader. Each fault changes one thing in it.
 """
 
 import argparse
-import dataclasses
 import functools
 import gc
 import json
@@ -25,6 +24,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
+import msgspec
 import torch
 
 from mfu_monitor.bench.monitored import monitored
@@ -130,11 +130,12 @@ def explain(case, device, result, files):
     """Runs the fault under `Monitor(explain=True)`, and keeps what the explainer hands to its analysis."""
 
     def keep_trace(text, recording):
-        files["trace.json"], result["recording"] = text, dataclasses.asdict(recording)
+        files["trace.json"] = text
+        result["recording"] = msgspec.to_builtins(recording)
         return read_profile(text, recording)
 
     def keep_capture(profile, capture):
-        result["capture"] = dataclasses.asdict(capture)
+        result["capture"] = msgspec.to_builtins(capture)
         return analyse(profile, capture)
 
     with (
@@ -216,7 +217,10 @@ def measure(chosen, device, archive, budget_s):
         gc.collect()
         if case.fixed and "capture" in result:
             # A failed graph capture can spoil the device for whatever follows it.
-            last.append((case, result)) if case.fixed.graphed else fix(case, result)
+            if case.fixed.graphed:
+                last.append((case, result))
+            else:
+                fix(case, result)
     for case, result in last:
         fix(case, result)
     return rows
@@ -232,7 +236,7 @@ def load(path):
                 result["fixed_s"] = json.loads(archive.read(f"{folder}/fixed.json"))
             if "capture" in result:
                 with survived(result):
-                    capture = Capture.from_json(result["capture"])
+                    capture = msgspec.convert(result["capture"], Capture)
                     text = lzma.decompress(archive.read(f"{folder}/trace.json.xz")).decode()
                     explanation = analyse(read_profile(text, capture.recording), capture)
             rows.append((result, explanation))

@@ -1,1 +1,5 @@
-"""Where the rest of the step goes."""
+"""Explains where the rest of a step goes, and what to change.
+
+`explainer` profiles a few steps. `trace` reads the result, `profile` sorts its time by kind of work, and `retiming`
+tries faster variants of its matmuls. `analysis` then makes the `waterfall` and the `advice`, with no device at hand.
+"""

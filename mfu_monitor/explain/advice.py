@@ -1,256 +1,332 @@
-"""What to change. Advice needs evidence in the profile, and a gain well above the noise."""
+"""What to change to make the step faster. Each rule looks at a profiled step for one kind of waste.
+
+To add a rule, write one decorated function in this file:
+
+    @rule("launches")
+    def many_launches(step: Context) -> Suggestion | None:
+        if step.profile.launches < 10_000:
+            return None
+        return Suggestion(
+            title="Launch fewer kernels",
+            evidence=f"The device is idle for {step.describe(step.seconds(HOST))}.",
+            change="torch.compile(model)",
+            saved_s=step.seconds(HOST) / 2,
+        )
+
+A rule that sees a cost, but no gain that it can stand behind, returns a string, which is shown as a note. One with
+several findings yields them. `advise` ranks the suggestions, and drops those that gain less than `MIN_GAIN`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from mfu_monitor.explain import retiming
-from mfu_monitor.explain.capture import Capture
+from mfu_monitor.explain.capture import Capture, Recording
 from mfu_monitor.explain.profile import ATTENTION, COMMUNICATION, DATA, MATMUL, OTHER, Profile
-from mfu_monitor.explain.waterfall import HOST, Account
+from mfu_monitor.explain.waterfall import HOST, Breakdown
 from mfu_monitor.schema.explanation import Advice
 from mfu_monitor.schema.records import OPTIMIZER, RECOMPUTE
 from mfu_monitor.text import duration, percent
 
-# Shares of the step. A good run has some of each: gaps between kernels, the last bucket's all-reduce, norms.
-MIN_GAIN = 0.05
-_IDLE, _CPU_IDLE, _COMMUNICATION, _PADDING, _UNFUSED, _SOME_UNFUSED = 0.15, 0.35, 0.1, 0.1, 0.6, 0.25
-_MIN_WAIT_S = 0.001  # a trainer's own work between two batches takes nearly this
-_MIN_SPEEDUP = 1.2  # of a re-timed shape
-_FULL_MEMORY = 0.75
-_HAS_FUSED = {"Adam", "AdamW", "SGD"}
+MIN_GAIN = 0.05  # of the step time: less is lost in the noise between steps
+_MIN_SPEEDUP = 1.2  # a shape is re-timed only three times, so a smaller speed-up may be noise
 
 
-class Adviser:
-    """Each rule yields advice, or a note where it sees a cost but no gain that it can stand behind."""
+@dataclass(frozen=True)
+class Context:
+    """All that a rule may look at. A part is one of the waterfall's, and times are per step."""
 
-    def __init__(self, account: Account, profile: Profile, capture: Capture) -> None:
-        self._account, self._profile, self._capture = account, profile, capture
-        self._recording = capture.recording
-        self._host_bound = self._share(HOST) >= (_CPU_IDLE if self._recording.on_cpu else _IDLE)
+    breakdown: Breakdown
+    profile: Profile
+    capture: Capture
 
-    def advise(self) -> tuple[list[Advice], list[str]]:
-        rules = (
-            self._data,
-            self._host,
-            self._alignment,
-            self._precision,
-            self._attention,
-            self._recomputation,
-            self._optimizer,
-            self._communication,
-            self._padding,
-            self._fusion,
-        )
-        found = [item for rule in rules for item in rule()]
-        advice = [a for a in found if isinstance(a, Advice) and self._account.share(a.saved_s) >= MIN_GAIN]
-        notes = [item for item in found if isinstance(item, str)]
-        if self._host_bound and not self._profile.syncs and not self._recording.on_cpu:
-            # The host never waits for the device, so faster kernels would only leave it idle for longer.
-            later = [a for a in advice if a.name in ("alignment", "precision", "padding")]
-            advice = [a for a in advice if a not in later]
-            notes += [f"Once the host keeps up: {a.title}. {a.evidence}" for a in later]
-        if len(advice) > 1:
-            notes.append("Each gain is for that change alone. Gains overlap, and one limit can hide another.")
-        return sorted(advice, key=lambda a: -a.saved_s), notes
+    @property
+    def recording(self) -> Recording:
+        return self.capture.recording
 
-    def _spent(self, part: str) -> float:
-        return self._account.spent.get(part, 0.0)
+    @property
+    def host_bound(self) -> bool:
+        # A good run has some gaps between kernels too. On a CPU, Python never overlaps the work.
+        return self.share(HOST) >= (0.35 if self.recording.on_cpu else 0.15)
 
-    def _share(self, part: str) -> float:
-        return self._account.share(self._spent(part))
+    def seconds(self, part: str) -> float:
+        return self.breakdown.spent.get(part, 0.0)
 
-    def _cost(self, seconds: float) -> str:
-        return f"{duration(seconds)} a step ({percent(self._account.share(seconds))})"
+    def share(self, part: str) -> float:
+        return self.breakdown.share(self.seconds(part))
 
-    def _advice(
-        self, name: str, title: str, evidence: str, change: str, saved_s: float, *, measured: bool = False
-    ) -> Advice:
-        return Advice(
-            name=name,
+    def describe(self, seconds: float) -> str:
+        return f"{duration(seconds)} a step ({percent(self.breakdown.share(seconds))})"
+
+
+class Suggestion(NamedTuple):
+    title: str
+    evidence: str
+    change: str
+    saved_s: float
+    measured: bool = False  # whether the gain was timed, or only estimated
+    needs_busy_device: bool = False  # it only makes kernels faster, which gains nothing while the host lags
+
+
+Rule = Callable[[Context], Suggestion | str | Iterator[Suggestion | str] | None]
+RULES: dict[str, Rule] = {}
+
+
+def rule(name: str) -> Callable[[Rule], Rule]:
+    """Registers a rule. Its advice is stored and shown under `name`."""
+
+    def register(function: Rule) -> Rule:
+        if name in RULES:
+            raise ValueError(f"there is already an advice rule named {name!r}")
+        RULES[name] = function
+        return function
+
+    return register
+
+
+def advise(step: Context) -> tuple[list[Advice], list[str]]:
+    """Runs every rule. Returns the advice, with the largest gain first, and the notes."""
+    # If the host never waits for the device, faster kernels would only leave the device idle for longer.
+    host_lags = step.host_bound and not step.profile.syncs and not step.recording.on_cpu
+    advice, notes, for_later = [], [], []
+    for name, function in RULES.items():
+        result = function(step)
+        for found in result if isinstance(result, Iterator) else [result]:
+            if isinstance(found, str):
+                notes.append(found)
+            elif found and step.breakdown.share(found.saved_s) >= MIN_GAIN:
+                if found.needs_busy_device and host_lags:
+                    for_later.append(f"Once the host keeps up: {found.title}. {found.evidence}")
+                else:
+                    advice.append(_as_advice(name, found, step))
+    notes += for_later
+    if len(advice) > 1:
+        notes.append("Each gain is for that change alone. Gains overlap, and one limit can hide another.")
+    return sorted(advice, key=lambda item: -item.saved_s), notes
+
+
+def _as_advice(name: str, found: Suggestion, step: Context) -> Advice:
+    return Advice(
+        name=name,
+        title=found.title,
+        evidence=found.evidence,
+        change=found.change,
+        saved_s=found.saved_s,
+        predicted_step_time_s=step.breakdown.step.seconds - found.saved_s,
+        measured=found.measured,
+    )
+
+
+@rule("data")
+def slow_loader(step: Context) -> Suggestion | None:
+    waited, host_s = step.seconds(DATA), step.capture.host_s
+    if (
+        waited < 0.001 or step.share(DATA) < MIN_GAIN
+    ):  # a trainer's own work between batches takes nearly 1 ms
+        return None
+    # With batches at hand the host gets ahead, if it is the faster, and the gaps within a step close too.
+    gaps = 0.0
+    if host_s is not None and not step.recording.on_cpu:
+        host_lead = step.breakdown.step.seconds - waited - host_s - step.profile.between_batches_s
+        gaps = min(step.seconds(HOST), max(0.0, host_lead))
+    return Suggestion(
+        title="Load batches ahead of the step",
+        evidence=f"The device waits {step.describe(waited)} between one batch and the next, for the loader or for "
+        "whatever else the loop does there.",
+        change="DataLoader(..., num_workers=8, pin_memory=True, persistent_workers=True)",
+        saved_s=waited + gaps,
+        measured=True,
+    )
+
+
+@rule("host")
+def idle_device(step: Context) -> Suggestion | None:
+    if not step.host_bound:
+        return None
+    profile, idle = step.profile, step.describe(step.seconds(HOST))
+    title = "Give each launch more work"
+    evidence = f"The device is idle for {idle} while the host launches {profile.launches:,.0f} kernels."
+    change = 'a larger batch (mfu-monitor batch-size), or torch.compile(model, mode="reduce-overhead")'
+    if step.recording.on_cpu:
+        title = "Give each operator more work"
+        evidence = f"{idle} goes to Python and to calling operators, and not to their work."
+        change = "a larger batch, or torch.compile(model)"
+    elif profile.graphed_s > profile.seconds() / 2:
+        title = "Do less on the host"
+        change = "move logging and other Python work out of the step"
+    if profile.syncs:
+        waits = ", ".join(f"{name} ({calls:.3g} a step)" for name, calls in sorted(profile.syncs.items()))
+        evidence += f" The host cannot run ahead, since it waits for the device in {waits}."
+        change = f"no .item() or .cpu() in the step, and pinned, non_blocking copies; then {change}"
+    return Suggestion(title, evidence, change, saved_s=step.seconds(HOST))
+
+
+def _retimed(
+    step: Context,
+    changes: list[retiming.Change],
+    which: str,
+    variant: str,
+    title: str,
+    fix: str,
+    aside: str = "",
+) -> Iterator[Suggestion | str]:
+    """Suggests a change to some matmuls if it proved faster. The timed ones speak for the lighter rest."""
+    before = after = 0.0
+    for change in changes:
+        if (timing := step.capture.retimings.get(change.key)) and timing.before_s > 0:
+            before += change.seconds
+            after += change.seconds * timing.after_s / timing.before_s
+    spent = sum(change.seconds for change in changes) * step.breakdown.scale
+    seen = f"{which} take {step.describe(spent)}."
+    if not after:
+        yield f"{seen} They may be faster {variant}, but there was no memory or time to try."
+    elif (speedup := before / after) >= _MIN_SPEEDUP:
+        yield Suggestion(
             title=title,
-            evidence=evidence,
-            change=change,
-            saved_s=saved_s,
-            predicted_step_time_s=self._account.step.seconds - saved_s,
-            measured=measured,
+            evidence=f"{seen} Re-timed {variant}{aside}, they run {speedup:.1f} times as fast.",
+            change=fix,
+            saved_s=spent * (1 - 1 / speedup),
+            measured=True,
+            needs_busy_device=True,
         )
 
-    def _data(self) -> Iterator[Advice]:
-        waited, host_s = self._spent(DATA), self._capture.host_s
-        if waited >= _MIN_WAIT_S and self._share(DATA) >= MIN_GAIN:
-            # With batches at hand the host gets ahead, if it is the faster, and the gaps within a step close too.
-            rest = self._account.step.seconds - waited
-            gaps = 0.0
-            if host_s is not None and not self._recording.on_cpu:
-                gaps = min(self._spent(HOST), max(0.0, rest - host_s - self._profile.between_batches_s))
-            yield self._advice(
-                "data",
-                "Load batches ahead of the step",
-                f"The device waits {self._cost(waited)} between one batch and the next, for the loader or for "
-                "whatever else the loop does there.",
-                "DataLoader(..., num_workers=8, pin_memory=True, persistent_workers=True)",
-                waited + gaps,
-                measured=True,
-            )
 
-    def _host(self) -> Iterator[Advice]:
-        if not self._host_bound:
-            return
-        profile, idle = self._profile, self._spent(HOST)
-        title = "Give each launch more work"
-        evidence = f"The device is idle for {self._cost(idle)} while the host launches {profile.launches:,.0f} kernels."
-        change = 'a larger batch (mfu-monitor batch-size), or torch.compile(model, mode="reduce-overhead")'
-        if self._recording.on_cpu:
-            title, change = "Give each operator more work", "a larger batch, or torch.compile(model)"
-            evidence = f"{self._cost(idle)} goes to Python and to calling operators, and not to their work."
-        elif profile.graphed_s > profile.seconds() / 2:
-            title, change = "Do less on the host", "move logging and other Python work out of the step"
-        if profile.syncs:
-            waits = ", ".join(f"{name} ({calls:.3g} a step)" for name, calls in sorted(profile.syncs.items()))
-            evidence += f" The host cannot run ahead, since it waits for the device in {waits}."
-            change = f"no .item() or .cpu() in the step, and pinned, non_blocking copies; then {change}"
-        yield self._advice("host", title, evidence, change, idle)
-
-    def _retimed(self, changes: list[retiming.Change]) -> tuple[float, float]:
-        """The step's time in these products, and their speed-up. The timed ones speak for the lighter rest."""
-        before = after = 0.0
-        for change in changes:
-            if (timed := self._capture.retimings.get(change.key)) and timed[0] > 0:
-                before += change.seconds
-                after += change.seconds * timed[1] / timed[0]
-        return sum(
-            change.seconds for change in changes
-        ) * self._account.scale, before / after if after else 0.0
-
-    def _alignment(self) -> Iterator[Advice | str]:
-        for size, changes in retiming.alignments(self._profile).items():
-            spent, speedup = self._retimed(changes)
-            better = retiming.aligned(size)
-            seen = f"Matmuls with a side of {size}, such as {changes[0].before}, take {self._cost(spent)}."
-            if speedup >= _MIN_SPEEDUP:
-                yield self._advice(
-                    "alignment",
-                    f"Pad the size {size} to {better}",
-                    f"{seen} Re-timed at {better}, they run {speedup:.1f} times as fast.",
-                    f"vocab_size={better}, or whichever width or length is {size}",
-                    spent * (1 - 1 / speedup),
-                    measured=True,
-                )
-            elif not speedup:
-                yield f"{seen} They may be faster at {better}, but there was no memory or time to try."
-
-    def _precision(self) -> Iterator[Advice | str]:
-        fixes = {
-            "fp32": (
-                "Turn on TF32",
-                'torch.set_float32_matmul_precision("high"); bf16 autocast goes further',
-            ),
-            "tf32": (
-                "Train in bf16",
-                'Trainer(precision="bf16-mixed"), or torch.autocast("cuda", torch.bfloat16)',
-            ),
-        }
-        for precision, changes in retiming.precisions(self._profile, self._recording).items():
-            spent, speedup = self._retimed(changes)
-            faster, (title, change) = retiming.FASTER_PRECISION[precision], fixes[precision]
-            seen = f"{precision} matmuls take {self._cost(spent)}."
-            if speedup >= _MIN_SPEEDUP:
-                evidence = f"{seen} Re-timed in {faster}, which keeps fewer bits, they run {speedup:.1f} times as fast."
-                yield self._advice(
-                    "precision", title, evidence, change, spent * (1 - 1 / speedup), measured=True
-                )
-            elif not speedup:
-                yield f"{seen} They may be faster in {faster}, but there was no memory or time to try."
-
-    def _attention(self) -> Iterator[Advice | str]:
-        fusions = retiming.fusions(self._profile, self._recording)
-        if not fusions:
-            return
-        timed = [(f, self._capture.retimings[f.key]) for f in fusions if f.key in self._capture.retimings]
-        heaviest, scale = fusions[0], self._account.scale
-        seen = (
-            f"Attention writes out its {heaviest.scores.queries} x {heaviest.scores.keys} scores, which takes "
-            f"{self._cost(scale * sum(f.seconds for f in fusions))}."
-        )
-        before, after = sum(f.seconds for f, _ in timed), sum(f.passes * fused for f, (_, fused) in timed)
-        if not timed:
-            yield f"{seen} A fused kernel may be faster, but it could not be tried."
-        elif before >= _MIN_SPEEDUP * after > 0:
-            yield self._advice(
-                "attention",
-                "Use fused attention",
-                f"{seen} Re-timed as one kernel, it runs {before / after:.1f} times as fast.",
-                f"F.scaled_dot_product_attention(q, k, v{', is_causal=True' * heaviest.causal}), or "
-                'attn_implementation="sdpa"; if you call it already, its mask or dtype forces the math back end',
-                scale * (before - after),
-                measured=True,
-            )
-
-    def _recomputation(self) -> Iterator[Advice | str]:
-        spent = self._spent(RECOMPUTE)
-        if self._account.share(spent) < MIN_GAIN:
-            return
-        peak, total = self._recording.peak_memory_bytes, self._recording.memory_bytes
-        seen = f"Running the forward pass again takes {self._cost(spent)}"
-        if peak and total:
-            seen += f", and memory peaks at {peak / 2**30:.1f} of {total / 2**30:.1f} GiB"
-            if peak > _FULL_MEMORY * total:
-                yield f"{seen}, so there is little room to checkpoint less."
-                return
-        yield self._advice(
-            "recompute",
-            "Turn off activation checkpointing, for as many layers as memory allows",
-            f"{seen}.",
-            "block(x) in place of checkpoint(block, x), or model.gradient_checkpointing_disable()",
-            spent,
+@rule("alignment")
+def unaligned_sizes(step: Context) -> Iterator[Suggestion | str]:
+    for size, changes in retiming.alignments(step.profile).items():
+        better = retiming.aligned(size)
+        yield from _retimed(
+            step,
+            changes,
+            which=f"Matmuls with a side of {size}, such as {changes[0].before},",
+            variant=f"at {better}",
+            title=f"Pad the size {size} to {better}",
+            fix=f"vocab_size={better}, or whichever width or length is {size}",
         )
 
-    def _optimizer(self) -> Iterator[Advice]:
-        names = [activity.name for activity in self._profile.usage if activity.part == OPTIMIZER]
-        plain = [name for name in self._profile.optimizers if name in _HAS_FUSED]
-        if plain and not any("fused" in name.lower() for name in names):
-            spent = self._spent(OPTIMIZER)
-            yield self._advice(
-                "optimizer",
-                "Use the fused optimizer",
-                f"{plain[0]} takes {self._cost(spent)}, in several passes over the weights. One pass is taken "
-                "to save half.",
-                f"torch.optim.{plain[0]}(..., fused=True)",
-                spent / 2,
-            )
 
-    def _communication(self) -> Iterator[Advice]:
-        if self._share(COMMUNICATION) >= _COMMUNICATION:
-            spent = self._spent(COMMUNICATION)
-            yield self._advice(
-                "communication",
-                "Communicate less often, or behind more work",
-                f"Collectives run for {self._cost(spent)} with no computation beside them. That includes waiting "
-                "for a slower rank, and is the most that can be gained.",
-                "a larger batch on each device, accumulation under no_sync(), or gradients reduced in bf16",
-                spent,
-            )
-
-    def _padding(self) -> Iterator[Advice]:
-        step = self._account.step
-        if step.tokens > 0 and (padding := 1 - step.real_tokens / step.tokens) >= _PADDING:
-            yield self._advice(
-                "padding",
-                "Pack sequences, or batch them by length",
-                f"{percent(padding)} of the tokens are padding, which costs as much as text.",
-                "a sampler that groups by length, padding to the batch's longest only, or packing",
-                padding * sum(map(self._spent, (MATMUL, ATTENTION, OTHER, RECOMPUTE))),
-            )
-
-    def _fusion(self) -> Iterator[Advice | str]:
-        if self._profile.compiled or self._share(OTHER) < _SOME_UNFUSED:
-            return
-        seen = f"Elementwise, norm and loss kernels take {self._cost(self._spent(OTHER))}."
-        if self._share(OTHER) < _UNFUSED:
-            yield f"{seen} That is usual in eager mode. torch.compile fuses them; its gain is not measured here."
+@rule("precision")
+def slow_precision(step: Context) -> Iterator[Suggestion | str]:
+    for precision, changes in retiming.precisions(step.profile, step.recording).items():
+        if precision == "fp32":
+            title = "Turn on TF32"
+            fix = 'torch.set_float32_matmul_precision("high"); bf16 autocast goes further'
         else:
-            evidence = f"{seen} Fusing them is taken to save a third."
-            yield self._advice(
-                "compile", "Compile the model", evidence, "torch.compile(model)", self._spent(OTHER) / 3
-            )
+            title = "Train in bf16"
+            fix = 'Trainer(precision="bf16-mixed"), or torch.autocast("cuda", torch.bfloat16)'
+        yield from _retimed(
+            step,
+            changes,
+            which=f"{precision} matmuls",
+            variant=f"in {retiming.FASTER_PRECISION[precision]}",
+            aside=", which keeps fewer bits",
+            title=title,
+            fix=fix,
+        )
+
+
+@rule("attention")
+def unfused_attention(step: Context) -> Suggestion | str | None:
+    fusions = retiming.fusions(step.profile, step.recording)
+    if not fusions:
+        return None
+    heaviest, scale, timings = fusions[0], step.breakdown.scale, step.capture.retimings
+    seen = (
+        f"Attention writes out its {heaviest.scores.queries} x {heaviest.scores.keys} scores, which takes "
+        f"{step.describe(scale * sum(fusion.seconds for fusion in fusions))}."
+    )
+    timed = [fusion for fusion in fusions if fusion.key in timings]
+    if not timed:
+        return f"{seen} A fused kernel may be faster, but it could not be tried."
+    before = sum(fusion.seconds for fusion in timed)
+    after = sum(fusion.passes * timings[fusion.key].after_s for fusion in timed)
+    if not before >= _MIN_SPEEDUP * after > 0:
+        return None
+    arguments = "q, k, v, is_causal=True" if heaviest.causal else "q, k, v"
+    return Suggestion(
+        title="Use fused attention",
+        evidence=f"{seen} Re-timed as one kernel, it runs {before / after:.1f} times as fast.",
+        change=f'F.scaled_dot_product_attention({arguments}), or attn_implementation="sdpa"; if you call it '
+        "already, its mask or dtype forces the math back end",
+        saved_s=scale * (before - after),
+        measured=True,
+    )
+
+
+@rule("recompute")
+def checkpointing(step: Context) -> Suggestion | str | None:
+    if step.share(RECOMPUTE) < MIN_GAIN:
+        return None
+    peak, total = step.recording.peak_memory_bytes, step.recording.memory_bytes
+    seen = f"Running the forward pass again takes {step.describe(step.seconds(RECOMPUTE))}"
+    if peak and total:
+        seen += f", and memory peaks at {peak / 2**30:.1f} of {total / 2**30:.1f} GiB"
+        if peak > 0.75 * total:
+            return f"{seen}, so there is little room to checkpoint less."
+    return Suggestion(
+        title="Turn off activation checkpointing, for as many layers as memory allows",
+        evidence=f"{seen}.",
+        change="block(x) in place of checkpoint(block, x), or model.gradient_checkpointing_disable()",
+        saved_s=step.seconds(RECOMPUTE),
+    )
+
+
+@rule("optimizer")
+def unfused_optimizer(step: Context) -> Suggestion | None:
+    kernels = [activity.name for activity in step.profile.usage if activity.part == OPTIMIZER]
+    fusable = [name for name in step.profile.optimizers if name in ("Adam", "AdamW", "SGD")]
+    if not fusable or any("fused" in name.lower() for name in kernels):
+        return None
+    return Suggestion(
+        title="Use the fused optimizer",
+        evidence=f"{fusable[0]} takes {step.describe(step.seconds(OPTIMIZER))}, in several passes over the "
+        "weights. One pass is taken to save half.",
+        change=f"torch.optim.{fusable[0]}(..., fused=True)",
+        saved_s=step.seconds(OPTIMIZER) / 2,
+    )
+
+
+@rule("communication")
+def exposed_collectives(step: Context) -> Suggestion | None:
+    if step.share(COMMUNICATION) < 0.1:  # nothing can hide the last bucket's all-reduce, even in a good run
+        return None
+    return Suggestion(
+        title="Communicate less often, or behind more work",
+        evidence=f"Collectives run for {step.describe(step.seconds(COMMUNICATION))} with no computation beside "
+        "them. That includes waiting for a slower rank, and is the most that can be gained.",
+        change="a larger batch on each device, accumulation under no_sync(), or gradients reduced in bf16",
+        saved_s=step.seconds(COMMUNICATION),
+    )
+
+
+@rule("padding")
+def padded_batches(step: Context) -> Suggestion | None:
+    work = step.breakdown.step
+    if work.tokens > 0 and (padding := 1 - work.real_tokens / work.tokens) >= 0.1:
+        return Suggestion(
+            title="Pack sequences, or batch them by length",
+            evidence=f"{percent(padding)} of the tokens are padding, which costs as much as text.",
+            change="a sampler that groups by length, padding to the batch's longest only, or packing",
+            saved_s=padding * sum(map(step.seconds, (MATMUL, ATTENTION, OTHER, RECOMPUTE))),
+            needs_busy_device=True,
+        )
+    return None
+
+
+@rule("compile")
+def unfused_kernels(step: Context) -> Suggestion | str | None:
+    """A well-tuned eager run spends up to about half of its step in these kernels, so that much is only a note."""
+    if step.profile.compiled or step.share(OTHER) < 0.25:
+        return None
+    seen = f"Elementwise, norm and loss kernels take {step.describe(step.seconds(OTHER))}."
+    if step.share(OTHER) < 0.6:
+        return f"{seen} That is usual in eager mode. torch.compile fuses them; its gain is not measured here."
+    return Suggestion(
+        title="Compile the model",
+        evidence=f"{seen} Fusing them is taken to save a third.",
+        change="torch.compile(model)",
+        saved_s=step.seconds(OTHER) / 3,
+    )

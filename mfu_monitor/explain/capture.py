@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from mfu_monitor.schema.records import Work
 
-BATCH_START, BATCH_END, STEP_END = (
-    "mfu_monitor: batch start",
-    "mfu_monitor: batch end",
-    "mfu_monitor: step end",
-)
+# The marks that the explainer leaves in a trace.
+BATCH_START = "mfu_monitor: batch start"
+BATCH_END = "mfu_monitor: batch end"
+STEP_END = "mfu_monitor: step end"
 
-Retimings = dict[str, tuple[float, float]]  # seconds of one call as it is, and after the change
+
+class Timing(NamedTuple):
+    """The seconds of one call as the step makes it, and after a change."""
+
+    before_s: float
+    after_s: float
+
+
+Retimings = dict[str, Timing]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,13 +50,3 @@ class Capture:
     retimings: Retimings
     steady: tuple[Work, ...]  # of steps that were not profiled, in order
     host_s: float | None = None  # what the host needs to launch such a step
-
-    @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> Capture:
-        """From what `json` made of `dataclasses.asdict`."""
-        return cls(
-            recording=Recording(**fields["recording"]),
-            retimings={key: (before, after) for key, (before, after) in fields["retimings"].items()},
-            steady=tuple(Work(*work) for work in fields["steady"]),
-            host_s=fields["host_s"],
-        )

@@ -1,4 +1,8 @@
-"""Sorts a trace's device time by what it was spent on, for one step."""
+"""Sorts a trace's device time by what it was spent on: matmuls, attention, communication and so on.
+
+A kernel is classed by the operator that launched it, or by its own name where there is none. Time in which kernels
+overlap counts once, and each batch is weighted so that the totals are those of one step.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mfu_monitor.explain.capture import Recording
-from mfu_monitor.explain.signatures import Signature, Signatures, is_priced, shapes_of
+from mfu_monitor.explain.signatures import Signature, Signatures, has_formula, shapes_of
 from mfu_monitor.explain.trace import Operator, Stretch, Trace
 from mfu_monitor.schema.records import FORWARD, OPTIMIZER, RECOMPUTE
 
@@ -56,17 +60,24 @@ class Activity(NamedTuple):
 
     @property
     def part(self) -> str:
-        """Of the waterfall."""
-        return (
-            self.phase if self.phase in (OPTIMIZER, RECOMPUTE) and self.kind != COMMUNICATION else self.kind
-        )
+        """The part of the waterfall that this counts toward."""
+        if self.phase in (OPTIMIZER, RECOMPUTE) and self.kind != COMMUNICATION:
+            return self.phase
+        return self.kind
 
 
 @dataclass
 class Usage:
     calls: float = 0.0
     seconds: float = 0.0  # without what is hidden behind other work, so that these add up
-    own_seconds: float = 0.0
+    own_seconds: float = 0.0  # from each kernel's start to its end
+    flops: float = 0.0
+
+    def add(self, other: Usage) -> None:
+        self.calls += other.calls
+        self.seconds += other.seconds
+        self.own_seconds += other.own_seconds
+        self.flops += other.flops
 
 
 @dataclass
@@ -86,9 +97,7 @@ class Profile:
         return sum(used.seconds for doing, used in self.usage.items() if part in (None, doing.part))
 
     def flops(self, part: str) -> float:
-        return sum(
-            doing.signature.flops * used.calls for doing, used in self.usage.items() if doing.part == part
-        )
+        return sum(used.flops for doing, used in self.usage.items() if doing.part == part)
 
 
 def read_profile(text: str, recording: Recording) -> Profile:
@@ -101,7 +110,7 @@ def read_profile(text: str, recording: Recording) -> Profile:
     finished: dict[int, float] = {}
     for stretch, exposed in zip(stretches, _exposed(stretches), strict=True):
         batch, outside = trace.place(stretch.launched)
-        finished[batch] = stretch.end if batch not in finished else max(finished[batch], stretch.end)
+        finished[batch] = max(finished.get(batch, stretch.end), stretch.end)
         if batch < 0 or not (weight := recording.weights[batch]):
             continue
         activity, owner = classifier.of(stretch)
@@ -110,13 +119,15 @@ def read_profile(text: str, recording: Recording) -> Profile:
             activity = activity._replace(kind=DATA)
         elif outside:
             profile.between_batches_s += seconds
-        used = usage[activity]
-        used.seconds += seconds
-        used.own_seconds += weight * (stretch.end - stretch.start) / 1e6
-        used.calls += weight * (owner not in counted)
-        counted.update([owner] if owner else [])
-        profile.graphed_s += seconds * stretch.graphed
-        profile.launches += weight * (not stretch.graphed)
+        calls = 0.0 if owner in counted else weight  # an operator's several kernels are one call
+        if owner:
+            counted.add(owner)
+        own_seconds = weight * (stretch.end - stretch.start) / 1e6
+        usage[activity].add(Usage(calls, seconds, own_seconds, flops=calls * activity.signature.flops))
+        if stretch.graphed:
+            profile.graphed_s += seconds
+        else:
+            profile.launches += weight
     profile.usage = dict(usage)
     profile.between_batches_s = max(profile.between_batches_s, _updates_between_batches(trace, recording))
     began = stretches[0].start if stretches else 0.0
@@ -148,7 +159,7 @@ def _syncs(trace: Trace, recording: Recording) -> dict[str, float]:
 
 
 def _exposed(stretches: list[Stretch]) -> list[float]:
-    """Each one's share of the time in which anything runs. Transfers get only what no computation covers."""
+    """Splits the device's busy time among the stretches. Transfers get only what no computation covers."""
     background = [bool(_COLLECTIVE.match(s.kernel) or _TRANSFER.match(s.kernel)) for s in stretches]
     exposed = [0.0] * len(stretches)
     starts, ends, totals = [-math.inf], [-math.inf], [0.0]  # of computation; `totals` is up to each end
@@ -183,13 +194,14 @@ class _Classifier:
                 self._scores.setdefault(_sizes(scores.batch, scores.queries, scores.keys, *more), scores)
 
     def of(self, stretch: Stretch) -> tuple[Activity, Operator | None]:
-        """With the operator whose calls are counted."""
-        operator, kernel = stretch.operator, stretch.kernel
+        """Returns what a stretch was spent on, and the operator whose calls are counted for it."""
+        operator = stretch.operator
+        kernel = stretch.kernel
         phase = operator.phase if operator else FORWARD
         if _COLLECTIVE.match(kernel):
             return Activity(COMMUNICATION, _short(kernel), phase), None
         lineage = [found for found in operator.lineage() if found.is_kernel] if operator else []
-        if owner := next((found for found in reversed(lineage) if is_priced(found.name)), None):
+        if owner := next((found for found in reversed(lineage) if has_formula(found.name)), None):
             signature = self._signatures.of(owner)
             scores = self._scores_of(owner, signature)
             kind = ATTENTION if scores or _ATTENTION.search(owner.name) else MATMUL
@@ -237,12 +249,12 @@ class _Classifier:
 
 
 def _sizes(batch: int, *sides: int) -> tuple[int, ...]:
-    """The sides are sorted, since backward has them in other orders."""
+    """Makes a key of a shape. The sides are sorted, since backward has them in other orders."""
     return batch, *sorted(sides)
 
 
 def _short(kernel: str) -> str:
-    """Without arguments, template parameters, or the number that a compiler gives each kernel."""
+    """Strips a kernel's name of arguments, template parameters and the number that a compiler gives it."""
     if kernel.startswith("Mem"):
         return kernel
     name = re.split(r"[<(]", kernel.removeprefix("void ").replace("(anonymous namespace)::", ""))[0]

@@ -1,17 +1,20 @@
-"""Times a step's own shapes as they are and after a change, on random data of our own."""
+"""Measures what a change would gain, by timing the step's own matmuls and attention with and without it.
+
+The shapes, layouts and dtypes are the step's. The data is random, from a generator of our own, so the run's random
+numbers are untouched.
+"""
 
 from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch.nn import functional
 
-from mfu_monitor.explain.capture import Recording, Retimings
+from mfu_monitor.explain.capture import Recording, Retimings, Timing
 from mfu_monitor.explain.profile import Profile, Scores
 from mfu_monitor.explain.signatures import Product
 from mfu_monitor.hardware.devices import selected
@@ -22,7 +25,7 @@ from mfu_monitor.schema.records import BACKWARD
 from mfu_monitor.timing.runs import flush_buffer, time_runs
 
 BUDGET_S = 3.0  # nothing is begun after this
-MAX_SHAPES = 16
+MAX_SHAPES = 16  # the heaviest, for each change
 FASTER_PRECISION = {"fp32": "tf32", "tf32": "bf16"}
 _WORTH_TIMING = 0.04  # of the device's time, for all the shapes that one change touches
 _REPEATS = 3
@@ -70,13 +73,15 @@ def alignments(profile: Profile) -> dict[int, list[Change]]:
 def precisions(profile: Profile, recording: Recording) -> dict[str, list[Change]]:
     """For each slow precision, its products in the next faster one."""
     found: dict[str, list[Change]] = defaultdict(list)
-    for product, seconds in _products(profile) if recording.device_type == "cuda" else ():
-        if faster := FASTER_PRECISION.get(product.precision):
+    for product, seconds in _products(profile):
+        if recording.device_type == "cuda" and (faster := FASTER_PRECISION.get(product.precision)):
             found[product.precision].append(Change(product, product._replace(precision=faster), seconds))
     return {name: changes for name, changes in found.items() if _worthwhile(changes, profile)}
 
 
 class Fusion(NamedTuple):
+    """Attention that writes out its scores, and could be one fused kernel."""
+
     scores: Scores
     causal: bool
     backward: bool
@@ -95,11 +100,12 @@ def fusions(profile: Profile, recording: Recording) -> list[Fusion]:
     for activity, used in profile.usage.items():
         if activity.scores:
             seconds[activity.scores] += used.seconds
-            flops[activity.scores] += used.calls * activity.signature.flops
+            flops[activity.scores] += used.flops
             if activity.phase == BACKWARD:
                 trained.add(activity.scores)
     if sum(seconds.values()) <= _WORTH_TIMING * profile.seconds():
         return []
+    # A trace does not show the mask. One that hides about half of the pairs is taken to be causal.
     halved = 0.35 < recording.masked_out_flops / (sum(flops.values()) or 1) < 0.55
     found = []
     for s, spent in sorted(seconds.items(), key=lambda item: -item[1]):
@@ -111,29 +117,23 @@ def fusions(profile: Profile, recording: Recording) -> list[Fusion]:
 
 
 def retime(profile: Profile, recording: Recording, device: torch.device) -> Retimings:
-    """What does not fit in memory or in the budget is left out."""
+    """Times the heaviest candidates first. What does not fit in memory or in the budget is left out."""
     deadline = time.perf_counter() + BUDGET_S
+    groups = [*alignments(profile).values(), *precisions(profile, recording).values()]
+    candidates: list[Change | Fusion] = [change for group in groups for change in group[:MAX_SHAPES]]
+    candidates += fusions(profile, recording)[:MAX_SHAPES]
     found: Retimings = {}
     with selected(device), torch.inference_mode(False):
-        for key, measure in _jobs(profile, recording, _Timer(device)):
+        timer = _Timer(device)
+        for one in sorted(candidates, key=lambda one: -one.seconds):
             if time.perf_counter() > deadline:
                 break
             try:
-                found[key] = measure()
+                found[one.key] = timer.change(one) if isinstance(one, Change) else timer.fusion(one)
             except ours(RuntimeError) as error:
                 if not is_out_of_memory(error) and "No available kernel" not in str(error):
                     raise
     return found
-
-
-def _jobs(
-    profile: Profile, recording: Recording, timer: _Timer
-) -> Iterator[tuple[str, Callable[[], tuple[float, float]]]]:
-    groups = [*alignments(profile).values(), *precisions(profile, recording).values()]
-    jobs = [(c.seconds, c.key, partial(timer.change, c)) for group in groups for c in group[:MAX_SHAPES]]
-    jobs += [(f.seconds, f.key, partial(timer.fusion, f)) for f in fusions(profile, recording)[:MAX_SHAPES]]
-    for _, key, measure in sorted(jobs, key=lambda job: -job[0]):
-        yield key, measure
 
 
 class _Timer:
@@ -149,7 +149,7 @@ class _Timer:
         return min(time_runs(fn, self._device, _REPEATS, warmup=1, flush=flush_buffer(self._device)).seconds)
 
     def _product(self, product: Product) -> float:
-        batch = (product.batch,) * (product.batch > 1)
+        batch = (product.batch,) if product.batch > 1 else ()
         a, b = (
             self._random(product.precision, *batch, columns, rows).mT
             if transposed
@@ -163,10 +163,10 @@ class _Timer:
         with exact_precision(self._device, product.precision):
             return self._seconds(lambda: (torch.bmm if batch else torch.mm)(a, b, out=out))
 
-    def change(self, change: Change) -> tuple[float, float]:
-        return self._product(change.before), self._product(change.after)
+    def change(self, change: Change) -> Timing:
+        return Timing(self._product(change.before), self._product(change.after))
 
-    def fusion(self, fusion: Fusion) -> tuple[float, float]:
+    def fusion(self, fusion: Fusion) -> Timing:
         """The written-out form is many operators, so its time is the profile's."""
         batch, queries, keys, size, precision = fusion.scores
         q, k, v, gradient = (
@@ -180,4 +180,4 @@ class _Timer:
                 torch.autograd.grad(mixed, inputs, gradient)
 
         with exact_precision(self._device, precision), torch.enable_grad():
-            return fusion.seconds / fusion.passes, self._seconds(attend)
+            return Timing(fusion.seconds / fusion.passes, self._seconds(attend))

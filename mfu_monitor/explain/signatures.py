@@ -1,4 +1,7 @@
-"""What an operator's recorded inputs say: its shape, its precision and its FLOPs."""
+"""Works out an operator's shape, precision and FLOPs from the inputs that the profiler recorded.
+
+The inputs are made again as meta tensors, so the formulas that count a step's FLOPs serve here too.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +50,8 @@ class Product(NamedTuple):
         return self.m, self.n, self.k
 
     def __str__(self) -> str:
-        return f"{self.batch} of " * (self.batch > 1) + f"{self.m} x {self.n} x {self.k}"
+        sides = f"{self.m} x {self.n} x {self.k}"
+        return f"{self.batch} of {sides}" if self.batch > 1 else sides
 
 
 class Signature(NamedTuple):
@@ -57,12 +61,12 @@ class Signature(NamedTuple):
     product: Product | None = None
 
 
-def is_priced(name: str) -> bool:
+def has_formula(name: str) -> bool:
     return name in FORMULAS and name not in ("aten::linear", "aten::matmul")  # which call another product
 
 
 def shapes_of(operator: Operator) -> list[list[int]]:
-    """Of the inputs that are single tensors."""
+    """Returns the shapes of the inputs that are single tensors."""
     return [dims for dims in operator.args.get("Input Dims", ()) if dims and isinstance(dims[0], int)]
 
 
@@ -95,7 +99,8 @@ class Signatures:
         out = packet(*args) if forward_convolution else None
         cost = FORMULAS[name](Call(args, {}, internals.bind(packet.default, args, {}), out, False, False))
         flops, kept = (cost.flops, cost.kept) if isinstance(cost, Cost) else (cost, None)
-        flops *= kept if kept is not None and self._recording.attention == "masked" else 1
+        if kept is not None and self._recording.attention == "masked":
+            flops *= kept
         if name not in _PRODUCTS:
             factors = args[1:3] if short.startswith("convolution_backward") else (a, b)
             sides = ["x".join(map(str, factor.shape)) for factor in factors]
@@ -110,7 +115,7 @@ class Signatures:
 
 
 def _arguments(dims: Any, types: Any, strides: Any, values: Any) -> tuple[Any, ...]:
-    """The inputs again, with tensors that hold no memory."""
+    """Makes the inputs again, with tensors that hold no memory."""
     args: list[Any] = []
     for index, (shape, kind) in enumerate(zip(dims, types, strict=True)):
         if kind not in _DTYPES:

@@ -25,7 +25,7 @@ _DISPATCH_US = 5.0  # on a CPU, a shorter stretch inside an operator is the cost
 
 @dataclass(eq=False, slots=True)
 class Operator:
-    """Or a call to the device's driver. Times are microseconds on the host."""
+    """A call on the host, to an operator or to the device's driver. Times are microseconds on the host."""
 
     name: str
     start: float
@@ -48,6 +48,8 @@ class Operator:
 
 
 class Stretch(NamedTuple):
+    """A span of the device's time: a kernel, or on a CPU the time that an operator spends in itself."""
+
     start: float
     end: float
     kernel: str  # empty on a CPU
@@ -106,7 +108,7 @@ class Trace:
         return max(devices.values(), key=lambda found: sum(event["dur"] for event in found), default=[])
 
     def _nest(self, events: list[Event]) -> list[Operator]:
-        """One thread's operators, each with its parent and its phase."""
+        """Returns one thread's operators, each with its parent and its phase."""
         operators: list[Operator] = []
         stack: list[Operator] = []
         may_recompute = self._recording.recomputed_flops != 0
@@ -155,7 +157,8 @@ class Trace:
         batch = -1
         for mark in sorted(marks, key=lambda e: e["ts"]):
             self._ends.append(mark["ts"])
-            batch += mark["name"] == BATCH_START
+            if mark["name"] == BATCH_START:
+                batch += 1
             self._places.append((batch, mark["name"] != BATCH_END))
 
     def place(self, moment: float) -> tuple[int, bool]:

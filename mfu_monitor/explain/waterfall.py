@@ -1,4 +1,8 @@
-"""Lays the profiled work over the time of a step that was not profiled."""
+"""Splits a steady step's time into parts that add up to it, from the model's FLOPs at the peak to idle time.
+
+The profiler slows the host, so the step time and the wait for data come from steps that were not profiled. The
+profile gives only the kernels' times. What those leave of the step is the time that the device was idle.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +14,12 @@ from functools import reduce
 
 from mfu_monitor.explain.capture import Capture
 from mfu_monitor.explain.profile import ATTENTION, COMMUNICATION, DATA, MATMUL, OTHER, Profile
-from mfu_monitor.schema.explanation import Part
+from mfu_monitor.schema.explanation import IDEAL, MAMF_GAP, Part
 from mfu_monitor.schema.records import OPTIMIZER, RECOMPUTE, Work
 from mfu_monitor.text import percent
 
-IDEAL, MAMF_GAP, HOST, UNSEEN = "ideal", "mamf_gap", "host", "unseen"
+HOST = "host"
+UNSEEN = "unseen"  # in place of the profiled parts, where the profiler shows no kernels, as on MPS
 
 _LABELS = {
     IDEAL: "Model FLOPs at the peak",
@@ -30,12 +35,12 @@ _LABELS = {
     UNSEEN: "Not seen by the profiler",
 }
 _WORK = (MATMUL, ATTENTION, OTHER, OPTIMIZER, RECOMPUTE, COMMUNICATION)
-_STALL = 3.0  # times the median step
-_LONG_RUN = 20
+_STALL = 3.0  # a step that takes this many times the median is left out of the mean
+_LONG_RUN = 20  # from this many steps on, only the later half counts
 
 
 @dataclass(frozen=True, kw_only=True)
-class Account:
+class Breakdown:
     """Where a steady step's time went. `spent` adds up to it, and has matmuls and attention whole."""
 
     step: Work
@@ -48,7 +53,7 @@ class Account:
 
 
 def steady_step(steps: Sequence[Work]) -> tuple[Work, int]:
-    """The mean step, and the number of stalls that it leaves out."""
+    """Returns the mean step, and the number of stalls that it leaves out."""
     # A loader has batches in stock after any pause, which hides its pace from the earlier steps.
     steps = steps[len(steps) // 2 :] if len(steps) >= _LONG_RUN else steps
     paces = [(step.seconds - step.wait_s) / (step.flops if step.flops > 0 else 1) for step in steps]
@@ -57,10 +62,12 @@ def steady_step(steps: Sequence[Work]) -> tuple[Work, int]:
     return Work._make(total / len(kept) for total in reduce(Work.plus, kept)), len(steps) - len(kept)
 
 
-def account(profile: Profile, capture: Capture) -> Account:
+def break_down(profile: Profile, capture: Capture) -> Breakdown:
     step, stalls = steady_step(capture.steady)
     recording = capture.recording
-    notes = [f"Steps left out for taking over {_STALL:.0f} times the usual time: {stalls}."] * bool(stalls)
+    notes = []
+    if stalls:
+        notes.append(f"Steps left out for taking over {_STALL:.0f} times the usual time: {stalls}.")
     # Batches differ in length, so the profiled ones may have had more or less work than the mean.
     sized = step.flops / recording.flops if step.flops > 0 and recording.flops > 0 else 1.0
     spent = {part: profile.seconds(part) * sized for part in _WORK}
@@ -73,7 +80,7 @@ def account(profile: Profile, capture: Capture) -> Account:
         notes.append(
             f"The profiler saw no work on the {recording.device_type} device, so most of the step is not sorted."
         )
-        return Account(step=step, spent={DATA: waited, UNSEEN: room}, scale=1.0, notes=tuple(notes))
+        return Breakdown(step=step, spent={DATA: waited, UNSEEN: room}, scale=1.0, notes=tuple(notes))
 
     # The profiler only ever slows the host. Any time beyond its idle time is kernels at a lower clock.
     idle = min(max(room - busy, 0.0), profile.idle_s)
@@ -90,13 +97,13 @@ def account(profile: Profile, capture: Capture) -> Account:
             spent[RECOMPUTE] += share * spent[part]
             spent[part] *= 1 - share
         notes.append("Compiled code does not mark recomputation, so its time is estimated from its FLOPs.")
-    return Account(
+    return Breakdown(
         step=step, spent=spent | {DATA: waited, HOST: idle}, scale=sized * stretch, notes=tuple(notes)
     )
 
 
 def _attention_share(profile: Profile, capture: Capture, spent: dict[str, float]) -> float:
-    """Of the model FLOPs. Where the trace has no shapes for one side, the count or else the time tells."""
+    """Returns attention's share of the model FLOPs. Where the trace lacks shapes, the count or the time tells."""
     matmuls, attention = profile.flops(MATMUL), profile.flops(ATTENTION)
     recording = capture.recording
     if not spent[ATTENTION]:
@@ -108,10 +115,11 @@ def _attention_share(profile: Profile, capture: Capture, spent: dict[str, float]
     return spent[ATTENTION] / (spent[ATTENTION] + spent[MATMUL])
 
 
-def waterfall(found: Account, profile: Profile, capture: Capture) -> tuple[list[Part], list[str]]:
-    """The parts, and notes on them."""
-    step, labels, notes = found.step, dict(_LABELS), []
-    at_peak, at_mamf = step.peak_s, step.mamf_s
+def waterfall(breakdown: Breakdown, profile: Profile, capture: Capture) -> tuple[list[Part], list[str]]:
+    """Returns the parts, and notes on them. The FLOPs' time at MAMF is taken out of the kernels that did them."""
+    labels = dict(_LABELS)
+    notes = []
+    at_peak, at_mamf = breakdown.step.peak_s, breakdown.step.mamf_s
     if math.isnan(at_peak):
         at_peak = 0.0 if math.isnan(at_mamf) else at_mamf
         labels[IDEAL] = "Model FLOPs at MAMF" if at_peak else "Model FLOPs (not known)"
@@ -120,15 +128,16 @@ def waterfall(found: Account, profile: Profile, capture: Capture) -> tuple[list[
         )
     if math.isnan(at_mamf):
         labels |= {MATMUL: "Matmuls below the peak", ATTENTION: "Attention below the peak"}
-    at_mamf = max(at_peak, at_mamf)  # which passes over a NaN
+        at_mamf = at_peak
+    at_mamf = max(at_peak, at_mamf)
     if capture.recording.on_cpu:
         labels[HOST] = "Python and dispatch"
 
-    seconds = {IDEAL: at_peak, MAMF_GAP: at_mamf - at_peak, **found.spent}
+    seconds = {IDEAL: at_peak, MAMF_GAP: at_mamf - at_peak, **breakdown.spent}
     if UNSEEN in seconds:
         shares = {UNSEEN: 1.0}
     elif seconds[MATMUL] or seconds[ATTENTION]:
-        attention = _attention_share(profile, capture, found.spent)
+        attention = _attention_share(profile, capture, breakdown.spent)
         shares = {MATMUL: 1 - attention, ATTENTION: attention}
     else:
         shares = {OTHER: 1.0}
@@ -141,7 +150,7 @@ def waterfall(found: Account, profile: Profile, capture: Capture) -> tuple[list[
                 lent = min(max(seconds[lender], 0.0), -seconds[part])
                 seconds[lender] -= lent
                 seconds[part] += lent
-            if found.share(excess) > 0.01:
+            if breakdown.share(excess) > 0.01:
                 cause = (
                     "the count includes masked pairs" if part == ATTENTION else "a peak or the count is off"
                 )

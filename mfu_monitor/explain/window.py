@@ -1,4 +1,7 @@
-"""The batches of one trace, and how they stand for a whole step."""
+"""Keeps track of the batches in one trace, and weights them so that they stand for a whole step.
+
+A step may accumulate gradients over more batches than a trace can hold, so a few of them speak for the rest.
+"""
 
 from __future__ import annotations
 
@@ -55,11 +58,11 @@ class Window:
 
     @property
     def is_complete(self) -> bool:
-        return sum(map(bool, self._weights(1))) >= WANTED
+        return sum(weight > 0 for weight in self._weights(skipped=1)) >= WANTED
 
     def recording(self, attention: str) -> Recording | None:
-        """None if the batches do not make a step."""
-        weights = self._weights(1) or self._weights(0)
+        """Describes the trace, or returns None if the batches do not make a step."""
+        weights = self._weights(skipped=1) or self._weights(skipped=0)
         if not weights:
             return None
         used = [(weight, batch) for weight, batch in zip(weights, self.batches, strict=True) if weight]

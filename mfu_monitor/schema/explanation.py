@@ -1,13 +1,15 @@
-"""What `explain` finds. The run log, the report and wandb get it as `dataclasses.asdict` gives it."""
+"""What `explain` finds, and its text form. The run log stores these classes field by field."""
 
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mfu_monitor.text import duration, number, percent
+from mfu_monitor.text import duration, number, percent, table
 
+IDEAL = "ideal"  # the part of the waterfall that is the model's FLOPs at the theoretical peak
+MAMF_GAP = "mamf_gap"  # what those take longer at MAMF, which no change to the model can gain
+VISIBLE = 0.0005  # a smaller share of the step would be shown as 0.0%
 INCOMPLETE = (
     "The FLOP count is incomplete, so the MFU is a lower bound. Work that was not counted is in the other parts, "
     "as if it were a loss."
@@ -16,7 +18,7 @@ INCOMPLETE = (
 
 @dataclass(frozen=True, kw_only=True)
 class Part:
-    """One bar of the waterfall. The first, named "ideal", is the model's FLOPs at the theoretical peak."""
+    """One bar of the waterfall. The first is `IDEAL`, whose share of the step is the MFU."""
 
     name: str
     label: str
@@ -71,16 +73,10 @@ class Explanation:
         return explanation_text(self)
 
 
-_WIDTH, _BAR, _NAME, _ROWS = 100, 30, 52, 6
-
-
-def _table(*rows: Sequence[str]) -> list[str]:
-    """The first column is aligned left, and the others right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
-        for row in rows
-    ]
+_WIDTH = 100
+_BAR = 30  # characters for a whole step
+_NAME = 52  # characters of a kernel's name
+_ROWS = 6
 
 
 def _wrapped(text: str, first: str) -> list[str]:
@@ -101,11 +97,12 @@ def _waterfall(e: Explanation) -> list[str]:
     for part in e.waterfall:
         so_far += part.seconds
         share = part.seconds / e.step_time_s
-        if abs(share) >= 0.0005 or part is e.waterfall[0]:
+        if abs(share) >= VISIBLE or part.name == IDEAL:
             left = percent(e.mfu * e.step_time_s / so_far) if e.mfu is not None and so_far > 0 else ""
-            rows.append((part.label, "-" * (share < 0) + duration(abs(part.seconds)), f"{share:.1%}", left))
+            sign = "-" if share < 0 else ""
+            rows.append((part.label, sign + duration(abs(part.seconds)), f"{share:.1%}", left))
             bars.append("#" * min(round(share * _BAR), _BAR))
-    return [f"{line}  {bar}".rstrip() for line, bar in zip(_table(*rows), bars, strict=True)]
+    return [f"{line}  {bar}".rstrip() for line, bar in zip(table(rows, indent="  "), bars, strict=True)]
 
 
 def explanation_text(e: Explanation) -> str:
@@ -121,24 +118,16 @@ def explanation_text(e: Explanation) -> str:
     if e.padding_fraction:
         lines.append(f"  Of the counted work, {percent(e.padding_fraction)} is wasted on padding.")
     if e.matmuls:
-        rows = [
-            (_cut(m.shape), m.dtype, f"{m.calls:.4g}", duration(m.seconds), number(m.tflops))
-            for m in e.matmuls[:_ROWS]
-        ]
-        lines += ["", "Heaviest matmuls", *_table(("M x N x K", "dtype", "calls", "time", "TFLOP/s"), *rows)]
+        rows = [("M x N x K", "dtype", "calls", "time", "TFLOP/s")]
+        for m in e.matmuls[:_ROWS]:
+            rows.append((_cut(m.shape), m.dtype, f"{m.calls:.4g}", duration(m.seconds), number(m.tflops)))
+        lines += ["", "Heaviest matmuls", *table(rows, indent="  ")]
     if e.kernels:
-        rows = [
-            (
-                _cut(k.name),
-                f"{k.calls:.4g}",
-                duration(k.seconds),
-                f"{k.time_share:.1%}",
-                f"{k.flops_share:.1%}",
-            )
-            for k in e.kernels[:_ROWS]
-        ]
-        flops = "of counted FLOPs" if e.flops_incomplete else "of FLOPs"
-        lines += ["", "Heaviest other kernels", *_table(("", "calls", "time", "of time", flops), *rows)]
+        rows = [("", "calls", "time", "of time", "of counted FLOPs" if e.flops_incomplete else "of FLOPs")]
+        for k in e.kernels[:_ROWS]:
+            shares = f"{k.time_share:.1%}", f"{k.flops_share:.1%}"
+            rows.append((_cut(k.name), f"{k.calls:.4g}", duration(k.seconds), *shares))
+        lines += ["", "Heaviest other kernels", *table(rows, indent="  ")]
     lines += [
         "",
         "Advice" if e.advice else "No advice: nothing was found that would clearly shorten the step.",

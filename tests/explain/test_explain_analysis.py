@@ -4,13 +4,16 @@ import dataclasses
 import itertools
 import json
 from contextlib import contextmanager
+from unittest import mock
 
+import msgspec
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mfu_monitor.explain import retiming
+from mfu_monitor.explain.advice import RULES, Suggestion, rule
 from mfu_monitor.explain.analysis import analyse
 from mfu_monitor.explain.capture import BATCH_END, BATCH_START, STEP_END, Capture, Recording
 from mfu_monitor.explain.profile import read_profile
@@ -97,7 +100,7 @@ def explained(found, step_us, retimings=None, host_s=None, peak_us=0.0, mamf_us=
     work = {"flops": 1.0, "peak_s": peak_us / 1e6, "mamf_s": mamf_us / 1e6, "wait_s": wait_us / 1e6} | work
     steady = (Work(seconds=step_us / 1e6, **work),) * 3
     capture = Capture(recording=found[1], retimings=retimings or {}, steady=steady, host_s=host_s)
-    return analyse(found[0], Capture.from_json(json.loads(json.dumps(dataclasses.asdict(capture)))))
+    return analyse(found[0], msgspec.convert(json.loads(json.dumps(msgspec.to_builtins(capture))), Capture))
 
 
 def parts(explanation):
@@ -385,6 +388,23 @@ def test_a_plain_optimizer_and_exposed_collectives_get_advice():
             cuda.run("aten::_foreach_lerp_", 200)
 
     assert gains(explained(traced(step), 1000)) == [("communication", 300), ("optimizer", 100)]
+
+
+@mock.patch.dict(RULES)
+def test_a_new_rule_is_one_decorated_function():
+    @rule("toy")
+    def halve_the_matmuls(step):
+        spent = step.seconds("matmul")
+        return Suggestion("Halve the matmuls", f"They take {step.describe(spent)}.", "width // 2", spent / 2)
+
+    rule("silent")(lambda step: None)
+    rule("remark")(lambda step: "Only a note.")
+    rule("slight")(lambda step: Suggestion("Gain next to nothing", "", "", saved_s=1e-6))
+    explanation = explained(traced(tuned), 10000)
+    assert gains(explanation) == [("toy", 2500)] and explanation.notes[-1] == "Only a note."
+    assert "1. Halve the matmuls: 10 ms -> 7.5 ms a step (estimated)" in str(explanation)
+    with pytest.raises(ValueError, match="already an advice rule named 'data'"):
+        rule("data")(halve_the_matmuls)
 
 
 def test_a_trace_without_kernels_says_so():
