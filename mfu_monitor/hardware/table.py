@@ -1,13 +1,20 @@
-"""The device table in devices.json, and how a driver's name finds its row."""
+"""The table of peak rates in devices.json, and how the name that a driver reports finds its row.
+
+Names must match whole, apart from letter case, punctuation and vendor words: an unknown device is better than
+another device's peak.
+"""
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
+
+import msgspec
+
+Tflops = int | float  # so that `devices --json` gives each figure as the file has it
 
 # "VF" is an AMD card inside a virtual machine. If it is only a part of the card, its CU count tells.
 _IGNORED_WORDS = {"nvidia", "geforce", "tesla", "amd", "instinct", "intel", "vf"}
@@ -16,7 +23,7 @@ _IGNORED_WORDS = {"nvidia", "geforce", "tesla", "amd", "instinct", "intel", "vf"
 @dataclass(frozen=True, kw_only=True)
 class Measurement:
     dtype: str
-    tflops: float
+    tflops: Tflops
     method: str  # "mean" is MAMF; "burst" and "sustained" stand beside it
     shape: str
     software: str
@@ -31,14 +38,14 @@ class Row:
     name: str
     vendor: str
     reported_as: Sequence[str]
-    tflops: Mapping[str, float]
+    tflops: Mapping[str, Tflops]
     confidence: str
     sources: Sequence[str]
     sm_count: int | None = None
     sm_count_varies: bool = False  # partitions or variants go by the same name
     shared_name: str | None = None  # a name that only the SM count can settle
     note: str = ""
-    measurements: Sequence[Measurement] = ()
+    measurements: tuple[Measurement, ...] = ()
 
     def mamf(self, dtype: str) -> Measurement | None:
         """The first listed figure that was taken by the MAMF method."""
@@ -54,11 +61,8 @@ class Match:
 
 @cache
 def rows() -> tuple[Row, ...]:
-    text = resources.files(__package__).joinpath("devices.json").read_text(encoding="utf-8")
-    return tuple(
-        Row(**{**entry, "measurements": tuple(Measurement(**m) for m in entry.get("measurements", ()))})
-        for entry in json.loads(text)
-    )
+    file = resources.files(__package__) / "devices.json"
+    return msgspec.json.decode(file.read_bytes(), type=tuple[Row, ...])
 
 
 def _words(name: str) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Finding a config: in memory, on disk, among the presets or on the Hugging Face Hub."""
+"""Finds a model's config: in memory, on disk, among the presets or on the Hugging Face Hub, in that order."""
 
 from __future__ import annotations
 
@@ -11,23 +11,17 @@ from pathlib import Path
 from typing import Any
 
 _FILE = "config.json"
-_MAX_BYTES = 2**20
+_PRESETS = Path(__file__).with_name("presets")
+_MAX_BYTES = 2**20  # far above any config, so a larger file is a mistake, such as the weights
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)", re.ASCII | re.IGNORECASE)
 _HUB_TIMEOUT_S = 5
-
-
-def presets() -> dict[str, Path]:
-    here = Path(__file__).parent
-    # A wheel has a copy of the checkout's models/ folder; an editable install reads the original.
-    folder = here / "presets" if (here / "presets").is_dir() else here.parents[2] / "models"
-    return {path.parent.name: path for path in sorted(folder.glob(f"*/{_FILE}"))}
 
 
 def read_config(config: Any) -> Mapping[str, Any]:
     if isinstance(config, str):
         return _read(_find(config))
     if isinstance(config, os.PathLike):
-        return _read(_expand(config))
+        return _read(Path(os.path.expanduser(config)))
     values = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(values, Mapping):
         kind = type(config).__name__
@@ -40,16 +34,14 @@ def read_config(config: Any) -> Mapping[str, Any]:
     return values
 
 
-def _expand(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(path))
-
-
 def _find(text: str) -> Path:
-    name, known = text.strip(), presets()
+    name = text.strip()
+    known = {path.parent.name: path for path in sorted(_PRESETS.glob(f"*/{_FILE}"))}
     listed = f"the presets are {', '.join(known)}"
     if not name:
         raise ValueError(f"the config's name is empty; {listed}")
-    path, preset = _expand(text), name.lower().replace("_", "-")
+    path = Path(os.path.expanduser(text))
+    preset = name.lower().replace("_", "-")
     # A folder of outputs that happens to be called gpt2 does not hide the preset.
     if preset in known and not (os.path.isfile(path) or os.path.isfile(path / _FILE)):
         return known[preset]
@@ -92,20 +84,14 @@ def _read(path: Path) -> Mapping[str, Any]:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > _MAX_BYTES:
         raise ValueError(f"{path} is over the 1 MiB limit for a config: give the model's {_FILE}")
+    # This is how `json.loads` decodes bytes, except that a stray byte is no error: every field that we read is ASCII.
+    text = data.decode(json.detect_encoding(data), errors="replace")
     try:
-        values = json.loads(data)  # from bytes, it recognises a BOM, UTF-16 and UTF-32
-    except UnicodeDecodeError:
-        # A legacy code page, most likely in a label's name. Every field that we read is ASCII.
-        values = _parse_legacy(path, data)
+        values = json.loads(text)
     except (ValueError, RecursionError) as error:
+        if "\N{REPLACEMENT CHARACTER}" in text:
+            raise ValueError(f"{path} is not JSON text: give the model's {_FILE}") from None
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(values, dict):
         raise ValueError(f"{path} must hold one JSON object, as a model's {_FILE} does")
     return values
-
-
-def _parse_legacy(path: Path, data: bytes) -> Any:
-    try:
-        return json.loads(data.decode("latin-1"))
-    except (ValueError, RecursionError):
-        raise ValueError(f"{path} is not JSON text: give the model's {_FILE}") from None

@@ -220,15 +220,14 @@ PUBLISHED = {
 
 
 def test_presets_have_their_published_size_and_are_packaged():
-    names = [path.parent.name for path in ROOT.glob("models/*/config.json")]
+    folder = ROOT / "mfu_monitor/flops/config/presets"  # a wheel takes all that is inside the package
+    names = [path.parent.name for path in folder.glob("*/config.json")]
     assert {name: config_flops(name, 1).parameters for name in names} == PUBLISHED
     assert config_flops("Mixtral-8x7B", 1).active_parameters == pytest.approx(12.9e9, rel=0.004)
     for name in names:
         with torch.device("meta"):
-            model = build(json.loads((ROOT / "models" / name / "config.json").read_text()))
+            model = build(json.loads((folder / name / "config.json").read_text()))
         assert config_flops(name, 1).parameters == parameters(model), name
-    packaging = (ROOT / "pyproject.toml").read_text()
-    assert [name for name in names if f'"models/{name}" =' not in packaging] == []
 
 
 @pytest.mark.parametrize(
