@@ -28,11 +28,15 @@ class Architecture:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     spellings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     encoder: bool = False
+    causal_switch: Switch = False  # what makes an encoder causal
+    has_two_sided_mask: bool = False  # for a decoder's use_bidirectional_attention
     gated: bool = True
     qkv_bias: Switch = False
     out_bias: Switch = False
     mlp_bias: Switch = False
     lm_head_bias: Switch = False
+    second_lm_head_bias: bool = False  # which only tying merges with the first
+    transform_bias: Switch = True  # of the dense layer in an encoder's head
     norm_weight: Switch = True
     norm_bias: Switch = False
     norms: Callable[[Fields], int] = lambda c: 2 * c.layers + 1  # those of the model's width
@@ -80,12 +84,13 @@ def _falcon_kv_heads(c: Fields) -> int | None:
 
 
 def _falcon_norms(c: Fields) -> int:
-    parallel = c.optional_size("num_ln_in_parallel_attn") or 1 + c.on("new_decoder_architecture")
+    parallel = c.optional_size("num_ln_in_parallel_attn") or (2 if c.on("new_decoder_architecture") else 1)
     return c.layers * (parallel if c.on("parallel_attn") else 2) + 1
 
 
 def _opt_norms(c: Fields) -> int:
-    return 2 * c.layers + (c.on("do_layer_norm_before") and not c.on("_remove_final_layer_norm"))
+    has_final_norm = c.on("do_layer_norm_before") and not c.on("_remove_final_layer_norm")
+    return 2 * c.layers + 1 if has_final_norm else 2 * c.layers
 
 
 _TIED = {"tie_word_embeddings": True}
@@ -133,7 +138,12 @@ _DEEPSEEK = Architecture(
     **_biases("attention_bias"),
 )
 _BERT = _CLASSIC.but(
-    "Bert", {"max_position_embeddings": 512, "type_vocab_size": 2, **_TIED}, encoder=True, lm_head_bias=True
+    "Bert",
+    {"max_position_embeddings": 512, "type_vocab_size": 2, **_TIED},
+    encoder=True,
+    causal_switch="is_decoder",
+    lm_head_bias=True,
+    second_lm_head_bias=True,
 )
 
 ARCHITECTURES: Mapping[str, Architecture] = {
@@ -231,6 +241,7 @@ ARCHITECTURES: Mapping[str, Architecture] = {
     "gemma3_text": _GEMMA2.but(
         "Gemma3",
         {"sliding_window_pattern": 6},
+        has_two_sided_mask=True,
         qk_norm=True,
         windowed=lambda c, i: (i + 1) % c.size("sliding_window_pattern") != 0,
     ),
@@ -254,10 +265,14 @@ ARCHITECTURES: Mapping[str, Architecture] = {
     "bert": _BERT,
     "roberta": _BERT.but("Roberta"),
     "xlm-roberta": _BERT.but("XLMRoberta"),
-    "electra": _BERT.but("Electra", {"embedding_size": 128}, norms=lambda c: 2 * c.layers),
+    "electra": _BERT.but(
+        "Electra", {"embedding_size": 128}, norms=lambda c: 2 * c.layers, second_lm_head_bias=False
+    ),
     "distilbert": replace(
         _BERT,
         prefix="DistilBert",
+        causal_switch=False,
+        second_lm_head_bias=False,
         defaults={"max_position_embeddings": 512, **_TIED},
         spellings={
             "hidden_size": ("dim", "hidden_size"),
@@ -273,6 +288,7 @@ ARCHITECTURES: Mapping[str, Architecture] = {
         encoder=True,
         norm_bias="norm_bias",
         lm_head_bias="decoder_bias",
+        transform_bias="classifier_bias",
         windowed=lambda c, i: i % c.size("global_attn_every_n_layers") != 0,
         **_biases("attention_bias", "mlp_bias"),
     ),

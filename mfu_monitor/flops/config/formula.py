@@ -1,4 +1,13 @@
-"""From a config to parameters and training FLOPs per token."""
+"""A transformer's parameters and training FLOPs per token, from its config: 6N + 12LHQT (PaLM paper, appendix B).
+
+A multiply-add is 2 FLOPs, and in training it happens three times: forward, and for the gradient of each operand. Each
+of the N weights of the matrices that a token passes through does one multiply-add for it, which gives 6N. In each of L
+layers and H heads of size Q, the token also meets T keys, at Q multiply-adds for the score and Q for the value. That
+gives 6 x 2LHQT.
+
+So N leaves out lookups, norms, biases and the experts that the token is not routed to, and has the output head even
+if it is tied. Under the "masked" convention, T is the mean number of keys that the mask keeps.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +22,7 @@ from mfu_monitor.flops.config.fields import Fields
 from mfu_monitor.flops.config.sources import read_config
 from mfu_monitor.options import CONVENTIONS, check_choice, check_positive
 
-# Two FLOPs per multiply-add, in the forward product and in the gradient of each of its two operands.
-_TRAINING_FLOPS = 6
+_TRAINING_FLOPS = 6  # of one multiply-add
 
 # Field -> the value that the formulas assume, and what any other value means.
 _ASSUMED: Mapping[str, tuple[Any, str]] = {

@@ -1,87 +1,98 @@
-"""What a model class puts on top of the body."""
+"""The layers that a model class, such as BertForMaskedLM, puts on top of the body."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from enum import Flag, auto
 from fractions import Fraction
 
 from mfu_monitor.flops.config.architectures import Architecture
 from mfu_monitor.flops.config.fields import Fields
 from mfu_monitor.flops.config.weights import Tally, embedding_width
 
-_DECODER = {
-    "ForCausalLM": "vocabulary",
-    "Model": "",
-    "ForSequenceClassification": "scores",
-    "ForTokenClassification": "labels",
-    "ForQuestionAnswering": "span",
-}
-_ENCODER = {
-    "ForMaskedLM": "transform vocabulary",
-    "Model": "",
-    "ForSequenceClassification": "pooler class",
-    "ForTokenClassification": "labels",
-    "ForQuestionAnswering": "span",
-}
-_ROBERTA = _ENCODER | {"Model": "pooler", "ForCausalLM": "transform vocabulary"}
+
+class Head(Flag):
+    NONE = 0
+    VOCABULARY = auto()
+    TRANSFORM = auto()  # a dense layer and a norm
+    POOLED_TRANSFORM = auto()  # the same, once a sequence
+    POOLER = auto()
+    CLASS = auto()
+    NEXT_SENTENCE = auto()
+    SCORES = auto()  # a decoder's classifier scores every position, then keeps the last
+    LABELS = auto()
+    SPAN = auto()
+    DISCRIMINATOR = auto()
+
+
+_ENCODER_LM = Head.TRANSFORM | Head.VOCABULARY
+_ANY = {"Model": Head.NONE, "ForSequenceClassification": Head.SCORES}
+_ANY |= {"ForTokenClassification": Head.LABELS, "ForQuestionAnswering": Head.SPAN}
+_DECODER = {"ForCausalLM": Head.VOCABULARY} | _ANY
+_ENCODER = {"ForMaskedLM": _ENCODER_LM} | _ANY | {"ForSequenceClassification": Head.POOLER | Head.CLASS}
+_ROBERTA = _ENCODER | {"Model": Head.POOLER, "ForCausalLM": _ENCODER_LM}
 
 # Class name after the architecture's prefix -> its layers. The first is the default.
-_HEADS: Mapping[str, Mapping[str, str]] = {
-    "GPT2": {"LMHeadModel": "vocabulary"} | _DECODER,
-    "Gemma3": {"ForCausalLM": "vocabulary", "TextModel": "", "TextForSequenceClassification": "scores"},
+_HEADS: Mapping[str, Mapping[str, Head]] = {
+    "GPT2": {"LMHeadModel": Head.VOCABULARY} | _DECODER,
+    "Gemma3": {
+        "ForCausalLM": Head.VOCABULARY,
+        "TextModel": Head.NONE,
+        "TextForSequenceClassification": Head.SCORES,
+    },
     "Bert": _ENCODER
     | {
-        "Model": "pooler",
-        "LMHeadModel": "transform vocabulary",
-        "ForPreTraining": "transform vocabulary pooler next_sentence",
-        "ForNextSentencePrediction": "pooler next_sentence",
+        "Model": Head.POOLER,
+        "LMHeadModel": _ENCODER_LM,
+        "ForPreTraining": _ENCODER_LM | Head.POOLER | Head.NEXT_SENTENCE,
+        "ForNextSentencePrediction": Head.POOLER | Head.NEXT_SENTENCE,
     },
     "Roberta": _ROBERTA,
     "XLMRoberta": _ROBERTA,
-    "Electra": _ENCODER | {"ForCausalLM": "transform vocabulary", "ForPreTraining": "discriminator"},
+    "Electra": _ENCODER | {"ForCausalLM": _ENCODER_LM, "ForPreTraining": Head.DISCRIMINATOR},
     "ModernBert": _ENCODER
     | {
-        "ForSequenceClassification": "pooled_transform class",
-        "ForTokenClassification": "transform labels",
-        "ForQuestionAnswering": "transform span",
+        "ForSequenceClassification": Head.POOLED_TRANSFORM | Head.CLASS,
+        "ForTokenClassification": Head.TRANSFORM | Head.LABELS,
+        "ForQuestionAnswering": Head.TRANSFORM | Head.SPAN,
     },
 }
 
 
-def choose_class(a: Architecture, c: Fields, model_class: str | None) -> tuple[str, list[str]]:
-    """The class's name as transformers spells it, and the layers of its head."""
+def choose_class(a: Architecture, c: Fields, model_class: str | None) -> tuple[str, Head]:
+    """Returns the class's name as transformers spells it, and its head."""
     heads = _HEADS.get(a.prefix, _ENCODER if a.encoder else _DECODER)
-    classes = {a.prefix + suffix: layers.split() for suffix, layers in heads.items()}
+    classes = {a.prefix + suffix: head for suffix, head in heads.items()}
     if model_class is None:
         model_class = (c.items("architectures", str) or list(classes))[0]
-    for name, layers in classes.items():
+    for name, head in classes.items():
         if name.lower() == model_class.strip().lower():
-            return name, layers
+            return name, head
     raise ValueError(f"no formula for the model class {model_class!r}; this config fits {', '.join(classes)}")
 
 
-def add_head(tally: Tally, a: Architecture, c: Fields, layers: list[str], seq_len: int) -> None:
-    narrow, once = embedding_width(c), Fraction(1, seq_len)
+def add_head(tally: Tally, a: Architecture, c: Fields, head: Head, seq_len: int) -> None:
+    narrow = embedding_width(c)
     width = c.width if a.encoder else narrow
-    for layer in layers:
-        match layer:
-            case "vocabulary":
-                _add_vocabulary(tally, a, c)
-            case "transform" | "pooled_transform":
-                bias = a.prefix != "ModernBert" or c.on("classifier_bias")
-                tally.linear("head", width, narrow, bias, uses=1 if layer == "transform" else once)
-                tally.norm(narrow)
-            case "pooler":
-                tally.linear("head", width, width, True, uses=once)
-            case "class" | "next_sentence":
-                tally.linear("head", width, _labels(c) if layer == "class" else 2, True, uses=once)
-            case "scores":  # a decoder scores every position, then keeps the last
-                tally.linear("head", width, _labels(c), False)
-            case "labels" | "span":
-                tally.linear("head", width, _labels(c) if layer == "labels" else 2, True)
-            case "discriminator":
-                tally.linear("head", width, width, True)
-                tally.linear("head", width, 1, True)
+    once = Fraction(1, seq_len)  # a layer that runs once a sequence is spread over its tokens
+    if head & (Head.TRANSFORM | Head.POOLED_TRANSFORM):
+        tally.linear(
+            "head", width, narrow, c.on(a.transform_bias), uses=1 if Head.TRANSFORM in head else once
+        )
+        tally.norm(narrow)
+    if Head.VOCABULARY in head:
+        _add_vocabulary(tally, a, c)
+    if Head.POOLER in head:
+        tally.linear("head", width, width, True, uses=once)
+    if head & (Head.CLASS | Head.NEXT_SENTENCE):
+        tally.linear("head", width, _labels(c) if Head.CLASS in head else 2, True, uses=once)
+    if head & (Head.SCORES | Head.LABELS):
+        tally.linear("head", width, _labels(c), bias=Head.LABELS in head)
+    if Head.SPAN in head:
+        tally.linear("head", width, 2, True)
+    if Head.DISCRIMINATOR in head:
+        tally.linear("head", width, width, True)
+        tally.linear("head", width, 1, True)
 
 
 def _add_vocabulary(tally: Tally, a: Architecture, c: Fields) -> None:
@@ -91,8 +102,8 @@ def _add_vocabulary(tally: Tally, a: Architecture, c: Fields) -> None:
     tally.linear("head", width, vocabulary, c.on(a.lm_head_bias))
     if c.on("tie_word_embeddings"):
         tally.parameters -= width * vocabulary
-    elif a.prefix in ("Bert", "Roberta", "XLMRoberta"):
-        tally.parameters += vocabulary  # these keep a second bias, which only tying merges with the first
+    elif a.second_lm_head_bias:
+        tally.parameters += vocabulary
 
 
 def _labels(c: Fields) -> int:

@@ -1,9 +1,10 @@
-"""The query-key pairs that each layer's mask keeps."""
+"""Counts the query-key pairs that a config's causal and sliding-window masks keep, in one unpadded sequence."""
 
 from __future__ import annotations
 
 from mfu_monitor.flops.config.architectures import Architecture
 from mfu_monitor.flops.config.fields import Fields
+from mfu_monitor.flops.formulas.bands import band_pairs
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
@@ -16,32 +17,25 @@ def layer_types(c: Fields) -> list[str] | None:
 
 
 def kept_pairs(a: Architecture, c: Fields, length: int) -> int:
-    """Over all layers, for one sequence."""
+    """Sums the pairs of all layers."""
     causal = _is_causal(a, c)
     windowed = _windowed_layers(a, c)
-    pairs = (c.layers - windowed) * _band(length, length, causal)
+    pairs = (c.layers - windowed) * band_pairs(length, length, None, 0 if causal else None, end_aligned=False)
     if windowed:
         if "local_attention" in a.defaults:
             reach = c.size("local_attention") // 2
         else:
             # A causal window includes the query's own position; a two-sided one is centred on it.
             reach = c.size("sliding_window") - 1 if causal else c.size("sliding_window") // 2
-        pairs += windowed * _band(length, reach, causal)
+        pairs += windowed * band_pairs(length, length, reach, 0 if causal else reach, end_aligned=False)
     return pairs
-
-
-def _band(length: int, reach: int, causal: bool) -> int:
-    """Pairs at most `reach` apart: the diagonal, and a trapezoid on one side of it or on both."""
-    reach = min(reach, length - 1)
-    side = reach * length - reach * (reach + 1) // 2
-    return length + side * (1 if causal else 2)
 
 
 def _is_causal(a: Architecture, c: Fields) -> bool:
     if a.encoder:
-        return c.on("is_decoder") and a.prefix not in ("DistilBert", "ModernBert")
+        return c.on(a.causal_switch)
     both_ways = c.on("use_bidirectional_attention")
-    if c.get("is_causal") is False or (both_ways and a.prefix != "Gemma3"):
+    if c.get("is_causal") is False or (both_ways and not a.has_two_sided_mask):
         cause = "use_bidirectional_attention" if both_ways else "is_causal=false"
         raise ValueError(f'with {cause} the mask depends on the attention kernel: use attention="full"')
     return not both_ways

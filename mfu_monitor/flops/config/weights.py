@@ -1,4 +1,4 @@
-"""The weights of a transformer's body, and how many multiply-adds each costs a token."""
+"""Adds up the weights of a transformer's body, and the multiply-adds that they cost a token: the N of 6N."""
 
 from __future__ import annotations
 
@@ -16,13 +16,14 @@ class Tally:
         self.parameters = 0
         self.unrouted = 0  # the parameters of the experts that one token does not visit
         self.multiply_adds: defaultdict[str, Fraction] = defaultdict(Fraction)  # per token, forward
-        self._norm_vectors = config.on(architecture.norm_weight) + config.on(architecture.norm_bias)
+        switches = (architecture.norm_weight, architecture.norm_bias)
+        self._norm_vectors = sum(1 for switch in switches if config.on(switch))
 
     def linear(
         self, part: str, inputs: int, outputs: int, bias: bool, copies: int = 1, uses: Fraction | int = 1
     ) -> int:
         """`uses` is how often one copy runs per token. Returns the parameters added."""
-        added = copies * (inputs + bias) * outputs
+        added = copies * (inputs + 1 if bias else inputs) * outputs
         self.parameters += added
         self.multiply_adds[part] += copies * inputs * outputs * uses
         return added
@@ -50,7 +51,7 @@ def add_embeddings(tally: Tally, a: Architecture, c: Fields) -> None:
 
 
 def add_attention(tally: Tally, a: Architecture, c: Fields) -> int:
-    """Adds the projections. Returns the multiply-adds of one query-key pair in one layer."""
+    """Adds the projections. Returns the multiply-adds of one query-key pair in one layer, which are 2HQ."""
     heads = c.size("num_attention_heads")
     if a.latent:
         return _add_latent_attention(tally, a, c, heads)
@@ -67,12 +68,15 @@ def add_attention(tally: Tally, a: Architecture, c: Fields) -> int:
     tally.linear(part, heads * head, c.width, c.on(a.out_bias), c.layers)
     if c.on(a.qk_norm):
         tally.norm(head * (2 if a.qk_norm_over == "head" else heads + kv_heads), c.layers)
-    tally.parameters += a.sinks * heads * c.layers
+    if a.sinks:
+        tally.parameters += heads * c.layers
     return 2 * heads * head
 
 
 def _add_latent_attention(tally: Tally, a: Architecture, c: Fields, heads: int) -> int:
-    part, bias = "attention_projections", c.on(a.qkv_bias)
+    """DeepSeek projects through a low rank. A score spans the plain and rotary sizes, and a value has its own."""
+    part = "attention_projections"
+    bias = c.on(a.qkv_bias)
     plain, rotary, value = map(c.size, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
     q_rank, kv_rank = c.optional_size("q_lora_rank"), c.size("kv_lora_rank")
     if q_rank:
@@ -87,11 +91,11 @@ def _add_latent_attention(tally: Tally, a: Architecture, c: Fields, heads: int) 
 
 def add_feed_forward(tally: Tally, a: Architecture, c: Fields) -> None:
     def mlp(part: str, inner: int, bias: bool, copies: int, uses: Fraction | int = 1) -> int:
-        up = tally.linear(part, c.width, inner * (1 + a.gated), bias, copies, uses)
+        up = tally.linear(part, c.width, 2 * inner if a.gated else inner, bias, copies, uses)
         return up + tally.linear(part, inner, c.width, bias, copies, uses)
 
     moe = a.experts or Experts(in_layer=lambda c, i: False)
-    sparse = sum(moe.in_layer(c, layer) for layer in range(c.layers))
+    sparse = sum(1 for layer in range(c.layers) if moe.in_layer(c, layer))
     if sparse < c.layers:
         derived = "intermediate_size" in a.defaults and c.get("intermediate_size") is None
         inner = 4 * c.width if derived else c.size("intermediate_size")

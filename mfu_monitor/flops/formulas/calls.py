@@ -1,4 +1,4 @@
-"""What a formula is given, what it gives back, and the tables of those that we ship."""
+"""A formula is a function from one call of a kernel to its FLOPs. The tables here hold those that we ship."""
 
 from __future__ import annotations
 
@@ -41,16 +41,14 @@ Formula = Callable[[Call], float | Cost]
 
 
 class FunctionFormulas(NamedTuple):
-    """For an autograd function. Both get the arguments of its forward, and cover all that runs inside it."""
+    """An autograd function's formulas. Both get the arguments of its forward, and cover all that runs inside it."""
 
     forward: Formula
     backward: Formula
 
 
 class PlainFunction(NamedTuple):
-    package: (
-        str  # each of its modules that has the name gets the formula, since they import it from each other
-    )
+    package: str  # each of its modules that has the name is patched, as they import it from each other
     name: str
     formula: Formula
     parameters: tuple[str, ...] = ()  # of a C++ function, which has no signature
@@ -77,4 +75,9 @@ def formula(*names: str) -> Callable[[Formula], Formula]:
 
 def trains(*tensors: torch.Tensor | None) -> bool:
     """Whether any of them needs a gradient."""
-    return any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    return count_trained(*tensors) > 0
+
+
+def count_trained(*tensors: torch.Tensor | None) -> int:
+    """A product's backward costs its forward once for each operand that needs a gradient."""
+    return sum(1 for tensor in tensors if tensor is not None and tensor.requires_grad)

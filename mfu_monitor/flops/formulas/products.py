@@ -1,4 +1,9 @@
-"""FLOPs of matrix products and convolutions, at 2 per multiply-add."""
+"""The FLOPs of matrix products and convolutions, at 2 for each multiply-add.
+
+[M, K] @ [K, N] has M x N results of K multiply-adds each: 2 M K N, or 2 x the elements of A x the columns of B. In
+backward, dA = dC B^T and dB = A^T dC have the same three sizes, so each gradient that is needed costs the same again.
+Biases and scales are elementwise, and are not counted.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +13,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from mfu_monitor.flops.formulas.calls import Call, formula
+from mfu_monitor.flops.formulas.calls import Call, count_trained, formula
 from mfu_monitor.torch_compat.internals import nested_shapes, stored_values
 
 
@@ -31,8 +36,13 @@ def _samples(a: torch.Tensor, b: torch.Tensor) -> Iterable[tuple[Sequence[int], 
     return zip(lefts, itertools.cycle(rights))
 
 
+def _wanted(output_mask: Sequence[bool]) -> int:
+    """How many of the two operands' gradients a backward operator is asked for. A third would be the bias's."""
+    return list(output_mask[:2]).count(True)
+
+
 @formula("mm", "bmm", "mv", "dot", "vdot", "_int_mm", "_scaled_mm", "_scaled_mm_v2", "hspmm")
-@formula("_sparse_mm_reduce_impl")
+@formula("_sparse_mm_reduce_impl", "matmul")  # only a nested `matmul` arrives whole
 @formula("torchao::blockwise_scaled_mm", "torchao::triton_fp8_gemm_1x128_128x128")
 @formula("torchao::triton_fp8_gemm_1x128_128x1")
 def _plain(call: Call) -> int:
@@ -45,15 +55,9 @@ def _with_addend(call: Call) -> int:
     return _product(*call.args[1:3])
 
 
-@formula("matmul")
-def _nested_matmul(call: Call) -> int:
-    """Any other `matmul` is taken apart before it gets here."""
-    return _product(*call.args[:2])
-
-
 @formula("matmul_backward")
 def _nested_matmul_backward(call: Call) -> int:
-    return _product(*call.args[1:3]) * sum(call.named["mask"])
+    return _product(*call.args[1:3]) * _wanted(call.named["mask"])
 
 
 @formula("inductor::_mm_plus_mm")
@@ -68,6 +72,7 @@ def _list_of_products(call: Call) -> int:
 
 @formula("sparse_sampled_addmm")
 def _sampled(call: Call) -> int:
+    """Only the results that the sparse pattern stores are computed, at K multiply-adds each."""
     return 2 * stored_values(call.args[0]) * call.args[1].shape[-1]
 
 
@@ -80,7 +85,7 @@ def _linear(call: Call) -> int:
 @formula("linear_backward", "mkldnn_linear_backward")
 def _linear_backward(call: Call) -> int:
     x, grad = call.args[:2]
-    return 2 * x.numel() * grad.size(-1) * sum(call.named["output_mask"][:2])
+    return 2 * x.numel() * grad.size(-1) * _wanted(call.named["output_mask"])
 
 
 @formula("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2", "transformers::grouped_mm_fallback")
@@ -99,7 +104,7 @@ def _grouped(call: Call) -> float:
 @formula("transformers::grouped_mm_fallback_backward")
 def _grouped_backward(call: Call) -> int:
     x, weight = call.named["input"], call.named["weight"]
-    return _product(x, weight) * ((x.requires_grad + weight.requires_grad) or 2)  # a compiler detaches both
+    return _product(x, weight) * (count_trained(x, weight) or 2)  # a compiler detaches both
 
 
 @formula("_trilinear")
@@ -127,7 +132,7 @@ def _few_distances(call: Call) -> int:
 
 
 def _convolution(x: torch.Tensor, weight: torch.Tensor, y: torch.Tensor, transposed: bool) -> int:
-    """The whole kernel is applied once per output position, or per input position when transposed.
+    """Each weight does one multiply-add for each output position, or for each input position when transposed.
 
     The weight's own shape already allows for groups.
     """
@@ -144,7 +149,7 @@ def _convolution_forward(call: Call) -> int:
 @formula("convolution_backward", "convolution_backward_overrideable")
 def _convolution_backward(call: Call) -> int:
     grad, x, weight = call.args[:3]
-    return _convolution(x, weight, grad, call.named["transposed"]) * sum(call.named["output_mask"][:2])
+    return _convolution(x, weight, grad, call.named["transposed"]) * _wanted(call.named["output_mask"])
 
 
 @formula("conv_tbc")

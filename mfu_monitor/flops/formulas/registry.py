@@ -11,20 +11,8 @@ from typing import Any
 import torch
 from torch.utils import flop_counter
 
-from mfu_monitor.flops.formulas import (
-    attention,  # noqa: F401  (they register)
-    libraries,  # noqa: F401  (they register)
-    products,  # noqa: F401  (they register)
-    recurrent,  # noqa: F401  (they register)
-)
-from mfu_monitor.flops.formulas.calls import (
-    AUTOGRAD_FORMULAS,
-    FORMULAS,
-    NO_PRODUCTS,
-    Call,
-    Formula,
-    FunctionFormulas,
-)
+from mfu_monitor.flops.formulas import attention, calls, libraries, products, recurrent  # noqa: F401  (they register)
+from mfu_monitor.flops.formulas.calls import Call, Formula, FunctionFormulas
 from mfu_monitor.schema.precisions import precision_name
 from mfu_monitor.torch_compat import internals
 from mfu_monitor.torch_compat.tf32 import allows_tf32
@@ -39,7 +27,7 @@ _HEAVY = re.compile(
 )
 _HOUSEKEEPING = re.compile(r"_cell|flatten_weight|reorder|pack_|_search|combination|_choice|dropout_state")
 _NO_ARITHMETIC = re.compile(r"_?c10d.*|_dtensor|fsdp|profiler|prims?|inductor.*|debugprims|streams|deepspeed")
-NO_PRODUCTS += ["torchvision::*roi_*", "torchvision::nms"]
+calls.NO_PRODUCTS += ["torchvision::*roi_*", "torchvision::nms"]
 
 
 def register_flops(
@@ -105,7 +93,7 @@ def _gradient_passes(call: Call) -> int:
     """A product's backward costs its forward once for each of the two operands that needs a gradient."""
     tensors = internals.tensors_in((call.args, call.kwargs))
     matrices = list(filter(_may_be_multiplied, tensors))
-    return min(2, sum(t.requires_grad for t in matrices)) if len(matrices) > 1 else 2
+    return min(2, calls.count_trained(*matrices)) if len(matrices) > 1 else 2
 
 
 def _may_be_multiplied(tensor: torch.Tensor) -> bool:
@@ -115,16 +103,12 @@ def _may_be_multiplied(tensor: torch.Tensor) -> bool:
 
 
 def find(operator: Any, name: str) -> Formula | None:
-    if known := _USER_FORMULAS.get(name) or FORMULAS.get(name):
+    if known := _USER_FORMULAS.get(name) or calls.FORMULAS.get(name):
         return known
     theirs = flop_counter.flop_registry.get(getattr(operator, "overloadpacket", operator))
     if theirs is None:
         return None
-
-    def apply(call: Call) -> float:
-        return float(theirs(*call.args, **call.kwargs, out_val=call.out))
-
-    return apply
+    return lambda call: float(theirs(*call.args, **call.kwargs, out_val=call.out))
 
 
 def dotted_name(function: type) -> str:
@@ -138,7 +122,7 @@ def find_for_function(function: type) -> FunctionFormulas | None:
         for target, formulas in reversed(_USER_FUNCTIONS.items()):
             if target in (kind, name) or (isinstance(target, str) and _imported(target) is kind):
                 return formulas
-        for pattern, formulas in AUTOGRAD_FORMULAS.items():
+        for pattern, formulas in calls.AUTOGRAD_FORMULAS.items():
             if fnmatchcase(name, pattern):
                 return formulas
         if "forward" in vars(kind):
@@ -153,7 +137,7 @@ def _imported(dotted: str) -> Any:
 
 
 def has_no_products(name: str) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in NO_PRODUCTS)
+    return any(fnmatchcase(name, pattern) for pattern in calls.NO_PRODUCTS)
 
 
 def sounds_heavy(name: str) -> bool:
@@ -161,7 +145,7 @@ def sounds_heavy(name: str) -> bool:
 
 
 def may_be_heavy(name: str) -> bool:
-    """For an operator without a formula. torch's own are named after what they do, and any other may do anything."""
+    """Whether an operator without a formula may hide products. torch's own are named after what they do."""
     namespace, _, short = name.partition("::")
     if namespace == "higher_order":
         return short == "invoke_subgraph"

@@ -11,7 +11,8 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from mfu_monitor import MonitorWarning, count_flops
-from mfu_monitor.flops.formulas.masks import band_pairs, share_allowed
+from mfu_monitor.flops.formulas.bands import band_pairs
+from mfu_monitor.flops.formulas.masks import share_allowed
 from models import zoo
 from tests.support.helpers import flops_of, monitored
 

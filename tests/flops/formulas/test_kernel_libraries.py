@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from mfu_monitor import count_flops
-from mfu_monitor.flops.formulas.masks import chunked_pairs
+from mfu_monitor.flops.formulas.bands import chunked_pairs
 from tests.support.helpers import flops_of
 
 B, T, H, K, V = 2, 12, 3, 8, 4  # batch, length, heads, and the sizes of a key and a value

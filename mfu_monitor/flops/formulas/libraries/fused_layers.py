@@ -6,26 +6,19 @@ As for a plain linear layer, each product costs the same again for each of its o
 from __future__ import annotations
 
 from mfu_monitor.flops.count import Executed
-from mfu_monitor.flops.formulas.calls import (
-    AUTOGRAD_FORMULAS,
-    PLAIN_FUNCTIONS,
-    Call,
-    Cost,
-    FunctionFormulas,
-    PlainFunction,
-    formula,
-    trains,
-)
+from mfu_monitor.flops.formulas import calls
+from mfu_monitor.flops.formulas.calls import Call, Cost, FunctionFormulas, count_trained, formula, trains
 
 _CHUNKED = "_linear_cross_entropy_batch_chunked"
 
 
 def _logits(call: Call) -> int:
+    """[tokens, width] @ [width, vocabulary]."""
     return 2 * call.named["input"].numel() * call.named["linear_weight"].shape[0]
 
 
 def _gradients(call: Call) -> int:
-    return _logits(call) * sum(bool(call.get(f"compute_{name}_grad")) for name in ("input", "linear_weight"))
+    return sum(_logits(call) for name in ("input", "linear_weight") if call.get(f"compute_{name}_grad"))
 
 
 @formula(f"torch_nn::{_CHUNKED}", f"torch_nn::{_CHUNKED}_no_reduction")
@@ -39,8 +32,8 @@ def _chunked_cross_entropy_backward(call: Call) -> Cost:
     return Cost(_gradients(call), recomputed=_logits(call))
 
 
-PLAIN_FUNCTIONS.append(
-    PlainFunction(
+calls.PLAIN_FUNCTIONS.append(
+    calls.PlainFunction(
         "torch.nn.modules.linear_cross_entropy", f"{_CHUNKED}_accumulator", _chunked_cross_entropy_backward
     )
 )
@@ -55,18 +48,27 @@ def _cut_cross_entropy(call: Call) -> int:
 def _cut_cross_entropy_backward(call: Call) -> Cost:
     """It computes the logits again. Blocks of negligible gradients are skipped, and counted all the same."""
     logits = _cut_cross_entropy(call)
-    gradients = logits * (trains(call.named["e"]) + trains(call.named["c"]))
+    gradients = logits * count_trained(call.named["e"], call.named["c"])
     return Cost(gradients, recomputed=logits, executed=Executed(least=0.0))
 
 
-AUTOGRAD_FORMULAS["*cut_cross_entropy.cce.LinearCrossEntropyFunction"] = FunctionFormulas(
+calls.AUTOGRAD_FORMULAS["*cut_cross_entropy.cce.LinearCrossEntropyFunction"] = FunctionFormulas(
     _cut_cross_entropy, _cut_cross_entropy_backward
 )
 
 
-def _gated_backward(product: int, x: bool, gate: bool, up: bool, down: bool, routing: bool = False) -> Cost:
-    """Of down(act(gate(x)) * up(x)), by what needs a gradient. Liger computes all six products in any case."""
-    needed = down + (x or gate or up or routing) + gate + up + 2 * x
+def _gated_backward(
+    call: Call, product: int, *, x: str, gate: str, up: str, down: str, routing: str = ""
+) -> Cost:
+    """down(act(gate(x)) * up(x)) is three equal products forward and up to six backward. Liger always runs all six.
+
+    The keywords give the names that this call has for each tensor.
+    """
+    needed = count_trained(call.named[gate], call.named[up], call.named[down])
+    if trains(call.named[x], call.named[gate], call.named[up], call.get(routing)):
+        needed += 1  # back through `down`
+    if trains(call.named[x]):
+        needed += 2  # back through `gate` and `up`
     return Cost(product * needed, recomputed=product * (6 - needed))
 
 
@@ -75,8 +77,8 @@ def _mlp_product(call: Call) -> int:
 
 
 def _mlp_backward(call: Call) -> Cost:
-    names = ("input", "gate_weight", "up_weight", "down_weight")
-    return _gated_backward(_mlp_product(call), *(trains(call.named[name]) for name in names))
+    weights = {"gate": "gate_weight", "up": "up_weight", "down": "down_weight"}
+    return _gated_backward(call, _mlp_product(call), x="input", **weights)
 
 
 def _expert_product(call: Call) -> int:
@@ -86,13 +88,13 @@ def _expert_product(call: Call) -> int:
 
 
 def _experts_backward(call: Call) -> Cost:
-    names = ("x", "gate_up_proj", "gate_up_proj", "down_proj", "top_k_weights")
-    return _gated_backward(_expert_product(call), *(trains(call.named[name]) for name in names))
+    weights = {"gate": "gate_up_proj", "up": "gate_up_proj", "down": "down_proj"}
+    return _gated_backward(call, _expert_product(call), x="x", routing="top_k_weights", **weights)
 
 
-AUTOGRAD_FORMULAS["*liger_kernel*.LigerMLPFunction"] = FunctionFormulas(
+calls.AUTOGRAD_FORMULAS["*liger_kernel*.LigerMLPFunction"] = FunctionFormulas(
     lambda call: 3 * _mlp_product(call), _mlp_backward
 )
-AUTOGRAD_FORMULAS["*liger_kernel*.LigerFusedMoEFunction"] = FunctionFormulas(
+calls.AUTOGRAD_FORMULAS["*liger_kernel*.LigerFusedMoEFunction"] = FunctionFormulas(
     lambda call: 3 * _expert_product(call), _experts_backward
 )

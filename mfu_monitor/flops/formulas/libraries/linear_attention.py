@@ -10,22 +10,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from mfu_monitor.flops.count import Executed
-from mfu_monitor.flops.formulas.calls import AUTOGRAD_FORMULAS, Call, Cost, FunctionFormulas, trains
+from mfu_monitor.flops.formulas.calls import AUTOGRAD_FORMULAS, Call, Cost, FunctionFormulas, count_trained
 
 # A chunked kernel does several times the recurrence's work on the tensor cores, and a recurrent one none there.
 _ANY_ALGORITHM = Executed(least=0.0, most=8.0)
 
+Flops = Callable[[Call], float]
 
-def _register(pattern: str, forward: Callable[[Call], float], executed: Executed = _ANY_ALGORITHM) -> None:
+
+def _register(
+    pattern: str, forward: Flops, backward: Flops | None = None, executed: Executed = _ANY_ALGORITHM
+) -> None:
     AUTOGRAD_FORMULAS[pattern] = FunctionFormulas(
         lambda call: Cost(forward(call), executed=executed),
-        lambda call: Cost(2 * forward(call), executed=executed),
+        lambda call: Cost(backward(call) if backward else 2 * forward(call), executed=executed),
     )
 
 
-def _recurrence(products: int) -> Callable[[Call], float]:
+def _recurrence(products: int) -> Flops:
     """v is [batch, length, heads, V], and k ends in K."""
     return lambda call: 2 * products * call.named["v"].numel() * call.named["k"].shape[-1]
 
@@ -33,17 +38,11 @@ def _recurrence(products: int) -> Callable[[Call], float]:
 for _family in ("simple_gla", "gla", "rwkv6", "common"):  # `common` serves linear attention and retention
     for _kind in ("Chunk", "FusedChunk", "FusedRecurrent"):
         _register(f"*fla.ops.{_family}.*.{_kind}*Function", _recurrence(2))
-for _family, _products in (
-    ("delta_rule", 3),
-    ("gated_delta_rule", 3),
-    ("kda", 3),
-    ("generalized_delta_rule", 4),
-):
-    for _kind in (
-        "Chunk",
-        "FusedRecurrent",
-    ):  # the generalised rule reads with one vector and writes with another
-        _register(f"*fla.ops.{_family}.*.{_kind}*Function", _recurrence(_products))
+for _kind in ("Chunk", "FusedRecurrent"):
+    for _family in ("delta_rule", "gated_delta_rule", "kda"):
+        _register(f"*fla.ops.{_family}.*.{_kind}*Function", _recurrence(3))
+    # The generalised rule reads with one vector and writes with another, which makes four.
+    _register(f"*fla.ops.generalized_delta_rule.*.{_kind}*Function", _recurrence(4))
 
 
 def _scan(positions: int, width: int, state: int) -> int:
@@ -74,18 +73,20 @@ _register("*mamba_ssm*._Mamba3Function", _mamba3)
 
 
 def _register_layer(pattern: str, parts: Callable[[Call], tuple[int, int]], *weight_names: str) -> None:
-    """A scan with its convolution and projections: `parts` gives its positions and its FLOPs. Each weight is
-    applied once to each position."""
+    """Registers a scan with its convolution and projections. `parts` gives the positions and the scan's FLOPs.
 
-    def cost(call: Call, backward: bool) -> Cost:
+    Each weight meets each position once forward, once for the input's gradient, and once more if it is trained.
+    """
+
+    def flops(call: Call, *, backward: bool) -> int:
         positions, scan = parts(call)
         weights = [weight for name in weight_names if (weight := call.get(name)) is not None]
-        applied = sum(w.numel() * (1 + trains(w) if backward else 1) for w in weights)
-        return Cost((2 if backward else 1) * scan + 2 * positions * applied, executed=_ANY_ALGORITHM)
+        if backward:
+            scan *= 2
+            weights += [weight for weight in weights if weight.requires_grad]
+        return scan + 2 * positions * sum(weight.numel() for weight in weights)
 
-    AUTOGRAD_FORMULAS[pattern] = FunctionFormulas(
-        lambda call: cost(call, False), lambda call: cost(call, True)
-    )
+    _register(pattern, partial(flops, backward=False), partial(flops, backward=True))
 
 
 def _mamba1_layer(call: Call) -> tuple[int, int]:
@@ -95,32 +96,27 @@ def _mamba1_layer(call: Call) -> tuple[int, int]:
 
 def _mamba2_layer(call: Call) -> tuple[int, int]:
     """Its convolution runs over x, B and C, which gives the size of the state."""
-    positions, skip = math.prod(call.named["zxbcdt"].shape[:2]), call.named["D"]
+    positions = math.prod(call.named["zxbcdt"].shape[:2])
+    skip = call.named["D"]
     width = skip.numel() if skip.ndim == 2 else len(skip) * call.named["headdim"]
     state = (len(call.named["conv1d_weight"]) - width) // (2 * call.get("ngroups", default=1))
     return positions, _scan(positions, width, state)
 
 
-_register_layer(
-    "*mamba_ssm*.MambaInnerFn",
-    _mamba1_layer,
-    *("conv1d_weight", "x_proj_weight", "delta_proj_weight", "out_proj_weight"),
-)
-_register_layer(
-    "*mamba_ssm*.MambaSplitConv1dScanCombinedFn", _mamba2_layer, "conv1d_weight", "outproj_weight"
-)
+_MAMBA1_WEIGHTS = ("conv1d_weight", "x_proj_weight", "delta_proj_weight", "out_proj_weight")
+_MAMBA2_WEIGHTS = ("conv1d_weight", "outproj_weight")
+_register_layer("*mamba_ssm*.MambaInnerFn", _mamba1_layer, *_MAMBA1_WEIGHTS)
+_register_layer("*mamba_ssm*.MambaSplitConv1dScanCombinedFn", _mamba2_layer, *_MAMBA2_WEIGHTS)
 
 
 def _convolution(call: Call) -> int:
-    """Depthwise, with a weight of [channels, taps]."""
+    """It is depthwise, with a weight of [channels, taps], so each input value meets each tap."""
     return 2 * call.named["x"].numel() * call.named["weight"].shape[-1]
 
 
+def _convolution_backward(call: Call) -> int:
+    return _convolution(call) * count_trained(call.named["x"], call.named["weight"])
+
+
 for _pattern in ("*causal_conv1d*.CausalConv1dFn", "*fla.modules.*CausalConv1dF*n"):
-    AUTOGRAD_FORMULAS[_pattern] = FunctionFormulas(
-        lambda call: Cost(_convolution(call), executed=Executed(least=0.0)),
-        lambda call: Cost(
-            _convolution(call) * (trains(call.named["x"]) + trains(call.named["weight"])),
-            executed=Executed(least=0.0),
-        ),
-    )
+    _register(_pattern, _convolution, _convolution_backward, Executed(least=0.0))

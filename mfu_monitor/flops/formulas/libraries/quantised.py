@@ -1,4 +1,7 @@
-"""bitsandbytes. Its backward passes dequantise the weight and call torch's own matmul, which is counted as such."""
+"""The forward products of bitsandbytes, at 2 x the activations' elements x the outputs, like any linear layer.
+
+Its backward passes dequantise the weight and call torch's own matmul, which is counted as such.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""NVIDIA's Transformer Engine. All of its layers, forward and backward, end in the few functions below."""
+"""All layers of NVIDIA's Transformer Engine, forward and backward, end in the few functions that are counted here."""
 
 from __future__ import annotations
 
@@ -14,14 +14,9 @@ from mfu_monitor.flops.formulas.calls import NO_PRODUCTS, PLAIN_FUNCTIONS, Call,
 from mfu_monitor.schema.precisions import precision_name
 
 # Around those functions, these run only norms, activations, casts and copies.
-NO_PRODUCTS += [
-    f"transformer_engine.pytorch.{name}"
-    for name in ("module.*", "tensor.*", "router.*", "attention.rope.*", "attention.*.FusedAttnFunc")
-]
-NO_PRODUCTS += [
-    "transformer_engine.pytorch.*._PrepareQKVForFA",
-    "transformer_engine.pytorch.*.AttnFuncWithCP*",
-]
+_WRAPPERS = ("module.*", "tensor.*", "router.*", "attention.rope.*")
+_WRAPPERS_OF_ATTENTION = ("attention.*.FusedAttnFunc", "*._PrepareQKVForFA", "*.AttnFuncWithCP*")
+NO_PRODUCTS += [f"transformer_engine.pytorch.{name}" for name in (*_WRAPPERS, *_WRAPPERS_OF_ATTENTION)]
 
 
 def _precision(operand: Any) -> str:
@@ -35,7 +30,10 @@ def _precision(operand: Any) -> str:
 
 
 def _product(a: Any, b: Any, layout: str) -> int:
-    """In cuBLAS's order: B times A transposed for "TN", B times A for "NN", and B transposed times A for "NT"."""
+    """Each element of B meets each index of A that is not summed over.
+
+    The layout is in cuBLAS's order: "TN" is B @ A^T, "NN" is B @ A, and "NT" is B^T @ A.
+    """
     free = math.prod(a.size()[:-1]) if layout[0] == "T" else a.size()[-1]
     return 2 * math.prod(b.size()) * free
 
@@ -46,8 +44,9 @@ def _gemm(call: Call) -> Cost:
 
 
 def _grouped_gemm(call: Call) -> Cost:
-    pairs, layout = list(zip(call.named["A"], call.named["B"], strict=True)), call.get("layout", default="TN")
-    return Cost(sum(_product(a, b, layout) for a, b in pairs), precision=_precision(pairs[0][1]))
+    layout = call.get("layout", default="TN")
+    flops = sum(_product(a, b, layout) for a, b in zip(call.named["A"], call.named["B"], strict=True))
+    return Cost(flops, precision=_precision(call.named["B"][0]))
 
 
 def _unknown(call: Call) -> Cost:
@@ -56,22 +55,17 @@ def _unknown(call: Call) -> Cost:
 
 def _fused_attention(call: Call, *, backward: bool) -> Cost:
     """The layout names its axes, as in "sbh3d" or "thd_thd_thd", where t is all the tokens."""
-    q, v, mask = call.named["q"], call.named["v"], call.get("attn_mask_type", default="padding")
+    q, v = call.named["q"], call.named["v"]
     named = {name: call.get(name) for name in ("q", "k", "v", "attn_bias", "window_size")}
-    named["causal"] = "causal" in mask
+    named["causal"] = "causal" in call.get("attn_mask_type", default="padding")
     if q.ndim == 3:
         named |= {name: call.named[name] for name in ("cu_seqlens_q", "cu_seqlens_kv")}
     else:  # only the sizes matter, so shapes without values stand in for the layout that `attention` knows
         queries, keys = call.named["max_seqlen_q"], call.named["max_seqlen_kv"]
         heads = q.numel() // (queries * q.shape[-1])
-        for name, length, size in (
-            ("q", queries, q.shape[-1]),
-            ("k", keys, q.shape[-1]),
-            ("v", keys, v.shape[-1]),
-        ):
-            named[name] = torch.empty(
-                1, length, heads, size, device="meta", requires_grad=call.named[name].requires_grad
-            )
+        for name, length, like in (("q", queries, q), ("k", keys, q), ("v", keys, v)):
+            shape = (1, length, heads, like.shape[-1])
+            named[name] = torch.empty(shape, device="meta", requires_grad=call.named[name].requires_grad)
     cost = attention(dataclasses.replace(call, named=named), heads_first=False, backward=backward)
     return cost._replace(precision=_precision(q))
 
