@@ -13,10 +13,11 @@ from torch import nn
 
 from mfu_monitor.core.meter import Meter
 from mfu_monitor.core.session import Session
+from mfu_monitor.core.totals import Totals
 from mfu_monitor.core.updates import Updates
 from mfu_monitor.options import Options, Parallelism, PerBatch, RunLog, check_choice, check_positive
 from mfu_monitor.safety.warn_once import WarnOnce
-from mfu_monitor.schema.records import CHECKPOINT, OTHER, STARTUP, VALIDATION, Totals
+from mfu_monitor.schema.records import CHECKPOINT, OTHER, STARTUP, VALIDATION
 from mfu_monitor.schema.run_log import FILE_NAME
 from mfu_monitor.schema.summary import Summary
 from mfu_monitor.sinks.wandb.sink import WandbSink

@@ -15,10 +15,11 @@ from hypothesis import strategies as st
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from mfu_monitor import MFUCallback, Monitor, MonitorWarning
+from mfu_monitor.core.mfu import rates
 from mfu_monitor.distributed.layout import Layout
 from mfu_monitor.distributed.reduce import Reducer, row_of
 from mfu_monitor.observers.slowdown import Slowdown
-from mfu_monitor.schema.records import COMPILE, STEADY, StepRecord, Work, rates
+from mfu_monitor.schema.records import COMPILE, STEADY, StepRecord, Straggler, Work
 from tests.support.helpers import PEAKS, FakeTime, Rows, Tiny, fit, ids, monitored, read_log, tiny_net
 
 GIVEN = PEAKS | {"flops_per_batch": 1e9}
@@ -122,7 +123,7 @@ def warnings_of(steps):
         ([{"seconds": 0.2, "wait_s": 0.1}], "data wait, which rose from 0% to 50%"),
         ([{"seconds": 0.5, "wait_s": 0.4}, {}, {}, {}], "data wait"),  # four workers that cannot keep up
         ([{"seconds": 0.2, "mhz": 990}], "throttling. The SM clock fell from 1980 to 990 MHz"),
-        ([{"seconds": 0.2, "straggler": (0.1, 5)}], "straggler. The others wait for rank 5 for 50%"),
+        ([{"seconds": 0.2, "straggler": Straggler(0.1, 5)}], "straggler. The others wait for rank 5 for 50%"),
         ([{"seconds": 0.5, "kind": COMPILE}, {}, {}, {}], "recompile"),
         ([{"seconds": 0.2}], "nothing that is monitored says why"),
     ],

@@ -11,16 +11,17 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from mfu_monitor.bench.cases import Case, Row, add_note, require_precision, require_room
 from mfu_monitor.bench.probes import PhaseTimer, add_conditions, memory_snapshot, peak_bytes
 from mfu_monitor.core.ideal_time import IdealTime
+from mfu_monitor.core.mfu import rates
 from mfu_monitor.flops.count import Count
 from mfu_monitor.flops.one_step import count_flops
 from mfu_monitor.hardware.benchmark import benchmark
 from mfu_monitor.options import Options
 from mfu_monitor.safety.warn_once import WarnOnce
-from mfu_monitor.schema.records import rates
 from mfu_monitor.workloads.training import ModelSpec, Training
 
 MODES = ("eager", "compiled")
@@ -115,7 +116,7 @@ class ModelSweep:
     def _price(self, row: Row, count: Count, seconds: float) -> None:
         warn_once = WarnOnce(quiet=True)
         ideal_time = IdealTime(self.device, self.options, warn_once)
-        work = ideal_time.work_of(count)._replace(seconds=seconds)
+        work = replace(ideal_time.work_of(count), seconds=seconds)
         figures = rates(work)
         row |= {"attention": self.options.attention, "step_flops": round(work.flops)}
         row |= {name: figures.get(f"perf/{name}") for name in ("tflops", "mfu", "mamfu")}

@@ -41,7 +41,7 @@ def batch_size(
     from mfu_monitor.bench.cases import require_room
     from mfu_monitor.hardware.devices import find_device, identify
     from mfu_monitor.hardware.memory import is_out_of_memory
-    from mfu_monitor.tuning.batch_size.plan import Trial
+    from mfu_monitor.schema.batch_sizes import Trial
     from mfu_monitor.tuning.batch_size.search import Settings, find_batch_size
     from mfu_monitor.workloads.training import Batch, Training, model_spec
 

@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from mfu_monitor.core.ideal_time import IdealTime
 from mfu_monitor.core.publisher import Publisher
 from mfu_monitor.core.steady import SteadyState
+from mfu_monitor.core.totals import Totals
 from mfu_monitor.core.wall_time import WallTime
 from mfu_monitor.distributed.exchange import ONE_DEVICE_ONLY, Collector, Reporter
 from mfu_monitor.distributed.layout import Layout
@@ -29,7 +31,7 @@ from mfu_monitor.options import Options
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
 from mfu_monitor.schema.explanation import Explanation
-from mfu_monitor.schema.records import FAILED, OTHER, TOO_LOW, StepRecord, Totals
+from mfu_monitor.schema.records import FAILED, OTHER, TOO_LOW, StepRecord
 from mfu_monitor.schema.summary import Summary
 from mfu_monitor.sinks.buffered import Sink
 from mfu_monitor.torch_compat.distributed import rank_and_world_size
@@ -138,13 +140,13 @@ class Ledger:
         if self._world_size == 1:
             self._book(record, self._telemetry.energy_j)
             return
-        record = record._replace(energy_j=self._telemetry.energy_j)
+        record = replace(record, energy_j=self._telemetry.energy_j)
         if self._collector:
             self._collector.put(record)
             return
         if self._reporter:
             self._reporter.put(record)
-        self._book_all([record._replace(whole_job=False)])
+        self._book_all([replace(record, whole_job=False)])
 
     def collect(self, *, wait: bool) -> None:
         if self._collector:
@@ -196,8 +198,8 @@ class Ledger:
         if energy_j > 0:
             levels["perf/energy_kwh"] = energy_j / _JOULES_PER_KWH
         if record.straggler and record.work.seconds > 0:
-            levels["perf/straggler_spread"] = record.straggler[0] / record.work.seconds
-            levels["perf/slowest_rank"] = float(record.straggler[1])
+            levels["perf/straggler_spread"] = record.straggler.seconds / record.work.seconds
+            levels["perf/slowest_rank"] = float(record.straggler.rank)
         metrics = self._publisher.publish(record, levels)
         if metrics.get("perf/mfu", 0) > 1 or metrics.get("perf/mamfu", 0) > 1:
             self._explain_excess(metrics, record.step)

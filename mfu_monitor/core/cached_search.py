@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
 
-_RESULTS: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
+from mfu_monitor.schema.batch_sizes import BatchSizes
+
+_RESULTS: WeakKeyDictionary[nn.Module, BatchSizes] = WeakKeyDictionary()
 
 
-def remember(models: Iterable[nn.Module], result: dict[str, Any]) -> None:
+def remember(models: Iterable[nn.Module], result: BatchSizes) -> None:
     _RESULTS.update(dict.fromkeys(models, result))
 
 
-def recall(model: nn.Module) -> dict[str, Any] | None:
+def recall(model: nn.Module) -> BatchSizes | None:
     """Also through a wrapper that was added after the search."""
     return next((_RESULTS[part] for part in model.modules() if part in _RESULTS), None) if _RESULTS else None

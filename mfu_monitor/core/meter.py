@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import math
 import time
 from collections import deque
@@ -12,13 +13,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import nn
 
 from mfu_monitor import batches
 from mfu_monitor.core.aggregator import Ledger
 from mfu_monitor.core.cached_search import recall
 from mfu_monitor.core.ideal_time import IdealTime
-from mfu_monitor.distributed.failures import Position, StepCutter
+from mfu_monitor.core.totals import Totals
+from mfu_monitor.distributed.failures import StepCutter
 from mfu_monitor.distributed.rank_state import RankState
 from mfu_monitor.explain.explainer import Explainer
 from mfu_monitor.flops.count import Count
@@ -37,14 +40,15 @@ from mfu_monitor.schema.records import (
     STEADY,
     WARM_UP,
     WATCHED,
+    Outside,
+    Position,
     StepRecord,
-    Totals,
     Work,
 )
 from mfu_monitor.schema.summary import Summary
 from mfu_monitor.sinks.buffered import Sink
 from mfu_monitor.timing.clock import clock_for, now
-from mfu_monitor.timing.timeline import Outside, Span, Timeline
+from mfu_monitor.timing.timeline import Span, Timeline
 from mfu_monitor.torch_compat.distributed import rank_and_world_size
 from mfu_monitor.torch_compat.internals import graphs_compiled
 
@@ -53,7 +57,7 @@ WARM_UP_STEPS = 2
 _POLL_INTERVAL_S, _CPU_POLL_INTERVAL_S = 0.5, 0.05
 _PROMPT_CPU_STEPS = 100  # a short run is not worth any delay
 _UNREADABLE = batches.inspect(None)[0]
-_NO_WORK = Work._make([0.0] * len(Work._fields))
+_NO_WORK = Work(**dict.fromkeys(Work.__struct_fields__, 0.0))
 _NO_CLAIM = Claim(0.0, 0.0, 0.0, 0.0)
 _ALONE = Position()
 
@@ -147,7 +151,7 @@ class Meter:
             total_steps=total_steps,
         )
         if search := recall(model):
-            self._ledger.note("batch_size", search)
+            self._ledger.note("batch_size", dataclasses.asdict(search))
         self._explainer = (
             Explainer(device, options, warn_once, self._ledger.note_explanation) if options.explain else None
         )
@@ -436,7 +440,9 @@ def _work_of(batch: _Batch, seconds: float = 0.0, waited: float = 0.0) -> Work:
     """Once the device has finished it."""
     tokens, unpadded = batch.tokens * batch.scale, float(batch.unpadded) * batch.scale
     samples = float(batch.samples) * (0 if batch.failed else 1)  # what is not known stays NaN
-    return Work(*batch.priced[:7], samples, tokens, unpadded, seconds, waited)
+    return replace(
+        batch.priced, samples=samples, tokens=tokens, real_tokens=unpadded, seconds=seconds, wait_s=waited
+    )
 
 
 def _weight_precision(model: nn.Module) -> str:

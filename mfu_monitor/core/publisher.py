@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from mfu_monitor.core.mfu import rates
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
-from mfu_monitor.schema.records import StepRecord, rates
+from mfu_monitor.schema.records import StepRecord
 from mfu_monitor.sinks.buffered import Outlet, Sink
 from mfu_monitor.sinks.run_log import RunLogWriter, header_record
 

@@ -7,7 +7,9 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from mfu_monitor.schema.records import RATES, STEADY, StepRecord, Work, rates
+from mfu_monitor.core.mfu import rates
+from mfu_monitor.schema.metrics import RATES
+from mfu_monitor.schema.records import STEADY, StepRecord, Work
 
 MAX_STEP_TIMES = 8192
 
@@ -30,9 +32,11 @@ class SteadyState:
         if self._sum is None:
             self._sum = record
         elif record.devices == self._sum.devices:
-            self._sum = StepRecord(record.step, STEADY, self._sum.work.plus(record.work), *record[3:5])
+            self._sum = StepRecord(
+                record.step, STEADY, self._sum.work.plus(record.work), record.devices, record.whole_job
+            )
         if record.straggler:
-            self._late_s[record.straggler[1]] += record.straggler[0]
+            self._late_s[record.straggler.rank] += record.straggler.seconds
             self._compared_s += record.work.seconds
         if len(self._times) < MAX_STEP_TIMES:
             self._times.append(record.work.seconds)
@@ -53,7 +57,7 @@ class SteadyState:
         if self._compared_s > 0:
             figures["straggler_spread"] = sum(self._late_s.values()) / self._compared_s
             figures["slowest_rank"] = max(self._late_s, key=self._late_s.__getitem__)
-        work, devices, whole_job = self._sum[2:5]
+        work, devices, whole_job = self._sum.work, self._sum.devices, self._sum.whole_job
         own = rates(work, devices, whole_job=whole_job)
         for name in (*RATES, "padding_fraction"):
             figures[name] = own.get(f"perf/{name}")

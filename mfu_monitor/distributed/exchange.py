@@ -14,6 +14,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 
 import numpy as np
+from msgspec.structs import replace
 
 from mfu_monitor.distributed import reduce
 from mfu_monitor.distributed.layout import Layout
@@ -159,13 +160,13 @@ class Collector:
             self._give_up(f"the monitor of rank {self._broken[1]} failed before step {self._last_step}")
         self._booked += 1
         if own and self._gave_up:
-            return own._replace(whole_job=False)
+            return replace(own, whole_job=False)
         theirs = self._receiver.steps.popleft() if reported else np.empty((0, 2 + reduce.WIDTH))
         try:
             return self._adder.add(self._last_step, own, theirs)
         except reduce.OutOfLineError as error:
             self._give_up(str(error))
-            return (own or StepRecord(self._last_step, FAILED, Work()))._replace(whole_job=False)
+            return replace(own or StepRecord(self._last_step, FAILED, Work()), whole_job=False)
 
     def _read_events(self) -> None:
         while self._receiver.events:

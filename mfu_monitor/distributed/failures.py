@@ -9,17 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
-
-class Position(NamedTuple):
-    """How far a rank had come when a batch began."""
-
-    collectives: int = 0
-    batches: int = 0
-    errors: int = 0  # this batch's included
+from mfu_monitor.schema.records import Position
 
 
 class Batch(Protocol):
@@ -76,9 +70,10 @@ def _lost_end(batches: Sequence[Batch], usual: int, communicates: bool) -> int:
     return guess
 
 
-def in_line(positions: np.ndarray, earlier_collectives: float) -> bool:
-    """Whether the ranks' last batches of a step, a `Position` in each row, were at one point of the job."""
-    collectives, batches, errors = positions.T
+def in_line(
+    collectives: np.ndarray, batches: np.ndarray, errors: np.ndarray, earlier_collectives: float
+) -> bool:
+    """Whether the ranks' last batches of a step were at one point of the job, by their `Position`s."""
     if not errors.any():  # ranks may differ for good reasons, which only an error puts in doubt
         return True
     # A rank may have repeated a batch, so batches are compared only in a step without collectives.

@@ -7,10 +7,10 @@ from math import nan
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import nn
 
 from mfu_monitor.distributed.exchange import ONE_DEVICE_ONLY
-from mfu_monitor.distributed.failures import Position
 from mfu_monitor.distributed.hooks import QuietHook, hookable
 from mfu_monitor.distributed.layout import Layout, find_layout, meshes_of
 from mfu_monitor.distributed.stragglers import StragglerProbe
@@ -19,6 +19,7 @@ from mfu_monitor.flops.watching.sharding import TensorGroup
 from mfu_monitor.options import Options
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
+from mfu_monitor.schema.records import Position
 from mfu_monitor.timing.clock import Clock
 from mfu_monitor.torch_compat.distributed import collectives_issued, rank_and_world_size, replica_ranks
 
@@ -79,7 +80,7 @@ class RankState:
     def fail_batch(self) -> Position:
         if self.arrivals:
             self.arrivals.end_batch()
-        self.position = self.position._replace(errors=self.position.errors + 1)
+        self.position = replace(self.position, errors=self.position.errors + 1)
         return self.position
 
     def end_batch(self, tokens: float) -> float:

@@ -1,27 +1,47 @@
-"""A rank's step as a row of numbers, and the job's step from all the rows."""
+"""A rank's step as a row of numbers that can be sent, and the job's step from all the ranks' rows."""
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Mapping
 from math import nan
 
 import numpy as np
+from msgspec.structs import astuple, replace
 
-from mfu_monitor.distributed.failures import Position, in_line
+from mfu_monitor.distributed.failures import in_line
 from mfu_monitor.distributed.layout import Layout
 from mfu_monitor.distributed.stragglers import POINTS, widest_spread
-from mfu_monitor.schema.records import COMPILE, FAILED, PROFILED, STEADY, WARM_UP, WATCHED, StepRecord, Work
+from mfu_monitor.schema.records import (
+    COMPILE,
+    FAILED,
+    PROFILED,
+    STEADY,
+    WARM_UP,
+    WATCHED,
+    Position,
+    StepRecord,
+    Work,
+)
 
-# One slowed rank slows them all, so the highest holds.
+# One slowed rank slows them all, so the latest of these that any rank had is the job's kind of step.
 _KINDS = (FAILED, STEADY, WATCHED, PROFILED, COMPILE, WARM_UP)
-_RANK, _KIND, _ENERGY, _WORK = 0, 2, 3, 4  # columns, behind the mailbox's rank and index
-_POSITION = _WORK + len(Work._fields)
-_ARRIVALS = _POSITION + len(Position._fields)
-WIDTH = _ARRIVALS + POINTS - 2
+_NAMES = ("kind", "energy_j", *Work.__struct_fields__, *Position.__struct_fields__)
+WIDTH = len(_NAMES) + POINTS
+_MAILBOX_NAMES = ("rank", "index")  # which the mailbox puts before each row
+
+Columns = Mapping[str, np.ndarray]  # a value for each rank
 
 
 def row_of(record: StepRecord) -> tuple[float, ...]:
     arrivals = record.arrivals or [nan] * POINTS
-    return _KINDS.index(record.kind), record.energy_j, *record.work, *record.position, *arrivals
+    return (
+        _KINDS.index(record.kind),
+        record.energy_j,
+        *astuple(record.work),
+        *astuple(record.position),
+        *arrivals,
+    )
 
 
 class OutOfLineError(ValueError):
@@ -34,51 +54,52 @@ class Reducer:
         self._devices = layout.data * layout.ranks_per_replica
         # Kept for each rank, since one that has run out of data still has a peak and has used energy.
         self._energy_j = np.full(self._devices, nan)
-        self._flops_per_s = np.full((3, self._devices), nan)
+        self._peaks: defaultdict[str, np.ndarray] = defaultdict(lambda: np.full(self._devices, nan))
         self._collectives = -1.0  # before the last step's last batch
 
     def add(self, step: int, own: StepRecord | None, theirs: np.ndarray) -> StepRecord:
-        rows = theirs[np.argsort(theirs[:, _RANK])]
+        rows = theirs[np.argsort(theirs[:, _MAILBOX_NAMES.index("rank")])]
         if own:
             rows = np.vstack([(0, 0, *row_of(own)), rows])
-        positions = rows[:, _POSITION:_ARRIVALS]
-        if not in_line(positions, self._collectives):
+        each = dict(zip((*_MAILBOX_NAMES, *_NAMES), rows[:, :-POINTS].T, strict=True))
+        each["rank"] = ranks = each["rank"].astype(int)
+        if not in_line(each["collectives"], each["batches"], each["errors"], self._collectives):
             raise OutOfLineError(f"an error has left the ranks at different batches in step {step}")
-        self._collectives = positions[0, 0]
-        ranks = rows[:, _RANK].astype(int)
-        self._energy_j[ranks] = rows[:, _ENERGY]
-        spread = widest_spread(rows[:, _ARRIVALS:])
+        self._collectives = each["collectives"][0]
+        self._energy_j[ranks] = each["energy_j"]
         return StepRecord(
             step,
-            _KINDS[int(rows[:, _KIND].max())],
-            self._work(ranks, rows[:, _WORK:_POSITION]),
+            _KINDS[int(each["kind"].max())],
+            self._work(each),
             self._devices,
             outside=own.outside if own else (),
             energy_j=float(self._energy_j.sum()),
-            straggler=None if spread is None else (spread[0], int(ranks[spread[1]])),
+            straggler=widest_spread(rows[:, -POINTS:], ranks),
         )
 
-    def _work(self, ranks: np.ndarray, rows: np.ndarray) -> Work:
-        each = dict(zip(Work._fields, rows.T, strict=True))
-        total = Work._make(rows.sum(axis=0).tolist())
-        peak_s = self._ideal_s(0, ranks, each["flops"], each["peak_s"])
-        return total._replace(
+    def _work(self, each: Columns) -> Work:
+        total = Work(**{name: float(each[name].sum()) for name in Work.__struct_fields__})
+        peak_s = self._ideal_s(each, "flops", "peak_s")
+        seconds = float(each["seconds"][0])  # of the first rank that ran the step
+        return replace(
+            total,
             peak_s=peak_s,
-            mamf_s=self._ideal_s(1, ranks, each["flops"], each["mamf_s"]),
-            other_peak_s=self._ideal_s(2, ranks, each["other_flops"], each["other_peak_s"]),
+            mamf_s=self._ideal_s(each, "flops", "mamf_s"),
+            other_peak_s=self._ideal_s(each, "other_flops", "other_peak_s"),
             hardware_s=total.hardware_s * peak_s / total.peak_s if total.peak_s else total.hardware_s,
-            seconds=float(each["seconds"][0]),
-            wait_s=float(each["seconds"][0] * total.wait_s / total.seconds) if total.seconds else 0.0,
+            seconds=seconds,
+            wait_s=seconds * total.wait_s / total.seconds if total.seconds else 0.0,
             **{name: self._over_replicas(each[name]) for name in ("samples", "tokens", "real_tokens")},
         )
 
-    def _ideal_s(self, which: int, ranks: np.ndarray, flops: np.ndarray, seconds: np.ndarray) -> float:
-        """The job's FLOPs over the sum of its devices' peaks, in device-seconds."""
+    def _ideal_s(self, each: Columns, flops_name: str, seconds_name: str) -> float:
+        """The job's FLOPs over the mean of its devices' peaks, in device-seconds."""
+        flops, seconds = each[flops_name], each[seconds_name]
         busy = seconds > 0
         if np.isnan(seconds).any() or not busy.any():
             return float(seconds.sum())
-        peaks = self._flops_per_s[which]
-        peaks[ranks[busy]] = flops[busy] / seconds[busy]
+        peaks = self._peaks[seconds_name]
+        peaks[each["rank"][busy]] = flops[busy] / seconds[busy]
         return float(flops.sum() / peaks[peaks > 0].mean())
 
     def _over_replicas(self, counts: np.ndarray) -> float:

@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from mfu_monitor.distributed.hooks import QuietHook, can_hook
+from mfu_monitor.schema.records import Straggler
 from mfu_monitor.timing.clock import Clock
 from mfu_monitor.torch_compat.distributed import after_backward, before_collectives
 from mfu_monitor.torch_compat.internals import graphs_compiled
@@ -167,10 +168,10 @@ def _size(module: nn.Module) -> int:
     return sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
 
 
-def widest_spread(arrivals: np.ndarray) -> tuple[float, int] | None:
-    """From [rank, point] times: the seconds between the first rank and the last, and the last one's row."""
+def widest_spread(arrivals: np.ndarray, ranks: np.ndarray) -> Straggler | None:
+    """`arrivals` has a row for each of these ranks, with its seconds to each point."""
     spreads = arrivals.max(axis=0) - arrivals.min(axis=0)  # NaN where a rank did not pass the point
     if len(arrivals) < 2 or np.isnan(spreads).all():
         return None
     point = np.nanargmax(spreads)
-    return float(spreads[point]), int(arrivals[:, point].argmax())
+    return Straggler(float(spreads[point]), int(ranks[arrivals[:, point].argmax()]))

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
+from mfu_monitor.core.mfu import rates
 from mfu_monitor.explain.advice import Context, advise
 from mfu_monitor.explain.capture import Capture
 from mfu_monitor.explain.profile import DATA, MATMUL, Activity, Profile, Usage
 from mfu_monitor.explain.waterfall import Breakdown, break_down, waterfall
 from mfu_monitor.schema.explanation import Explanation, Kernel, Matmul
-from mfu_monitor.schema.records import rates
 from mfu_monitor.text import percent
 
 MAX_ROWS = 10

@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
+from msgspec.structs import asdict
+
 from mfu_monitor.explain.capture import Capture
 from mfu_monitor.explain.profile import ATTENTION, COMMUNICATION, DATA, MATMUL, OTHER, Profile
 from mfu_monitor.schema.explanation import IDEAL, MAMF_GAP, Part
@@ -59,7 +61,8 @@ def steady_step(steps: Sequence[Work]) -> tuple[Work, int]:
     paces = [(step.seconds - step.wait_s) / (step.flops if step.flops > 0 else 1) for step in steps]
     limit = _STALL * statistics.median(paces)
     kept = [step for step, pace in zip(steps, paces, strict=True) if pace <= limit]
-    return Work._make(total / len(kept) for total in reduce(Work.plus, kept)), len(steps) - len(kept)
+    mean = Work(**{name: total / len(kept) for name, total in asdict(reduce(Work.plus, kept)).items()})
+    return mean, len(steps) - len(kept)
 
 
 def break_down(profile: Profile, capture: Capture) -> Breakdown:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mfu_monitor.core.session import Session
+from mfu_monitor.core.totals import Totals
 from mfu_monitor.options import Options, Parallelism, PerBatch, RunLog
 from mfu_monitor.safety.interrupts import ignored, ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
-from mfu_monitor.schema.records import Totals
 from mfu_monitor.schema.summary import Summary
 from mfu_monitor.torch_compat.distributed import rank_and_world_size
 from mfu_monitor.torch_compat.patching import Patches

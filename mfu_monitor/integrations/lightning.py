@@ -14,12 +14,13 @@ import torch
 from mfu_monitor.batches import UNSEEN
 from mfu_monitor.core.meter import Meter
 from mfu_monitor.core.session import Session
+from mfu_monitor.core.totals import Totals
 from mfu_monitor.flops.formulas.registry import fp32_matmul_precision
 from mfu_monitor.integrations import lightning_internals as internals
 from mfu_monitor.integrations.adapter import HEADLINE, Adapter, caveat, resumed_totals
 from mfu_monitor.integrations.spawn_result import SpawnResult
 from mfu_monitor.safety.warn_once import WarnOnce
-from mfu_monitor.schema.records import CHECKPOINT, VALIDATION, Totals
+from mfu_monitor.schema.records import CHECKPOINT, VALIDATION
 from mfu_monitor.schema.run_log import FILE_NAME
 from mfu_monitor.schema.summary import Summary
 from mfu_monitor.sinks.buffered import Sink

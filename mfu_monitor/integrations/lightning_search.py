@@ -113,7 +113,7 @@ class BatchSizeSearch(internals.EitherCallback):
         elif self._size is None:
             self.result = self._search(trainer, module)
             self._size = self.result.batch_size
-            remember([module], dataclasses.asdict(self.result))
+            remember([module], self.result)
             if trainer.is_global_zero:
                 print(self.result, flush=True)
         internals.adopt_setting(trainer, self._attribute, self._size)

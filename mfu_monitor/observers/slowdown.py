@@ -50,7 +50,7 @@ class _Sums:
         self.seconds += work.seconds
         self.squares += (work.seconds / step.work) ** 2
         self.wait_s += work.wait_s
-        self.spread_s += step.record.straggler[0] if step.record.straggler else 0.0
+        self.spread_s += step.record.straggler.seconds if step.record.straggler else 0.0
         self.clock_mhz += step.clock_mhz
         self.throttled += step.throttled
 
@@ -148,7 +148,7 @@ class Slowdown:
             drop.variance += usual_s**2 * usual.variance()
             drop.error_s += usual_s * math.sqrt(usual.variance() / usual.steps)
             if step.record.straggler:
-                seconds, rank = step.record.straggler
+                seconds, rank = step.record.straggler.seconds, step.record.straggler.rank
                 drop.late_s[rank] = drop.late_s.get(rank, 0.0) + seconds
 
     def _is_lasting(self, drop: _Drop) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mfu_monitor.schema.records import RATES
+from mfu_monitor.schema.metrics import RATES
 from mfu_monitor.schema.run_log import COUNTERS
 
 _OF_STEADY_STEPS = (*RATES, *COUNTERS, "step_time_s", "straggler_spread")

@@ -18,11 +18,11 @@ import msgspec
 import numpy as np
 
 from mfu_monitor.schema.explanation import Explanation
+from mfu_monitor.schema.records import LARGEST
 from mfu_monitor.schema.run_log import (
     COLUMNS,
     FILE_NAME,
     FORMAT,
-    LARGEST,
     VERSION,
     BatchSizes,
     Header,

@@ -15,7 +15,8 @@ import numpy as np
 from mfu_monitor.report.curves import Curve, Points, curves, extremes
 from mfu_monitor.report.reader import Reader, Segment
 from mfu_monitor.report.resumes import group_by_run, last_tries
-from mfu_monitor.schema.records import CAUSES, CONFIRMED, RATES, STEADY, TOO_HIGH, TOO_LOW
+from mfu_monitor.schema.metrics import RATES
+from mfu_monitor.schema.records import CAUSES, CONFIRMED, STEADY, TOO_HIGH, TOO_LOW
 from mfu_monitor.schema.run_log import COLUMNS, COUNTERS, FILE_NAME, BatchSizes, Header, StoredSummary
 
 _LEFT_OUT_BUCKETS = 25

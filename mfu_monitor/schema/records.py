@@ -1,26 +1,37 @@
-"""What a step did and how long it took, and the metrics that follow from the two."""
+"""What a step did and how long it took, and the other records of a run."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from math import isnan, nan
-from operator import add
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from math import nan
+from typing import Annotated
 
-from mfu_monitor.safety.warn_once import warn
+from msgspec import Meta, Struct
 
+# The kinds of step. Only steady ones are in the summary. One whose every batch raised an error is never logged.
 STEADY, WARM_UP, WATCHED, COMPILE, PROFILED = "steady", "warm-up", "watched", "compile", "profiled"
-FAILED = "failed"  # every batch of the step raised an error; such a step is never logged
-VALIDATION, CHECKPOINT, STARTUP, OTHER = "validation", "checkpoint", "startup", "other"  # time outside steps
-CONFIRMED, TOO_HIGH, TOO_LOW = "confirmed", "count too high", "count too low"  # by the GPU's own counters
-FORWARD, BACKWARD, RECOMPUTE, OPTIMIZER = "forward", "backward", "recompute", "optimizer"
+FAILED = "failed"
+
+# The causes of time that belongs to no step.
+VALIDATION, CHECKPOINT, STARTUP, OTHER = "validation", "checkpoint", "startup", "other"
 CAUSES = (VALIDATION, CHECKPOINT, STARTUP, OTHER)
-# The metrics that are work over time. Over several steps, each is weighted by step time.
-RATES = ("mfu", "mamfu", "hfu", "tflops", "tokens_per_s", "samples_per_s", "data_wait_fraction")
+
+# The parts of a step in which an operator can run.
+FORWARD, BACKWARD, RECOMPUTE, OPTIMIZER = "forward", "backward", "recompute", "optimizer"
+
+# What the GPU's own counters say of the FLOP count.
+CONFIRMED, TOO_HIGH, TOO_LOW = "confirmed", "count too high", "count too low"
+
+# Limits that are checked when a stored record is read. No run gives a figure beyond them, and no sum or product of
+# two figures within them overflows.
+LARGEST = 1e40
+Amount = Annotated[float, Meta(ge=0, le=LARGEST)]
+Share = Annotated[float, Meta(ge=-LARGEST, le=LARGEST)]  # a remainder can be rounded to below 0
+
+Outside = tuple[tuple[str, float], ...]  # pairs of a cause and its seconds
 
 
-class Work(NamedTuple):
+class Work(Struct, frozen=True, gc=False):
     """Everything that adds up over batches, steps and ranks. NaN is "not known", and stays so in a sum."""
 
     flops: float = nan
@@ -32,116 +43,97 @@ class Work(NamedTuple):
     incomplete: float = 0.0  # batches whose count lacks something
     samples: float = nan
     tokens: float = nan
-    real_tokens: float = nan
+    real_tokens: float = nan  # without padding
     seconds: float = 0.0
-    wait_s: float = 0.0
+    wait_s: float = 0.0  # the part of `seconds` between batches
 
     def plus(self, other: Work) -> Work:
-        return Work._make(map(add, self, other))
+        return Work(
+            flops=self.flops + other.flops,
+            peak_s=self.peak_s + other.peak_s,
+            mamf_s=self.mamf_s + other.mamf_s,
+            hardware_s=self.hardware_s + other.hardware_s,
+            other_peak_s=self.other_peak_s + other.other_peak_s,
+            other_flops=self.other_flops + other.other_flops,
+            incomplete=self.incomplete + other.incomplete,
+            samples=self.samples + other.samples,
+            tokens=self.tokens + other.tokens,
+            real_tokens=self.real_tokens + other.real_tokens,
+            seconds=self.seconds + other.seconds,
+            wait_s=self.wait_s + other.wait_s,
+        )
 
 
-class StepRecord(NamedTuple):
+class Straggler(Struct, frozen=True):
+    seconds: float  # from the first rank's arrival to the last one's
+    rank: int  # which came last
+
+
+class Position(Struct, frozen=True):
+    """How far a rank had come when a batch began. It keeps the ranks' steps in line after an error."""
+
+    collectives: int = 0
+    batches: int = 0
+    errors: int = 0  # this batch's included
+
+
+class StepRecord(Struct, gc=False):
+    """A finished step: first one rank's, which observers add to, and then the whole job's."""
+
     step: int
     kind: str
     work: Work
     devices: int = 1  # whose work is summed in `work`; its times are one device's
-    whole_job: bool = True
-    outside: tuple[tuple[str, float], ...] = ()  # seconds since the last step that belong to none, by cause
+    whole_job: bool = True  # False if other ranks' work is missing
+    outside: Outside = ()  # since the step before
     energy_j: float = nan  # since the run began
-    arrivals: tuple[float, ...] = ()  # one rank's, see distributed/stragglers.py
-    straggler: tuple[float, int] | None = None  # a job's: seconds from first rank to last, and the last
-    position: tuple[int, ...] = (0, 0, 0)  # one rank's, see distributed/failures.py
+    arrivals: tuple[float, ...] = ()  # one rank's seconds to each point of distributed/stragglers.py
+    position: Position = Position()  # one rank's, at its last batch
+    straggler: Straggler | None = None
 
 
-def rates(work: Work, devices: int = 1, steps: int = 1, *, whole_job: bool = True) -> dict[str, float]:
-    """Summed work over summed time. What is not known is left out."""
-    seconds = work.seconds if work.seconds > 0 else nan
-    device_seconds = seconds * devices if work.flops else nan
-    values = {
-        "perf/mfu": work.peak_s / device_seconds,
-        "perf/mamfu": work.mamf_s / device_seconds,
-        "perf/hfu": work.hardware_s / device_seconds,
-        "perf/tflops": work.flops / device_seconds / 1e12,
-        "perf/peak_tflops": work.flops / (work.peak_s or nan) / 1e12,
-        "perf/step_time_s": work.seconds / steps,
-        "perf/data_wait_fraction": work.wait_s / seconds,
-        "perf/padding_fraction": 1 - work.real_tokens / (work.tokens or nan),
-    }
-    if whole_job:
-        values["perf/tokens_per_s"] = work.tokens / seconds
-        values["perf/samples_per_s"] = work.samples / seconds
-        values["perf/step_flops"] = (work.flops or nan) / steps
-        values["perf/step_tokens"] = work.tokens / steps
-        values["perf/step_real_tokens"] = work.real_tokens / steps
-    if work.incomplete:
-        values["perf/flops_incomplete"] = 1.0
-    return {key: value for key, value in values.items() if value == value}
+class Row(Struct, gc=False):
+    """What a sink logs: the `perf/` keys of one step, or of the `steps` steps that end with it."""
 
-
-class Totals:
-    """Since the start of training, across resumes."""
-
-    VERSION = 1
-
-    def __init__(self) -> None:
-        self.tokens = self.samples = self.flops = 0.0
-        self.steps = 0
-
-    def load(self, state: Mapping[str, Any], rank: int) -> None:
-        if state == {"version": self.VERSION}:
-            self.forget()
-            if rank == 0:
-                warn("the totals are left out: the state is not rank 0's, which alone has them.")
-            return
-        if not isinstance(state, Mapping) or not {"version", "tokens", "samples", "flops"} <= state.keys():
-            raise ValueError(f"this is not a monitor's state: {state!r:.100}")
-        if state["version"] != self.VERSION:
-            raise ValueError(f"the state's format version, {state['version']}, needs a newer mfu-monitor")
-        values = (state[key] for key in ("tokens", "samples", "flops"))
-        self.tokens, self.samples, self.flops = (nan if value is None else float(value) for value in values)
-        self.steps = int(state.get("steps", 0))
-
-    def add(self, record: StepRecord) -> None:
-        work = record.work
-        if not record.whole_job:
-            self.forget()
-        # A batch without tokens has none, but a batch without a FLOP count leaves the total unknown.
-        tokens, samples = (0 if isnan(count) else count for count in (work.tokens, work.samples))
-        # No call between these, at which a signal handler could save half of a step.
-        self.steps += 1
-        self.tokens += tokens
-        self.samples += samples
-        self.flops += work.flops
-
-    def forget(self) -> None:
-        self.tokens = self.samples = self.flops = nan
-
-    def metrics(self) -> dict[str, float]:
-        values = {
-            "perf/total_tokens": self.tokens,
-            "perf/total_samples": self.samples,
-            "perf/total_flops": self.flops,
-        }
-        return {key: value for key, value in values.items() if value > 0}
-
-    def state(self, rank: int) -> dict[str, float | None]:
-        if rank:  # no key of rank 0's, since torch.distributed.checkpoint keeps any one rank's value for each
-            return {"version": self.VERSION}
-        values = {"tokens": self.tokens, "samples": self.samples, "flops": self.flops}
-        return {
-            "version": self.VERSION,
-            "steps": self.steps,
-            **{key: value if value == value else None for key, value in values.items()},
-        }
+    step: int
+    metrics: dict[str, float]
+    kind: str = STEADY
+    steps: int = 1
+    # What the rates were made from, so that rows can be joined. See `StepRecord`.
+    work: Work = Work()
+    devices: int = 1
+    whole_job: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
 class DevicePeak:
     """Dense TFLOP/s in one dtype. Where a figure is None, its source says why."""
 
-    device: str
-    dtype: str
-    theoretical_tflops: float | None
-    theoretical_source: str
-    mamf_tflops: float | None
-    mamf_source: str
+    device: str = ""
+    dtype: str = ""
+    theoretical_tflops: Amount | None = None
+    theoretical_source: str = ""
+    mamf_tflops: Amount | None = None
+    mamf_source: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Header:
+    """What is known of a run as its first step ends."""
+
+    started: str = ""  # in UTC
+    environment: dict[str, str] = field(default_factory=dict)
+    device: str = ""
+    world_size: int = 1
+    layout: str = ""
+    attention: str = "full"
+    estimator: str = "auto"
+    flops_source: str | None = None
+    batch_flops_by_dtype: dict[str, float] = field(default_factory=dict)
+    peaks: tuple[DevicePeak, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunWarning:
+    message: str
+    time: float = 0.0  # Unix seconds

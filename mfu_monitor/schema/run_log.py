@@ -8,17 +8,13 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from mfu_monitor.schema.explanation import Explanation
+from mfu_monitor.schema.records import Amount, Share
 
 FORMAT = "mfu-monitor-run-log"
 VERSION = 1
 FILE_NAME = "mfu_run.jsonl"
 
 _BARE = ("type", "step", "kind")
-
-# No run gives a figure beyond this, and no sum or product of two within it overflows.
-LARGEST = 1e40
-Amount = Annotated[float, Meta(ge=0, le=LARGEST)]
-Share = Annotated[float, Meta(ge=-LARGEST, le=LARGEST)]  # a remainder can be rounded to below 0
 
 
 class Step(Struct, gc=False, rename=lambda name: name if name in _BARE else f"perf/{name}"):

@@ -10,7 +10,9 @@ from mfu_monitor.schema.records import (
     CONFIRMED,
     TOO_HIGH,
     TOO_LOW,
+    Amount,
     DevicePeak,
+    Share,
 )
 from mfu_monitor.text import duration, number, percent
 
@@ -24,30 +26,30 @@ class Summary:
     left_out: dict[str, int] = field(default_factory=dict)
     device: str = ""
     devices: int = 1
-    tokens_per_s: float | None = None
-    samples_per_s: float | None = None
-    tflops: float | None = None
-    mfu: float | None = None
-    mamfu: float | None = None
-    hfu: float | None = None
-    ofu: float | None = None
-    dram_active: float | None = None
+    tokens_per_s: Amount | None = None
+    samples_per_s: Amount | None = None
+    tflops: Amount | None = None
+    mfu: Amount | None = None
+    mamfu: Amount | None = None
+    hfu: Amount | None = None
+    ofu: Amount | None = None
+    dram_active: Amount | None = None
     hardware_check: str = ""  # "confirmed", "count too high" or "count too low"
     hardware_note: str = ""  # why a GPU's counters gave none of those
     attention: str = "full"
-    mfu_by_attention: dict[str, float] = field(default_factory=dict)
-    tflops_by_attention: dict[str, float] = field(default_factory=dict)
-    step_time_median_s: float | None = None
-    step_time_p10_s: float | None = None
-    step_time_p90_s: float | None = None
-    data_wait_fraction: float | None = None
-    padding_fraction: float | None = None
-    peak_memory_gib: float | None = None
-    goodput: float | None = None
-    time_outside_steps: dict[str, float] = field(default_factory=dict)  # shares of the wall time, by cause
-    energy_kwh: float | None = None
+    mfu_by_attention: dict[str, Amount] = field(default_factory=dict)
+    tflops_by_attention: dict[str, Amount] = field(default_factory=dict)
+    step_time_median_s: Amount | None = None
+    step_time_p10_s: Amount | None = None
+    step_time_p90_s: Amount | None = None
+    data_wait_fraction: Share | None = None
+    padding_fraction: Share | None = None
+    peak_memory_gib: Amount | None = None
+    goodput: Share | None = None
+    time_outside_steps: dict[str, Share] = field(default_factory=dict)  # shares of the wall time, by cause
+    energy_kwh: Amount | None = None
     layout: str = ""
-    straggler_spread: float | None = None
+    straggler_spread: Share | None = None
     slowest_rank: int | None = None
     flops_source: str = ""
     missing: tuple[str, ...] = ()

@@ -6,9 +6,12 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
+from mfu_monitor.core.mfu import rates
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
-from mfu_monitor.schema.records import StepRecord, rates
+from mfu_monitor.schema.records import StepRecord
 
 # Called with a step's metrics and its number. A sink that has a method `note(kind, fields)` also gets the
 # run log's other records: first the header, last the summary, and between them "batch_size" and "explain".
@@ -38,7 +41,7 @@ class Outlet:
         if is_due and self._window is None:
             self._send(metrics.copy(), record.step)  # some loggers add to what they are given
             return
-        self._window, self._levels = record._replace(work=work), levels
+        self._window, self._levels = replace(record, work=work), levels
         self._window_steps += 1
         if is_due:
             self.flush()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from mfu_monitor.schema.records import Outside
 from mfu_monitor.timing.clock import Clock
 
 
@@ -29,9 +30,6 @@ class Span(NamedTuple):
     end: Any
     pauses: tuple[_Pause, ...]
     gaps: tuple[_Gap, ...]  # before `since`
-
-
-Outside = tuple[tuple[str, float], ...]  # seconds that were left out, each with its cause
 
 
 class Timeline:

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from mfu_monitor.report.page import MAX_RUNS
+from mfu_monitor.schema.batch_sizes import Trial
 from mfu_monitor.schema.explanation import Advice, Explanation, Kernel, Matmul, Part
-from mfu_monitor.tuning.batch_size.plan import Trial
 from mfu_monitor.tuning.batch_size.search import BatchSizeResult
 from tests.support.helpers import cli
 from tests.support.run_logs import PEAK, V1, header, step, steps, write

@@ -11,11 +11,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 from lightning.pytorch.loggers import WandbLogger
+from msgspec.structs import replace
 
 from mfu_monitor import MFUCallback, MonitorWarning
 from mfu_monitor.core.aggregator import Ledger
 from mfu_monitor.hardware.nvml import Reading
 from mfu_monitor.observers.telemetry import Telemetry
+from mfu_monitor.schema.records import Straggler
 from mfu_monitor.sinks.wandb.dashboard_process import THREAD_NAME
 from mfu_monitor.sinks.wandb.sink import WandbSink
 from tests.support import wandb_files
@@ -224,7 +226,9 @@ def every_source(monkeypatch):
     )
     monkeypatch.setattr(WandbSink, "__call__", lambda self, metrics, step: send(self, metrics | rare, step))
     add = Ledger.add
-    monkeypatch.setattr(Ledger, "add", lambda self, record: add(self, record._replace(straggler=(1e-6, 1))))
+    monkeypatch.setattr(
+        Ledger, "add", lambda self, record: add(self, replace(record, straggler=Straggler(1e-6, 1)))
+    )
     card = SimpleNamespace(read=lambda: Reading(300.0, 1700.0, ()), energy_j=lambda: None, close=lambda: None)
     monkeypatch.setattr("mfu_monitor.observers.telemetry.Sensors", lambda _: card)
     monkeypatch.setattr("mfu_monitor.observers.telemetry.peak_memory_bytes", lambda _: 2**30)

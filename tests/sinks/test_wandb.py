@@ -11,10 +11,11 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import WandbLogger
 
 from mfu_monitor import MFUCallback, MonitorWarning, find_batch_size
+from mfu_monitor.core.mfu import rates
 from mfu_monitor.options import Options
 from mfu_monitor.safety.warn_once import WarnOnce
 from mfu_monitor.schema.explanation import Explanation, Part
-from mfu_monitor.schema.records import Work, rates
+from mfu_monitor.schema.records import Work
 from mfu_monitor.schema.summary import Summary
 from mfu_monitor.sinks.wandb.backlog import MAX_ROWS, Backlog, Row, join
 from mfu_monitor.sinks.wandb.sink import WandbSink

@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 
 from mfu_monitor import MonitorWarning, device_peak, find_batch_size
 from mfu_monitor.hardware.memory import PeakMemory
-from mfu_monitor.tuning.batch_size.plan import OUT_OF_MEMORY, Plan, Trial
+from mfu_monitor.schema.batch_sizes import OUT_OF_MEMORY, Trial
+from mfu_monitor.tuning.batch_size.plan import Plan
 from tests.support.helpers import FLOPS_PER_TOKEN, cli, ids, tiny_net
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
 
-from mfu_monitor.schema.records import RATES
+from mfu_monitor.schema.metrics import RATES
 from mfu_monitor.sinks.wandb.figures import FLAGS
 
 MAX_ROWS = 1024

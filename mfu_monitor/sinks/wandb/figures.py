@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from mfu_monitor.schema.records import RATES
+from mfu_monitor.schema.metrics import RATES
 from mfu_monitor.text import percent
 
 STEP_KEY = "perf/step"

@@ -5,28 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from mfu_monitor.schema.batch_sizes import OK, OUT_OF_DATA, OUT_OF_MEMORY, Trial
 
 MAX_TRIALS = 20
 NEAR_BEST, GOOD_ENOUGH = 0.99, 0.95
-OK, OUT_OF_MEMORY, OUT_OF_DATA = "ok", "out of memory", "out of data"
 _SMALL = 32  # up to here, sizes between the multiples of 8 matter
 _PLATEAU = 3  # doublings without a gain
-
-
-@dataclass(frozen=True, kw_only=True)
-class Trial:
-    """One batch size, on one device. What is not known is None."""
-
-    batch_size: int
-    status: str = OK
-    step_time_s: float | None = None
-    samples_per_s: float | None = None
-    tokens_per_s: float | None = None
-    mfu: float | None = None
-    mamfu: float | None = None
-    peak_memory_gib: float | None = None
-    memory_fraction: float | None = None  # of what this process can have
 
 
 class Plan:

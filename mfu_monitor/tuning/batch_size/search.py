@@ -18,10 +18,11 @@ from mfu_monitor.hardware.devices import find_device, release_cached_memory, sel
 from mfu_monitor.options import check_choice, check_positive
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import describe, warn
+from mfu_monitor.schema.batch_sizes import OK, OUT_OF_DATA, BatchSizes, Trial
 from mfu_monitor.text import number, percent
 from mfu_monitor.torch_compat.dynamo import fresh_compiler_afterwards
 from mfu_monitor.tuning.batch_size import distributed
-from mfu_monitor.tuning.batch_size.plan import GOOD_ENOUGH, OK, OUT_OF_DATA, Plan, Trial
+from mfu_monitor.tuning.batch_size.plan import GOOD_ENOUGH, Plan
 from mfu_monitor.tuning.batch_size.preserve import preserved, warn_of_one_shot
 from mfu_monitor.tuning.batch_size.trials import Runner, Steps
 
@@ -58,14 +59,7 @@ class Settings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchSizeResult:
-    batch_size: int
-    largest_fit: int
-    smallest_at_95_percent: int
-    stopped_by: str  # "memory", "max_size", "dataset", "time" or "plateau"
-    seconds: float
-    trials: tuple[Trial, ...]  # by size
-
+class BatchSizeResult(BatchSizes):
     def table(self) -> tuple[list[str], list[list[str]]]:
         """Headers and cells. A column that no trial has is left out."""
         columns: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -156,7 +150,7 @@ def find_batch_size(
             roots = [item for item in objects if isinstance(item, nn.Module)]
             runner = Runner(prepare, roots, found, saved.tidy, finds_data_end=True)
             result = search(runner, settings, settings.sizes, found, progress)
-        remember(roots, dataclasses.asdict(result))
+        remember(roots, result)
         warn_of_one_shot(saved)
         if runner.trained and not objects:
             warn("the trials ran backward, and nothing was put back. Pass preserve=[model, optimizer].")

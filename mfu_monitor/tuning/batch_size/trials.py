@@ -12,10 +12,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import nn
 
 from mfu_monitor import batches
 from mfu_monitor.core.ideal_time import IdealTime
+from mfu_monitor.core.mfu import rates
 from mfu_monitor.flops.count import Count, count_of
 from mfu_monitor.flops.watching.modes import watching
 from mfu_monitor.flops.watching.step import UnseenError, WatchedBatch
@@ -25,12 +27,12 @@ from mfu_monitor.hardware.memory import PeakMemory, is_out_of_memory, resident_b
 from mfu_monitor.options import Options
 from mfu_monitor.safety.interrupts import ignored, ours
 from mfu_monitor.safety.warn_once import WarnOnce
-from mfu_monitor.schema.records import BACKWARD, rates
+from mfu_monitor.schema.batch_sizes import OUT_OF_DATA, OUT_OF_MEMORY, Trial
+from mfu_monitor.schema.records import BACKWARD
 from mfu_monitor.torch_compat.distributed import rank_and_world_size
 from mfu_monitor.torch_compat.internals import graphs_compiled
 from mfu_monitor.tuning.batch_size.data_end import DataEnd
 from mfu_monitor.tuning.batch_size.distributed import NoCollectives, no_python_collectives
-from mfu_monitor.tuning.batch_size.plan import OUT_OF_DATA, OUT_OF_MEMORY, Trial
 
 TIMED_S = 0.25
 MIN_TIMED, MAX_TIMED = 2, 25
@@ -143,7 +145,7 @@ class Runner:
         self.shapes_varied |= varied and steps.worst is None
         seconds = timing.mean if varied else timing.median
         tokens = statistics.fmean(info.tokens for info in seen[untimed:]) if seen[untimed:] else math.nan
-        work = self._ideal_time.work_of(count)._replace(samples=size, tokens=tokens, seconds=seconds)
+        work = replace(self._ideal_time.work_of(count), samples=size, tokens=tokens, seconds=seconds)
         figures = rates(work)
         # Only the first batch was counted.
         scale = tokens / seen[0].tokens if varied and tokens > 0 < seen[0].tokens else 1
