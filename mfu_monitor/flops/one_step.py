@@ -16,15 +16,16 @@ from mfu_monitor.flops import thop_fvcore
 from mfu_monitor.flops.count import Entry, Trace
 from mfu_monitor.flops.estimator import methods_for, missing_message
 from mfu_monitor.flops.from_config import ConfigCounter
-from mfu_monitor.flops.watching.isolation import isolated, map_leaves, scratch_copy, tensors_within
+from mfu_monitor.flops.watching.isolation import isolated, map_leaves, tensors_within
 from mfu_monitor.flops.watching.step import SOURCE, WatchedBatch
 from mfu_monitor.options import CONVENTIONS, ESTIMATORS, THOP_FVCORE, check_choice
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import describe, warn
 from mfu_monitor.schema.records import BACKWARD, FORWARD, RECOMPUTE
+from mfu_monitor.torch_compat.autograd import on_backward
 from mfu_monitor.torch_compat.dynamo import uncompiled, uncompiled_name
-from mfu_monitor.torch_compat.internals import on_backward
 from mfu_monitor.torch_compat.patching import Patches
+from mfu_monitor.torch_compat.state import scratch_copy
 
 
 @dataclass(frozen=True, kw_only=True)

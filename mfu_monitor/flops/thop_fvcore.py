@@ -15,13 +15,15 @@ from torch.utils.hooks import RemovableHandle
 from mfu_monitor.flops.count import Entry, Trace
 from mfu_monitor.flops.formulas import registry
 from mfu_monitor.flops.watching.draws import find_source
-from mfu_monitor.flops.watching.isolation import isolated, map_leaves, scratch_copy, tensors_within
+from mfu_monitor.flops.watching.isolation import isolated, map_leaves, tensors_within
 from mfu_monitor.safety.interrupts import handlers_deferred
 from mfu_monitor.schema.records import BACKWARD, FORWARD
+from mfu_monitor.torch_compat.autograd import works_for
+from mfu_monitor.torch_compat.call_stack import current_phase
 from mfu_monitor.torch_compat.dispatch import others_set_aside, unprofiled
 from mfu_monitor.torch_compat.dynamo import CompiledCall, called_module, on_compiled_call, unwrap_compiled
-from mfu_monitor.torch_compat.internals import current_phase, works_for
 from mfu_monitor.torch_compat.patching import Patches
+from mfu_monitor.torch_compat.state import scratch_copy
 
 
 def source(peer: str) -> str:

@@ -1,4 +1,4 @@
-"""All that the monitor reads of a DeepSpeed engine. tests/test_deepspeed.py uses each part.
+"""All that the monitor reads of a DeepSpeed engine.
 
 ZeRO keeps gradients where `.grad` does not show them, so only the engine knows where a step ends.
 """

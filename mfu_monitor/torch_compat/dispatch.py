@@ -25,6 +25,7 @@ from torch.utils._python_dispatch import (
 )
 
 from mfu_monitor.torch_compat import internals
+from mfu_monitor.torch_compat.autograd import backward_pass
 from mfu_monitor.torch_compat.patching import untraced
 
 T = TypeVar("T")
@@ -82,14 +83,14 @@ class PassiveMode(TorchDispatchMode):
     def leave(self) -> None:
         """Takes the mode off this thread, if it is on."""
         while self in (stack := _get_current_dispatch_mode_stack()):  # twice, after an ill-timed signal
-            self._left_in.add(internals.backward_pass())
+            self._left_in.add(backward_pass())
             _replace_top(stack, stack.index(self), [], skip=1)
 
     def was_left_in_this_backward(self) -> bool:
-        return internals.backward_pass() in self._left_in - {-1}
+        return backward_pass() in self._left_in - {-1}
 
     def is_on(self) -> bool:
-        """On this thread. The autograd engine's threads have the modes of the one that called backward."""
+        """Whether it is on for this thread. The autograd engine's threads have the modes of backward's caller."""
         return self in _get_current_dispatch_mode_stack()
 
 
@@ -157,7 +158,7 @@ def others_set_aside() -> AbstractContextManager[object]:
 
 
 def quietly(action: Callable[..., T], *args: Any) -> T:
-    """For operators of our own, such as reading a mask. The user's modes and profiler do not see them."""
+    """Runs operators of our own, such as reading a mask, out of sight of the user's modes and profiler."""
     with unprofiled(), _C._DisableTorchDispatch():
         return action(*args)
 
@@ -166,7 +167,8 @@ class Operator:
     """Runs one operator from inside a mode's handler, as it would have run without the mode."""
 
     def __init__(self, func: Any, name: str) -> None:
-        self._func, self._is_aten = func, name.startswith("aten::")
+        self._func = func
+        self._is_aten = name.startswith("aten::")
         self._is_registered = type(func) is torch._ops.OpOverload and _C._dispatch_has_kernel(func.name())
         if not self._is_registered:
             return
@@ -233,7 +235,7 @@ class Operator:
         if not torch.autograd._profiler_enabled():
             return self._dispatch(args, kwargs)
         # The profiler has recorded this call on its way to us, and must not do so again.
-        is_real = not any(isinstance(t, internals.FakeTensor) for t in internals.tensors_in((args, kwargs)))
+        is_real = not internals.has_fakes((args, kwargs))
         if is_real and not _C._len_torch_dispatch_stack() and self.can_open(args, kwargs):
             return self._kernel(args, kwargs)
         with unprofiled():

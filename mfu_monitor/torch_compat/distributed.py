@@ -1,10 +1,12 @@
-"""Every private torch API that following a job of several ranks relies on. tests/test_ranks.py uses each."""
+"""The private side of torch.distributed: its store, who averages gradients with whom, and when ranks talk."""
 
 from __future__ import annotations
 
 import datetime
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,6 +18,9 @@ from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.torch_compat.patching import Patches, caller
 
 _CONNECT_TIMEOUT = datetime.timedelta(seconds=30)
+_GROUP_CALL = re.compile(
+    r"_?(all_?(reduce|gather|to_?all)|broadcast|reduce|gather|scatter|barrier|send|recv).*"
+)
 
 
 def rank_and_world_size() -> tuple[int, int]:
@@ -36,7 +41,7 @@ def store_connector() -> Callable[[], Any]:
 
 
 def collectives_issued(device: torch.device) -> tuple[int, int]:
-    """By this rank so far: in the job's default group, and in all its groups."""
+    """How many collectives this rank has issued in the job's default group, and in all its groups."""
 
     def count(group: Any) -> int:
         try:
@@ -104,14 +109,29 @@ def withholds_gradients(model: nn.Module) -> bool:
     return any(not (g.reduce_grads and g.all_reduce_grads) for m in sharded for g in _fsdp2_groups(m))
 
 
-def settle_buckets(module: nn.parallel.DistributedDataParallel) -> None:
-    """DDP's second forward ever agrees on a gradient order with the other ranks. This does so at once."""
-    if module.reducer._rebuild_buckets():
-        module._has_rebuilt_buckets = True
+@contextmanager
+def unsynchronised(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """The DDP models among these exchange nothing with the other ranks. All ranks must enter it together."""
+    with ExitStack() as stack:
+        for ddp in modules:
+            if isinstance(ddp, nn.parallel.DistributedDataParallel):
+                # DDP's second forward ever would agree on a gradient order with the other ranks.
+                if ddp.reducer._rebuild_buckets():
+                    ddp._has_rebuilt_buckets = True
+                stack.enter_context(ddp.no_sync())
+                stack.callback(setattr, ddp, "require_forward_param_sync", ddp.require_forward_param_sync)
+                ddp.require_forward_param_sync = False  # the broadcast of buffers
+        yield
+
+
+def around_group_calls(patches: Patches, call: Callable[..., Any]) -> None:
+    """Patches every method by which Python makes a process group communicate. DDP's C++ goes past these."""
+    for name in filter(_GROUP_CALL.fullmatch, list(vars(dist.ProcessGroup))):
+        patches.around(dist.ProcessGroup, name, call)
 
 
 def before_collectives(patches: Patches, action: Callable[[], None]) -> None:
-    """Of torch.distributed's Python functions, which have no hook. Each first asks if this rank takes part."""
+    """Runs `action` before torch.distributed's collectives, each of which first asks if this rank takes part."""
 
     def rank_not_in_group(original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
         outside = original(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Sees into torch.compile, through its private APIs. tests/test_torch_internals.py checks them."""
+"""Hears of calls to compiled code, and switches compiling off, without changing any graph."""
 
 from __future__ import annotations
 
@@ -11,14 +11,16 @@ import torch
 import torch._dynamo
 from torch._C._dynamo.eval_frame import set_eval_frame
 
-from mfu_monitor.torch_compat.internals import graphs_compiled, is_compiler_at_work
+from mfu_monitor.torch_compat.autograd import is_compiler_at_work
+from mfu_monitor.torch_compat.internals import graphs_compiled
 from mfu_monitor.torch_compat.patching import Patches, caller, untraced
 
 
 @contextmanager
 def fresh_compiler_afterwards() -> Iterator[None]:
     """Graphs compiled inside neither hit the recompile limit nor count towards it later."""
-    before, config = graphs_compiled(), torch._dynamo.config
+    before = graphs_compiled()
+    config = torch._dynamo.config
     limit = "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit"
     try:
         with config.patch({limit: 256, f"accumulated_{limit}": 4096}):
@@ -91,6 +93,20 @@ def on_compiled_call(patches: Patches, notify: Callable[[CompiledCall], None]) -
             notify(CompiledCall(scope["fn"], scope["args"], scope["kwargs"], hides, scope["cleanups"].append))
 
     patches.around(torch._dynamo.eval_frame, "_callback_from_stance", callback_from_stance)
+
+
+def on_module_call(patches: Patches, notify: Callable[[torch.nn.Module], None]) -> None:
+    """`notify` gets each module that is called, on any thread. Remove this before any compiled call runs.
+
+    A call reads this attribute to learn whether the module is compiled, so listening there adds no hook and no frame.
+    But Dynamo would guard on the listener.
+    """
+    patches.on_read(torch.nn.Module, "_compiled_call_impl", notify)
+
+
+def on_cuda_graph(patches: Patches, method: str, notify: Callable[[Any], None]) -> None:
+    """`notify` gets each CUDA graph, the compiler's or the user's, before this method of it runs."""
+    patches.listen(torch.cuda.CUDAGraph, method, lambda graph, *_: notify(graph))
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

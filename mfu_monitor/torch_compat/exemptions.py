@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from mfu_monitor.torch_compat import internals
+from mfu_monitor.torch_compat import autograd, internals
 from mfu_monitor.torch_compat.dispatch import PassiveMode, without_passive_modes
 from mfu_monitor.torch_compat.patching import Patches, untraced
 
@@ -67,14 +67,14 @@ class Exemptions:
     def __init__(self, mode: PassiveMode) -> None:
         self._mode = mode
         self._result: torch.Tensor | None = None
-        self._nodes_left = internals.MOST_NODES
+        self._nodes_left = autograd.MOST_NODES
 
     def attach(self, patches: Patches) -> None:
         patches.on_remove(partial(_kernels.discard, self))
         _kernels.add(self)
 
     def passes_whole(self, name: str) -> bool:
-        """To be called before each operator."""
+        """Call this before each operator. Returns whether the operator must run without being looked into."""
         result, self._result = self._result, None
         if result is not None and result.grad_fn is not None:  # which autograd has set since `see`
             self._nodes_left -= 1
@@ -82,7 +82,7 @@ class Exemptions:
         return name in _FORWARD_DIFFERS
 
     def see(self, name: str, args: Any, out: Any) -> None:
-        """To be called after each operator."""
+        """Call this after each operator, so that a gradient which would differ runs unwatched."""
         if name not in _BACKWARD_DIFFERS or self._nodes_left <= 0:
             return
         # Of `masked_fill`, only the gradient of a learned value differs.
@@ -91,8 +91,8 @@ class Exemptions:
             self._result = result._base if name.endswith("_") and result._base is not None else result
 
     def save_memory(self, name: str, args: Any, out: Any) -> None:
-        """To be called after an operator whose gradient need not be followed. Values come before memory."""
-        has_room = name in _BACKWARD_COPIES and self._nodes_left > internals.MOST_NODES // 2
+        """Lets a gradient run unwatched that would take a copy. Half of the nodes are kept for `see`."""
+        has_room = name in _BACKWARD_COPIES and self._nodes_left > autograd.MOST_NODES // 2
         if has_room and internals.tracks_gradient(args[0]) and args[0].numel() >= _LARGE:
             self._result = internals.tensors_in(out)[0]
 

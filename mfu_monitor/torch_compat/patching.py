@@ -27,13 +27,13 @@ _lock = threading.RLock()
 
 
 def untraced(function: F) -> F:
-    """For a function that compiled code may call: Dynamo skips its frame, but not the ones that it calls."""
+    """Makes Dynamo skip the frame of a function that compiled code may call, but not the ones that it calls."""
     torch._dynamo.eval_frame.skip_code(function.__code__)
     return function
 
 
 def weakly(method: Callable[..., object]) -> Callable[..., None]:
-    """For a listener that outlives a step: torch must not keep a monitor alive that nobody has closed."""
+    """Wraps a listener that outlives a step, so that torch does not keep alive a monitor that nobody closed."""
     reference = weakref.WeakMethod(method)
 
     def call(*args: Any) -> None:
@@ -77,7 +77,7 @@ class _Link:
 
 
 def _function(link: _Link) -> Any:
-    """For a module or a class, where the patch must bind as the original did."""
+    """The patch of a module's or a class's function, which must bind as the original did."""
     is_class_method = isinstance(link.below, classmethod | types.ClassMethodDescriptorType)
 
     @untraced
@@ -92,7 +92,7 @@ def _function(link: _Link) -> Any:
 
 
 class _Method:
-    """For one object. It is pickled and deep-copied as the method that it hides."""
+    """The patch of one object's method. It is pickled and deep-copied as the method that it hides."""
 
     def __init__(self, link: _Link) -> None:
         update_wrapper(self, link.below, updated=())
@@ -107,7 +107,7 @@ class _Method:
 
 
 class _Attribute:
-    """For a class attribute that is a plain value."""
+    """The patch of a class attribute that is a plain value."""
 
     def __init__(self, link: _Link) -> None:
         self._link = link
@@ -168,11 +168,15 @@ class Patches:
         """`notify` gets each instance through which this class attribute is read."""
         self._patch(owner, name, notify, _Attribute)
 
+    def listen(self, owner: Any, name: str, notify: Callable[..., object]) -> None:
+        """`notify` gets the positional arguments before each call. Dynamo does not trace it."""
+        self.around(owner, name, partial(_listen, torch.compiler.disable(notify)))
+
     def before(self, owner: Any, name: str, action: Callable[[], object]) -> None:
         self.around(owner, name, partial(_before, action))
 
     def before_next(self, owner: Any, name: str, action: Callable[[], object]) -> None:
-        """Once: all of these patches are removed first."""
+        """Runs `action` before the next call only, having first removed all of these patches."""
 
         def act() -> None:
             self.remove()
@@ -181,11 +185,17 @@ class Patches:
         self.before(owner, name, act)
 
     def after(self, owner: Any, name: str, action: Callable[[], object]) -> None:
-        """Whether the method returns or raises."""
+        """Runs `action` after each call, whether that returns or raises."""
         self.around(owner, name, partial(_after, action))
 
     def on_error(self, owner: Any, name: str, action: Callable[[], object]) -> None:
         self.around(owner, name, partial(_on_error, action))
+
+
+@untraced
+def _listen(notify: Callable[..., object], original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    notify(*args)
+    return original(*args, **kwargs)
 
 
 def _before(action: Callable[[], object], original: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 
 
 def allows_tf32(name: str) -> bool:
-    """For the operator of this name."""
+    """Whether the operator of this name may multiply fp32 operands in TF32."""
     backend: Any = torch.backends.cuda.matmul
     kind = next((kind for kind in ("conv", "rnn") if kind in name), None)
     if not hasattr(backend, "fp32_precision"):  # where it exists, reading `allow_tf32` can raise

@@ -14,10 +14,9 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.checkpoint import checkpoint
 
 from mfu_monitor import MonitorWarning
-from mfu_monitor.flops.watching import modes
 from mfu_monitor.hardware.matmul import exact_precision
 from mfu_monitor.timing.clock import CudaClock, EventClock, clock_for
-from mfu_monitor.torch_compat import internals
+from mfu_monitor.torch_compat import internals, modes
 from mfu_monitor.torch_compat.dispatch import PassiveMode
 from mfu_monitor.torch_compat.tf32 import allows_tf32
 from mfu_monitor.tuning.batch_size.distributed import NoCollectives

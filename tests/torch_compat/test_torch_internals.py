@@ -1,11 +1,10 @@
-"""Each private torch API in flops/internals.py and flops/dynamo.py does what we take it to do."""
+"""Each private torch API in torch_compat does what we take it to do."""
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from mfu_monitor.flops.watching import modes
-from mfu_monitor.torch_compat import dynamo, internals
+from mfu_monitor.torch_compat import autograd, call_stack, dynamo, internals, modes
 from mfu_monitor.torch_compat.dispatch import Operator, PassiveMode
 from mfu_monitor.torch_compat.patching import Patches
 from tests.support.features import Orthogonalising
@@ -44,7 +43,7 @@ def test_only_real_subclasses_dispatch_themselves():
 
 def test_phases_and_modules_are_read_off_the_stack():
     layer = nn.Linear(2, 2, bias=False)
-    with Notes(lambda: (internals.current_phase(), internals.current_module() is layer)) as notes:
+    with Notes(lambda: (call_stack.current_phase(), call_stack.current_module() is layer)) as notes:
         checkpoint(layer, torch.ones(1, 2, requires_grad=True), use_reentrant=True).sum().backward()
         Orthogonalising(layer.parameters()).step()
     assert notes.seen[:4] == [
@@ -57,12 +56,12 @@ def test_phases_and_modules_are_read_off_the_stack():
 
 
 def test_a_node_has_the_number_that_was_next_when_it_was_made():
-    number, passes = internals.next_node_number(), []
+    number, passes = autograd.next_node_number(), []
     y = torch.ones(1, 1, requires_grad=True) @ torch.ones(1, 1)
-    with Patches() as patches, Notes(lambda: internals.node_number(internals.running_node())) as notes:
-        internals.on_backward(patches, passes.append)
+    with Patches() as patches, Notes(lambda: autograd.node_number(autograd.running_node())) as notes:
+        autograd.on_backward(patches, passes.append)
         y.backward()
-    assert internals.output_shapes(y.grad_fn) == [(1, 1)]
+    assert autograd.output_shapes(y.grad_fn) == [(1, 1)]
     assert notes.seen == [number]
     assert passes == [((y,), (), False, True)]
     assert internals.storage_ids(y) == internals.storage_ids(y[0]) != internals.storage_ids(y + 1)

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from mfu_monitor.torch_compat import internals
+from mfu_monitor.torch_compat import autograd
 
 Source = tuple[str, int]  # where a tensor's gradient goes next, in a form that keeps no graph alive
 
 
 class TooDeepError(RuntimeError):
-    """A walk would take more nodes in a row than `internals.MOST_NODES`."""
+    """A walk would take more nodes in a row than `autograd.MOST_NODES`."""
 
 
 def edges(roots: tuple[Any, ...]) -> Iterator[tuple[Any, Any, int]]:
@@ -33,13 +33,13 @@ def edges(roots: tuple[Any, ...]) -> Iterator[tuple[Any, Any, int]]:
             if node is not None:
                 yield child, node, index
                 if node not in depths:
-                    heapq.heappush(pending, (-internals.node_number(node), len(depths), node))
+                    heapq.heappush(pending, (-autograd.node_number(node), len(depths), node))
                 depths[node] = max(depths.get(node, 0), depth + 1)
         if not pending:
             return
         child = heapq.heappop(pending)[-1]
         depth = depths[child]
-        if depth > internals.MOST_NODES:
+        if depth > autograd.MOST_NODES:
             raise TooDeepError
 
 
@@ -48,10 +48,10 @@ def source_of(value: Any) -> Source:
     if isinstance(value, torch.Tensor):
         return ("leaf", id(value)) if value.grad_fn is None else source_of(value.grad_fn)
     node = getattr(value, "node", value)
-    return ("leaf", id(node.variable)) if hasattr(node, "variable") else ("node", internals.node_number(node))
+    return ("leaf", id(node.variable)) if hasattr(node, "variable") else ("node", autograd.node_number(node))
 
 
-def path_of(backward: internals.Backward) -> tuple[list[tuple[Any, Any, int]], set[Source] | None]:
+def path_of(backward: autograd.Backward) -> tuple[list[tuple[Any, Any, int]], set[Source] | None]:
     """The edges to the nodes that will run, and what gets a gradient. None stands for everything."""
     found = list(edges(backward.roots))
     if not backward.inputs:

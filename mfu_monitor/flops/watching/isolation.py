@@ -16,7 +16,8 @@ import torch
 from torch import nn
 
 from mfu_monitor.flops.watching.snapshot import ATOMS, Snapshot
-from mfu_monitor.torch_compat.internals import dispatches_itself, works_for
+from mfu_monitor.torch_compat.autograd import works_for
+from mfu_monitor.torch_compat.state import tensor_tables, wrap_parameter_table
 
 _MAX_DEPTH = 5
 
@@ -144,10 +145,9 @@ def isolated(
     generators, swapped = [], []
     try:
         for module in modules:
-            if this_thread_only and isinstance(module._parameters, dict):  # as a scripted module's are not
-                vars(module)["_parameters"] = _OursAlone(module._parameters)
-            holders: list[Any] = [module._parameters, module._buffers, vars(module)]
-            for holder in holders:
+            if this_thread_only:
+                wrap_parameter_table(module, _OursAlone)
+            for holder in tensor_tables(module):
                 for name, value in list(holder.items()):
                     if isinstance(value, torch.Tensor):
                         if id(value) not in stand_ins:
@@ -166,20 +166,3 @@ def isolated(
         snapshot.restore()
         for generator, state in generators:
             generator.set_state(state)
-
-
-def scratch_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """A stand-in for a real pass: weights are shared but get no gradient or hook, and buffers are copied."""
-    if not isinstance(tensor, nn.Parameter):
-        stand_in = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-    elif dispatches_itself(type(tensor)):
-        stand_in = nn.Parameter(tensor.data, tensor.requires_grad)
-    else:
-        stand_in = torch.Tensor._make_subclass(type(tensor), tensor.data, tensor.requires_grad)
-    vars(stand_in).update(vars(tensor) | vars(stand_in))  # a quantised weight keeps its scales there
-    return stand_in
-
-
-def set_parameter(module: nn.Module, name: str, weight: torch.Tensor) -> None:
-    """Inside `isolated`. An assignment would run the registration hooks."""
-    module._parameters[name] = weight  # type: ignore[assignment]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mfu_monitor.flops.count import Entry
-from mfu_monitor.torch_compat import internals
+from mfu_monitor.torch_compat import autograd
 
 
 class Origins:
@@ -15,10 +15,10 @@ class Origins:
         self._modules: set[str] = set()
         self._batched: list[Entry] = []  # which may yet turn out to be masked
         self._has_masks = False
-        self._questions_left = internals.MOST_NODES
+        self._questions_left = autograd.MOST_NODES
 
     def remember(self, entry: Entry, differentiable: bool) -> None:
-        number = internals.next_node_number() - 1
+        number = autograd.next_node_number() - 1
         if differentiable or number not in self._by_node:
             self._by_node[number] = self._by_size[entry.flops] = entry
         self._modules.add(entry.module)
@@ -41,5 +41,5 @@ class Origins:
         if not self._questions_left:  # as in a long recurrence, whose products repeat
             return self._by_size.get(entry.flops) or self._by_size.get(entry.flops / 2)
         self._questions_left -= 1
-        node = internals.running_node()
-        return self._by_node.get(internals.node_number(node)) if node else None
+        node = autograd.running_node()
+        return self._by_node.get(autograd.node_number(node)) if node else None

@@ -11,7 +11,7 @@ from torch import nn
 
 from mfu_monitor.flops.watching.autograd_graph import Source, source_of
 from mfu_monitor.flops.watching.isolation import map_leaves, parts
-from mfu_monitor.torch_compat import dynamo, internals
+from mfu_monitor.torch_compat import autograd, dynamo, internals
 
 _SMALL = 1 << 12
 _PLAIN = {bool, int, float, str, type(None)}
@@ -54,10 +54,6 @@ def argument_of(tensor: torch.Tensor) -> Argument:
     return Argument(*layout, tensor.requires_grad, values, source_of(tensor))
 
 
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-
-
 class Pass:
     """A backward pass through the call. `wanted` is what it gives a gradient, if not everything."""
 
@@ -67,8 +63,8 @@ class Pass:
 
     def note_gradient(self, node: Any, index: int) -> None:
         """The real backward reached this output of a node that was made inside the call."""
-        shapes = internals.output_shapes(node)
-        edge = internals.node_number(node), index
+        shapes = autograd.output_shapes(node)
+        edge = autograd.node_number(node), index
         self._with_gradient[edge] = (
             shapes[index],
             shapes[:index].count(shapes[index]),
@@ -110,7 +106,7 @@ class Recording:
         self.function = call.function
         self.arguments = map_leaves((call.args, call.kwargs), torch.Tensor, argument_of)
         self.grad = torch.is_grad_enabled()
-        self.autocast = autocast_dtype(device)
+        self.autocast = internals.autocast_dtype(device)
         self.passes: list[Pass] = []
         roots = self.modules() + [model] * (dynamo.called_module(call.function) is None)
         self.states = list(map(ModuleState, parts(roots)))

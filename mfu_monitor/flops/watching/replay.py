@@ -19,12 +19,11 @@ from torch import nn
 
 from mfu_monitor.flops.count import Trace
 from mfu_monitor.flops.formulas.calls import FORMULAS
-from mfu_monitor.flops.watching import modes
 from mfu_monitor.flops.watching.autograd_graph import Source
 from mfu_monitor.flops.watching.draws import find_source
 from mfu_monitor.flops.watching.hidden.functions import Functions
 from mfu_monitor.flops.watching.hidden.triton import skip_launches
-from mfu_monitor.flops.watching.isolation import isolated, map_leaves, parts, set_parameter, tensors_within
+from mfu_monitor.flops.watching.isolation import isolated, map_leaves, parts, tensors_within
 from mfu_monitor.flops.watching.recording import (
     Argument,
     ModuleState,
@@ -34,10 +33,11 @@ from mfu_monitor.flops.watching.recording import (
 )
 from mfu_monitor.flops.watching.watcher import CONTROL_FLOW, Watcher
 from mfu_monitor.safety.interrupts import handlers_deferred
-from mfu_monitor.torch_compat import internals
+from mfu_monitor.torch_compat import autograd, internals, modes
 from mfu_monitor.torch_compat.dispatch import PassiveMode, others_set_aside, unprofiled
 from mfu_monitor.torch_compat.internals import FakeTensor, FakeTensorMode
 from mfu_monitor.torch_compat.patching import Patches
+from mfu_monitor.torch_compat.state import set_parameter
 
 
 class _Shield(PassiveMode):
@@ -150,7 +150,7 @@ class _OthersOutput:
         self._real, self._dropped, self._thread = sys.stdout, io.StringIO(), threading.get_ident()
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._dropped if internals.works_for(self._thread) else self._real, name)
+        return getattr(self._dropped if autograd.works_for(self._thread) else self._real, name)
 
 
 @contextlib.contextmanager
@@ -158,9 +158,7 @@ def replaying(
     model: nn.Module, recordings: list[Recording], device: torch.device, read_masks: bool
 ) -> Iterator[Callable[[Recording], Trace]]:
     """Gives a function that replays one recording: its forward, and each backward pass that reached it."""
-    # A C++ extension must get an error, and not a null pointer to launch its kernel on.
-    with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
-        fake_mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    fake_mode = internals.strict_fake_mode()
     stand_ins = _StandIns(fake_mode)
 
     def replay(recording: Recording) -> Trace:

@@ -12,20 +12,19 @@ import torch
 from torch import nn
 
 from mfu_monitor.flops.count import Trace
-from mfu_monitor.flops.watching import modes
 from mfu_monitor.flops.watching.autograd_graph import TooDeepError, edges, path_of
 from mfu_monitor.flops.watching.hidden.cuda_graphs import follow_graphs
 from mfu_monitor.flops.watching.hidden.functions import Functions
 from mfu_monitor.flops.watching.hidden.threads import OTHER_THREAD, OtherThreads
 from mfu_monitor.flops.watching.hidden.triton import follow_launches
-from mfu_monitor.flops.watching.recording import Pass, Recording, autocast_dtype
+from mfu_monitor.flops.watching.recording import Pass, Recording
 from mfu_monitor.flops.watching.region import Region
 from mfu_monitor.flops.watching.replay import replaying
 from mfu_monitor.flops.watching.watcher import Watcher
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import describe
 from mfu_monitor.schema.records import FORWARD, OPTIMIZER
-from mfu_monitor.torch_compat import dynamo, internals
+from mfu_monitor.torch_compat import autograd, call_stack, dynamo, internals, modes
 from mfu_monitor.torch_compat.patching import Patches
 
 SOURCE = "operator formulas on a watched step"
@@ -65,7 +64,7 @@ class WatchedBatch:
         """`stop` must follow, also if this raises."""
         watcher, patches = self._watcher, self._patches
         dynamo.on_compiled_call(patches, self._enter_region)
-        internals.on_backward(patches, lambda backward: self._tally.safely(self._see_backward, backward))
+        autograd.on_backward(patches, lambda backward: self._tally.safely(self._see_backward, backward))
         modes.attach(watcher, patches)
         watcher.exemptions.attach(patches)
         Functions(watcher, patches)
@@ -89,7 +88,7 @@ class WatchedBatch:
         return internals.graphs_compiled() != self._graphs_before
 
     def _enter_region(self, call: dynamo.CompiledCall) -> None:
-        if self._open is not None or self._tally.paused or not internals.works_for(self._thread):
+        if self._open is not None or self._tally.paused or not autograd.works_for(self._thread):
             return
         if owner := self._running_region():  # a checkpoint inside it is recomputing
             self._open = owner
@@ -100,29 +99,29 @@ class WatchedBatch:
         region = self._record(call)
 
         def leave() -> None:
-            region.end_node, self._open = internals.next_node_number(), None
+            region.end_node, self._open = autograd.next_node_number(), None
 
         call.on_exit(leave)
         self._open = region
         bisect.insort(self._regions, region, key=lambda r: r.first_node)
 
     def _record(self, call: dynamo.CompiledCall) -> Region:
-        region = Region(FORWARD, call.hides_kernels, internals.next_node_number())
+        region = Region(FORWARD, call.hides_kernels, autograd.next_node_number())
         try:
-            is_optimizer = internals.is_optimizer_code(getattr(call.function, "__code__", None))
-            region.phase = OPTIMIZER if is_optimizer else internals.current_phase()
-            if len(self._regions) >= internals.MOST_NODES:
+            is_optimizer = call_stack.is_optimizer_code(getattr(call.function, "__code__", None))
+            region.phase = OPTIMIZER if is_optimizer else call_stack.current_phase()
+            if len(self._regions) >= autograd.MOST_NODES:
                 region.obstacle = "the step has too many compiled calls"
             elif region.phase != OPTIMIZER:
                 device = self._device or torch.device("cpu")
-                region.autocast = autocast_dtype(device)
+                region.autocast = internals.autocast_dtype(device)
                 region.recording = Recording(call, self._model, device)
         except ours() as error:
             region.obstacle = describe(error)
         return region
 
     def _region_of(self, node: Any) -> Region | None:
-        number = internals.node_number(node)
+        number = autograd.node_number(node)
         index = bisect.bisect_right(self._regions, number, key=lambda r: r.first_node) - 1
         if index >= 0 and number < self._regions[index].end_node:
             return self._regions[index]
@@ -132,14 +131,14 @@ class WatchedBatch:
         """The one whose backward is running."""
         if not self._regions:
             return None
-        node = self._tally.running_function() if self._is_too_deep else internals.running_node()
+        node = self._tally.running_function() if self._is_too_deep else autograd.running_node()
         return self._region_of(node) if node else None
 
     def _divert(self) -> Trace | None:
         region = self._open or self._running_region()
         return region.seen if region else None
 
-    def _see_backward(self, backward: internals.Backward) -> None:
+    def _see_backward(self, backward: autograd.Backward) -> None:
         if self._open is not None:  # a second run of it would step the optimizer or clear gradients
             self._open.recording, self._open.obstacle = None, "it runs backward itself"
             self._open.runs_backward = True
@@ -152,12 +151,12 @@ class WatchedBatch:
                     region.recording, region.obstacle = None, "the step's autograd graph is too deep"
                     region.backward_passes += 1
 
-    def _follow(self, backward: internals.Backward) -> None:
-        if self._watcher.joined > internals.MOST_NODES:  # one step of a walk would take hold of them all
+    def _follow(self, backward: autograd.Backward) -> None:
+        if self._watcher.joined > autograd.MOST_NODES:  # one step of a walk would take hold of them all
             raise TooDeepError
         if owner := self._running_region():  # a reentrant checkpoint inside it, which its replay has too
             inner = (node for _, node, _ in edges(backward.roots) if not hasattr(node, "variable"))
-            self._adopted.update(dict.fromkeys(map(internals.node_number, inner), owner))
+            self._adopted.update(dict.fromkeys(map(autograd.node_number, inner), owner))
             return
         path, wanted = path_of(backward)
         reached: dict[int, tuple[Region, Pass]] = {}

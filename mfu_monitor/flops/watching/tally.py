@@ -13,12 +13,12 @@ import torch
 from mfu_monitor.flops.count import Entry, Executed, Trace
 from mfu_monitor.flops.formulas import registry
 from mfu_monitor.flops.formulas.calls import Call, Cost, Formula
-from mfu_monitor.flops.watching.hidden.provenance import Provenance
+from mfu_monitor.flops.watching.provenance import Provenance
 from mfu_monitor.flops.watching.repeats import Repeats
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import describe
 from mfu_monitor.schema.records import BACKWARD, OPTIMIZER, RECOMPUTE
-from mfu_monitor.torch_compat import internals
+from mfu_monitor.torch_compat import call_stack, internals
 from mfu_monitor.torch_compat.dispatch import quietly
 
 T = TypeVar("T")
@@ -120,7 +120,7 @@ class Tally:
         return next(own, None) or self.capture or self.compiled_trace() or self.trace
 
     def counts(self, tensors: list[torch.Tensor]) -> bool:
-        return self.fake or not any(isinstance(t, internals.FakeTensor) for t in tensors)
+        return self.fake or not internals.has_fakes(tensors)
 
     def is_here(self, operand: torch.Tensor | None) -> bool:
         if self.device is None or operand is None or operand.device == self.device:
@@ -130,7 +130,7 @@ class Tally:
         return False
 
     def miss(self, work: str) -> None:
-        if internals.current_phase() != OPTIMIZER:
+        if call_stack.current_phase() != OPTIMIZER:
             self.target().missing.add(work)
 
     def apply(self, name: str, formula: Formula, call: Call, phase: str) -> list[Entry]:
@@ -157,7 +157,7 @@ class Tally:
         ):  # Winograd's convolution and fused attention take short cuts
             entry.executed = cost.executed._replace(least=0.0)
         if self._module_names is not None and phase != BACKWARD:
-            entry.module = self._module_names.get(id(internals.current_module()), "")
+            entry.module = self._module_names.get(id(call_stack.current_module()), "")
         again = dataclasses.replace(entry, phase=RECOMPUTE, flops=cost.recomputed, executed=Executed())
         return [each for each in (entry, again) if each.flops]
 

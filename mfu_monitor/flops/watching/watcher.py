@@ -11,12 +11,12 @@ from mfu_monitor.flops.count import Trace
 from mfu_monitor.flops.formulas import registry
 from mfu_monitor.flops.formulas.calls import Call, Formula
 from mfu_monitor.flops.watching import explicit_attention
-from mfu_monitor.flops.watching.hidden.provenance import Provenance
 from mfu_monitor.flops.watching.origins import Origins
+from mfu_monitor.flops.watching.provenance import Provenance
 from mfu_monitor.flops.watching.sharding import Shards
 from mfu_monitor.flops.watching.tally import Scope, Tally
 from mfu_monitor.schema.records import BACKWARD, OPTIMIZER, RECOMPUTE
-from mfu_monitor.torch_compat import internals
+from mfu_monitor.torch_compat import call_stack, internals
 from mfu_monitor.torch_compat.dispatch import Operator, PassiveMode, quietly
 from mfu_monitor.torch_compat.exemptions import Exemptions
 
@@ -108,7 +108,7 @@ class Watcher(PassiveMode):
         return run
 
     def _can_look_inside(self, kind: _Kind, args: Any, kwargs: Any) -> bool:
-        is_real = not any(isinstance(t, internals.FakeTensor) for t in internals.tensors_in((args, kwargs)))
+        is_real = not internals.has_fakes((args, kwargs))
         is_custom = not kind.name.startswith("aten::")
         return is_custom and is_real and not self.tally.fake and kind.operator.can_open(args, kwargs)
 
@@ -157,7 +157,7 @@ class Watcher(PassiveMode):
         if kind.formula is None:
             self._name_if_heavy(kind.name, tensors)
             return
-        phase, is_eager = internals.current_phase(), not tally.is_diverted()
+        phase, is_eager = call_stack.current_phase(), not tally.is_diverted()
         call = Call(args, kwargs, internals.bind(func, args, kwargs), out, is_eager, tally.read_masks)
         entries = tally.apply(kind.name, kind.formula, call, phase)
         for entry in entries:

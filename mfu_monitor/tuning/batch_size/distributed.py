@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -12,13 +11,10 @@ from torch import nn
 
 from mfu_monitor.torch_compat import internals
 from mfu_monitor.torch_compat.dispatch import Operator, PassiveMode
-from mfu_monitor.torch_compat.distributed import rank_and_world_size, settle_buckets
+from mfu_monitor.torch_compat.distributed import around_group_calls, rank_and_world_size
 from mfu_monitor.torch_compat.patching import Patches
 
 T = TypeVar("T")
-_COLLECTIVE = re.compile(
-    r"_?(all_?(reduce|gather|to_?all)|broadcast|reduce|gather|scatter|barrier|send|recv).*"
-)
 
 
 def from_all_ranks(value: T) -> list[T]:
@@ -52,9 +48,8 @@ def no_python_collectives() -> Iterator[None]:
         raise ValueError(_refusal(f"a step calls {original.__name__}"))
 
     with Patches() as patches:
-        for name in list(vars(dist.ProcessGroup)) if rank_and_world_size()[1] > 1 else ():
-            if _COLLECTIVE.fullmatch(name):
-                patches.around(dist.ProcessGroup, name, refuse)
+        if rank_and_world_size()[1] > 1:
+            around_group_calls(patches, refuse)
         yield
 
 
@@ -66,17 +61,3 @@ class NoCollectives(PassiveMode):
         if internals.communicates(name):
             raise ValueError(f"{_refusal(f'the step calls {name}')}. A DDP model must be in preserve=")
         return Operator(func, name).run(args, kwargs or {})
-
-
-@contextmanager
-def unsynchronised(modules: Sequence[nn.Module]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for module in modules:
-            if isinstance(module, nn.parallel.DistributedDataParallel):
-                settle_buckets(module)  # now, with all ranks here
-                stack.enter_context(module.no_sync())
-                stack.callback(
-                    setattr, module, "require_forward_param_sync", module.require_forward_param_sync
-                )
-                module.require_forward_param_sync = False  # the broadcast of buffers
-        yield

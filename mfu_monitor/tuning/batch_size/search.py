@@ -20,6 +20,7 @@ from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import describe, warn
 from mfu_monitor.schema.batch_sizes import OK, OUT_OF_DATA, BatchSizes, Trial
 from mfu_monitor.text import number, percent
+from mfu_monitor.torch_compat.distributed import unsynchronised
 from mfu_monitor.torch_compat.dynamo import fresh_compiler_afterwards
 from mfu_monitor.tuning.batch_size import distributed
 from mfu_monitor.tuning.batch_size.plan import GOOD_ENOUGH, Plan
@@ -146,7 +147,7 @@ def find_batch_size(
         return Steps(partial(run_step, size), partial(worst_case, size) if worst_case else None)
 
     try:
-        with distributed.unsynchronised(modules), preserved(objects, found) as saved:
+        with unsynchronised(modules), preserved(objects, found) as saved:
             roots = [item for item in objects if isinstance(item, nn.Module)]
             runner = Runner(prepare, roots, found, saved.tidy, finds_data_end=True)
             result = search(runner, settings, settings.sizes, found, progress)

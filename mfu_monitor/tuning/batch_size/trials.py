@@ -19,7 +19,6 @@ from mfu_monitor import batches
 from mfu_monitor.core.ideal_time import IdealTime
 from mfu_monitor.core.mfu import rates
 from mfu_monitor.flops.count import Count, count_of
-from mfu_monitor.flops.watching.modes import watching
 from mfu_monitor.flops.watching.step import UnseenError, WatchedBatch
 from mfu_monitor.hardware.benchmark import benchmark
 from mfu_monitor.hardware.devices import release_cached_memory, synchronize
@@ -31,6 +30,7 @@ from mfu_monitor.schema.batch_sizes import OUT_OF_DATA, OUT_OF_MEMORY, Trial
 from mfu_monitor.schema.records import BACKWARD
 from mfu_monitor.torch_compat.distributed import rank_and_world_size
 from mfu_monitor.torch_compat.internals import graphs_compiled
+from mfu_monitor.torch_compat.modes import watching
 from mfu_monitor.tuning.batch_size.data_end import DataEnd
 from mfu_monitor.tuning.batch_size.distributed import NoCollectives, no_python_collectives
 

@@ -16,19 +16,17 @@ from itertools import dropwhile
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction
 
 from mfu_monitor.flops.count import Entry, Trace
 from mfu_monitor.flops.formulas import registry
 from mfu_monitor.flops.formulas.calls import PLAIN_FUNCTIONS, Call, FunctionFormulas, PlainFunction
-from mfu_monitor.flops.watching.hidden.provenance import Provenance
-from mfu_monitor.flops.watching.recording import autocast_dtype
+from mfu_monitor.flops.watching.provenance import Provenance
 from mfu_monitor.flops.watching.repeats import Repeats
 from mfu_monitor.flops.watching.tally import Scope
 from mfu_monitor.flops.watching.watcher import Watcher
 from mfu_monitor.schema.precisions import precision_name
 from mfu_monitor.schema.records import BACKWARD, OPTIMIZER
-from mfu_monitor.torch_compat import internals
+from mfu_monitor.torch_compat import autograd, call_stack, internals
 from mfu_monitor.torch_compat.patching import Patches, untraced
 
 FUNCTION = "autograd function"
@@ -44,13 +42,6 @@ class _Running:
     arguments: Any = None  # which a kernel that has a formula may write to
 
 
-def on_backward_of_functions(patches: Patches, call: Callable[..., Any]) -> None:
-    """`call` gets the original, the node and the gradients."""
-    for name in ("apply", "apply_boxed"):
-        if name in vars(BackwardCFunction):
-            patches.around(BackwardCFunction, name, call)
-
-
 class Functions:
     def __init__(self, watcher: Watcher, patches: Patches) -> None:
         self._watcher, self._tally = watcher, watcher.tally
@@ -58,24 +49,17 @@ class Functions:
         self._key = object()  # under which a node keeps what its forward left for its backward
         self._next_forward = Patches()
         patches.on_remove(self._next_forward.remove)
-        patches.around(BackwardCFunction, "__init__", self._make_node)
-        on_backward_of_functions(patches, partial(self._run, self._begin_backward))
+        autograd.before_forward_of_functions(patches, self._expect_forward)
+        autograd.around_backward_of_functions(patches, partial(self._run, self._begin_backward))
         for plain in PLAIN_FUNCTIONS:
             for module in _loaded_modules(plain.package):
                 if callable(vars(module).get(plain.name)):
                     begin = partial(self._begin_plain, plain, vars(module)[plain.name])
                     patches.around(module, plain.name, partial(self._run, begin))
 
-    @untraced
-    def _make_node(self, original: Any, node: Any, /) -> None:
-        """`apply` is C++, and libraries keep aliases of it. But it makes a node, and then looks up `forward`."""
-        original(node)
-        self._expect_forward(node)
-
-    @torch.compiler.disable
     def _expect_forward(self, node: Any) -> None:
         if self._watcher.is_on():
-            function = node._forward_cls
+            function = autograd.function_of(node)
             begin = partial(self._begin_forward, node, function.forward, torch.is_grad_enabled())
             self._tally.safely(self._next_forward.around, function, "forward", partial(self._run, begin))
 
@@ -110,7 +94,7 @@ class Functions:
         self._tally.safely(self._settle, running, out)
 
     def _begin_forward(self, node: Any, forward: Any, grad_enabled: bool, args: Any, kwargs: Any) -> _Running:
-        function = node._forward_cls
+        function = autograd.function_of(node)
         args = tuple(dropwhile(lambda arg: arg is node or arg is function, args))
         if function not in self._formulas:
             self._formulas[function] = registry.find_for_function(function)
@@ -123,7 +107,7 @@ class Functions:
         running = _Running(Scope(scope.name, has_formula=True), node, arguments=(args, kwargs))
         tensors = internals.tensors_in((args, kwargs))
         with torch.set_grad_enabled(grad_enabled):  # as the caller had it
-            phase, trains = internals.current_phase(), internals.tracks_gradient(tensors)
+            phase, trains = call_stack.current_phase(), internals.tracks_gradient(tensors)
         if self._tally.counts(tensors):
             running.entries = self._tally.apply(name, formulas.forward, call, phase)
             running.for_backward = []
@@ -135,7 +119,7 @@ class Functions:
 
     def _begin_backward(self, args: Any, kwargs: Any) -> _Running:
         node, gradients = args[0], args[1:]
-        scope, left = _scope(node._forward_cls, gradients), node.metadata.get(self._key)
+        scope, left = _scope(autograd.function_of(node), gradients), node.metadata.get(self._key)
         if isinstance(left, list):
             scope = Scope(scope.name, node=node, has_formula=True)
             return _Running(scope, entries=[dataclasses.replace(entry) for entry in left])
@@ -146,7 +130,7 @@ class Functions:
         call = self._call(plain.parameters or list(inspect.signature(function).parameters), args, kwargs)
         running = _Running(Scope(plain.name, has_formula=True), arguments=(args, kwargs))
         if self._tally.counts(internals.tensors_in((args, kwargs))):
-            running.entries = self._tally.apply(plain.name, plain.formula, call, internals.current_phase())
+            running.entries = self._tally.apply(plain.name, plain.formula, call, call_stack.current_phase())
         return running
 
     def _call(self, names: Any, args: Any, kwargs: Any) -> Call:
@@ -167,7 +151,7 @@ class Functions:
     def _complete(self, entries: list[Entry], running: _Running) -> None:
         """A function casts its arguments itself, so fp32 ones do not tell what it multiplies."""
         scope, operand = running.scope, registry.multiplied(internals.tensors_in(running.arguments))
-        autocast = None if operand is None else autocast_dtype(operand.device)
+        autocast = None if operand is None else internals.autocast_dtype(operand.device)
         products = sorted(scope.trace.entries if scope.trace else [], key=lambda entry: -entry.flops)
         evidence = [  # the best first
             *scope.triton_precisions,
@@ -183,7 +167,7 @@ class Functions:
 def _scope(function: type, given: Any) -> Scope:
     module, name = function.__module__, f"{FUNCTION} {function.__qualname__} of {function.__module__}"
     if module.startswith("torch."):  # torch's own call nothing hidden, but a branch's backward runs it again
-        return Scope(name, repeats=Repeats() if "_higher_order_ops" in module else None)
+        return Scope(name, repeats=Repeats() if internals.is_control_flow(module) else None)
     is_known = registry.has_no_products(registry.dotted_name(function))
     return Scope(name, None if is_known else Provenance(given), Repeats())
 

@@ -9,17 +9,14 @@ from typing import Any
 from torch import nn
 
 from mfu_monitor.flops.watching.tally import Tally
-from mfu_monitor.torch_compat import dynamo, internals
+from mfu_monitor.torch_compat import autograd, dynamo, internals
 from mfu_monitor.torch_compat.patching import Patches, untraced
 
 OTHER_THREAD = "a forward pass on another thread"
 
 
 class OtherThreads:
-    """Each call of a module reads one attribute of its class. Listening there adds no hook and no frame.
-
-    Dynamo would guard on the listener, so it is taken away for as long as any compiled call runs.
-    """
+    """Listens for calls of modules, except while any compiled call runs."""
 
     def __init__(self, tally: Tally, patches: Patches) -> None:
         self._tally, self._thread = tally, threading.get_ident()
@@ -38,17 +35,17 @@ class OtherThreads:
         with self._lock:
             self._absences -= 1
             if not self._absences:
-                self._listener.on_read(nn.Module, "_compiled_call_impl", self._see_module)
+                dynamo.on_module_call(self._listener, self._see_module)
 
     def _see_compiled(self, call: dynamo.CompiledCall) -> None:
         self._leave()
         call.on_exit(self._come_back)
-        if not internals.works_for(self._thread):
+        if not autograd.works_for(self._thread):
             self._tally.safely(self._note, internals.tensors_in((call.args, call.kwargs)))
 
     @untraced
     def _see_module(self, module: nn.Module) -> None:
-        if not internals.works_for(self._thread):
+        if not autograd.works_for(self._thread):
             self._tally.safely(self._note, _multiplied_weights(module))
 
     def _note(self, tensors: Any) -> None:

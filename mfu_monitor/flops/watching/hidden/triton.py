@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from mfu_monitor.flops.watching.watcher import Watcher
-from mfu_monitor.torch_compat import internals
-from mfu_monitor.torch_compat.patching import Patches, untraced
+from mfu_monitor.torch_compat import autograd
+from mfu_monitor.torch_compat.patching import Patches
 
 KERNEL = "Triton kernel"
 _PRODUCT = re.compile(r"^.*(?:\btt\.dot|warp_group_dot|tc_gen5_mma).*$", re.MULTILINE)
@@ -24,22 +24,15 @@ def follow_launches(watcher: Watcher, patches: Patches) -> None:
     compiled = getattr(sys.modules.get("triton.compiler.compiler"), "CompiledKernel", None)
     known: dict[Any, list[str]] = {}
 
-    @untraced
-    def launch_metadata(original: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-        hear(kernel, args)
-        return original(kernel, *args, **kwargs)
-
-    @torch.compiler.disable
-    def hear(kernel: Any, args: Any) -> None:
-        watcher.tally.safely(note, kernel, args)
-
     def note(kernel: Any, args: Any) -> None:
         if kernel not in known:
             known[kernel] = product_precisions(kernel.asm.get("ttir") or kernel.asm.get("ttgir", ""))
         _note(watcher, kernel.name, known[kernel], args)
 
     if hasattr(compiled, "launch_metadata"):
-        patches.around(compiled, "launch_metadata", launch_metadata)
+        patches.listen(
+            compiled, "launch_metadata", lambda kernel, *args: watcher.tally.safely(note, kernel, args)
+        )
 
 
 def product_precisions(code: str) -> list[str]:
@@ -70,7 +63,7 @@ def skip_launches(watcher: Watcher, patches: Patches) -> None:
     thread = threading.get_ident()
 
     def launcher(original: Any, kernel: Any, grid: Any) -> Any:
-        if not internals.works_for(thread):
+        if not autograd.works_for(thread):
             return original(kernel, grid)
         while not hasattr(kernel, "src"):  # past autotuners and heuristics
             kernel = kernel.fn

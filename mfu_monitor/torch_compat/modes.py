@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
-from mfu_monitor.flops.watching.hidden.functions import on_backward_of_functions
 from mfu_monitor.torch_compat import dynamo, internals
+from mfu_monitor.torch_compat.autograd import around_backward_of_functions
 from mfu_monitor.torch_compat.dispatch import PassiveMode, step_aside, without_passive_modes
 from mfu_monitor.torch_compat.patching import Patches, untraced
 
 
 def attach(mode: PassiveMode, patches: Patches) -> None:
-    """In place of `with mode`, wherever the code inside may be compiled. It ends with the patches."""
+    """Enters the mode until the patches are removed. Use it for `with mode` wherever code may be compiled."""
     # Dynamo takes all modes off while it compiles, except inside DDP, where its backends then fail.
     patches.around(torch._dynamo.convert_frame, "_compile", without_passive_modes)
     if not internals.can_watch_compiled():
         dynamo.on_compiled_call(patches, lambda call: call.on_exit(step_aside()))
-        on_backward_of_functions(patches, _unwatched_if_compiled)
+        around_backward_of_functions(patches, _unwatched_if_compiled)
     back_for_recomputation(mode, patches)
     patches.on_remove(mode.leave)
     mode.__enter__()
