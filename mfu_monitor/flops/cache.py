@@ -1,4 +1,8 @@
-"""Decides which batches are watched, and gives the count of all the others."""
+"""Decides which batches are watched, and gives the count of all the others.
+
+The first batches of a kind are watched, and so is each new shape until a polynomial predicts the count from the shape.
+Where work differs at equal shapes, as with layer drop, a burst of batches is watched and their average is used.
+"""
 
 from __future__ import annotations
 
@@ -8,21 +12,23 @@ import time
 from collections import deque
 from collections.abc import Hashable
 
-from mfu_monitor.flops.count import Count
+from mfu_monitor.flops.count import Count, LabelKind
 from mfu_monitor.flops.fit import CONFIRMED_WITHIN, Dims, Fit, Sample, best_fit
 from mfu_monitor.flops.graph_sizes import GraphSizes, put
 
 MAX_KINDS = 32
 MAX_SAMPLES = 128
-BURST = 16  # consecutive batches watched once work is seen to vary
+BURST = 16  # consecutive batches watched once work is seen to vary, which shows a cycle of up to 8
 PROBE = 8  # and to find out whether it does, when the autograd graph's size has changed
 
 # A watched batch costs about two, so these keep re-checks under 0.25% of a run of any length.
 _FIRST_RECHECK = 400
 _RECHECK_GAP = (1500, 2500)
-_RUN_TIME_PER_REPLAY_TIME = 1000
-_SAMPLING_GAP = (20, 60)
-_WATCH_ALLOWANCE, _BATCHES_PER_WATCH = 256, 100
+_RUN_TIME_PER_REPLAY_TIME = 1000  # a replay takes longer than a step, and is kept under 0.1% of the run
+_SAMPLING_GAP = (20, 60)  # while an average is being refined
+# After this many watched batches, at most one in `_BATCHES_PER_WATCH` is. The rest get the best fit, or no count.
+_WATCH_ALLOWANCE = 256
+_BATCHES_PER_WATCH = 100
 
 
 class _Kind:
@@ -54,16 +60,19 @@ class _Kind:
         fit, latest = self._fit, self._samples[-1][1]
         if self.varies:
             label = f"an average of {len(self._samples)} watched batches, as work differs at equal shapes"
+            kind = LabelKind.AVERAGE
         elif fit.error <= CONFIRMED_WITHIN:
             label = "fitted to the batch's shape"
+            kind = LabelKind.FITTED
         elif loosely:
             label = f"approximate: a fit to the batch's shape that has been up to {fit.error:.1%} off"
+            kind = LabelKind.LOOSELY_FITTED
         else:
             return None
         parts = fit.predict(dims, loosely=loosely or self.varies)
         if parts is None:
             return None
-        count = dataclasses.replace(latest, parts=parts, label=label)
+        count = dataclasses.replace(latest, parts=parts, label=label, label_kind=kind)
         put(self._predicted, dims, count)
         return count
 
@@ -86,13 +95,17 @@ class _Kind:
 
     def _probe(self, dims: Dims, nodes: int, batch: int) -> None:
         """Watches the next batches, in the hope that this unknown graph comes again."""
-        is_lasting, self._odd_graph = self._odd_graph == (nodes, batch - 1), (nodes, batch)
+        is_lasting = self._odd_graph == (nodes, batch - 1)
+        self._odd_graph = (nodes, batch)
         probed, when = self._probed
         is_fresh = nodes != probed or batch - when > _RECHECK_GAP[0]
         if self.may_probe and is_fresh and self.graphs.usual(dims) is not None:
-            self.owed, self.may_probe, self._probed = PROBE, False, (nodes, batch)
+            self.owed = PROBE
+            self.may_probe = False
+            self._probed = (nodes, batch)
         elif self.may_probe and is_lasting:
-            self.owed, self.may_probe = 1, False
+            self.owed = 1
+            self.may_probe = False
 
     def agrees(self, a: Count, b: Count) -> bool:
         convention = self._attention if a.masks_read and b.masks_read else "full"
@@ -110,8 +123,9 @@ class _Kind:
                 return  # the cycle goes on, and one more sample of it would only skew its mean
         expected = self.lookup(dims) if self.graphs.is_uncommon(nodes) else before
         if self.cyclic or (not self.varies and expected and not self.agrees(expected, count)):
-            self.varies, self.cyclic, self.owed = True, False, BURST
-            self.may_probe = True
+            self.varies = self.may_probe = True
+            self.cyclic = False
+            self.owed = BURST
             self.graphs.forget_usual()
             self._samples.clear()
             self._watched.clear()

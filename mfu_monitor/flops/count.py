@@ -1,19 +1,27 @@
-"""What was counted: one entry per heavy operator, and their sum for a batch."""
+"""What was counted. Watching a batch gives a `Trace`, with an `Entry` for each heavy operator and a `Gap` for any
+work that was noticed but not counted. `count_of` sums that into a `Count`, which is all that the monitor keeps.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum
-from typing import NamedTuple
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 from mfu_monitor.schema.records import RECOMPUTE
 
 # Beside the attention conventions: bounds on what the hardware executes, recomputation included.
 LEAST, MOST = "least", "most"
 
-Part = tuple[str, bool, str]  # attention convention or bound, whether it is recomputation, precision
+
+class Part(NamedTuple):
+    """What one of a count's sums covers."""
+
+    convention: str  # an attention convention, or LEAST or MOST
+    recomputed: bool
+    precision: str  # "" if the estimator cannot tell it
 
 
 class Method(Enum):
@@ -24,6 +32,29 @@ class Method(Enum):
     THOP = "thop"
     FVCORE = "fvcore"
     GIVEN = "flops_per_batch"
+
+
+class LabelKind(Enum):
+    """How a count was carried over to a batch that was not watched."""
+
+    FITTED = auto()
+    LOOSELY_FITTED = auto()
+    AVERAGE = auto()
+
+
+class GapKind(Enum):
+    NO_FORMULA = auto()  # for an operator, an autograd function or a Triton kernel
+    FORMULA_FAILED = auto()
+    COMPILED = auto()  # inside compiled code or a CUDA graph, where the config formula can stand in
+    OTHER_THREAD = auto()
+    OTHER = auto()
+
+
+class Gap(NamedTuple):
+    """Work that a count lacks."""
+
+    kind: GapKind
+    text: str  # for people to read: decide by `kind`
 
 
 class Executed(NamedTuple):
@@ -53,7 +84,7 @@ class Entry:
 @dataclass
 class Trace:
     entries: list[Entry] = field(default_factory=list)
-    missing: set[str] = field(default_factory=set)
+    gaps: set[Gap] = field(default_factory=set)
     masks_read: bool = True
     optimizer: list[Entry] = field(default_factory=list)  # no model FLOPs, but work for the hardware
 
@@ -63,20 +94,22 @@ class Trace:
     def extend(self, other: Trace) -> None:
         self.entries += other.entries
         self.optimizer += other.optimizer
-        self.missing |= other.missing
+        self.gaps |= other.gaps
         self.masks_read &= other.masks_read
 
 
 @dataclass(frozen=True, eq=False)
 class Count:
-    """The FLOPs of one batch. A precision of "" means that the estimator cannot tell it."""
+    """The FLOPs of one batch."""
 
-    parts: Mapping[Part, float]
+    parts: Mapping[Any, float]  # by `Part`, or by a plain tuple of its fields
     source: str  # for people to read: decide by `method`
-    missing: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()  # the text of each gap
     masks_read: bool = True  # if not, the "masked" parts are an upper bound
     label: str = ""  # how it was carried over to a batch that was not watched
     method: Method = Method.OPERATORS
+    label_kind: LabelKind | None = None
+    gap_kinds: frozenset[GapKind] = frozenset()
 
     def by_precision(self, attention: str, *, recomputed: bool = False) -> dict[str, float]:
         return {p: flops for (a, r, p), flops in self.parts.items() if (a, r) == (attention, recomputed)}
@@ -85,9 +118,16 @@ class Count:
         return sum(self.by_precision(attention, recomputed=recomputed).values())
 
 
-def count_of(trace: Trace, source: str, tensor_ranks: int = 1) -> Count:
-    """Of work that all `tensor_ranks` repeat, each counts an equal share."""
-    return Count(_parts(trace, tensor_ranks), source, tuple(sorted(trace.missing)), trace.masks_read)
+def count_of(trace: Trace, source: str, method: Method = Method.OPERATORS, tensor_ranks: int = 1) -> Count:
+    """Sums a trace. Of work that all `tensor_ranks` repeat, each counts an equal share."""
+    return Count(
+        _parts(trace, tensor_ranks),
+        source,
+        missing=tuple(sorted(gap.text for gap in trace.gaps)),
+        masks_read=trace.masks_read,
+        method=method,
+        gap_kinds=frozenset(gap.kind for gap in trace.gaps),
+    )
 
 
 def _parts(trace: Trace, tensor_ranks: int) -> dict[Part, float]:
@@ -95,8 +135,9 @@ def _parts(trace: Trace, tensor_ranks: int) -> dict[Part, float]:
     for entry in trace.entries:
         copies = 1 if entry.split else tensor_ranks
         for attention in ("full", "masked"):
-            parts[attention, entry.phase == RECOMPUTE, entry.precision] += entry.under(attention) / copies
-        parts[LEAST, False, entry.precision] += entry.under("masked") * entry.executed.least
+            part = Part(attention, entry.phase == RECOMPUTE, entry.precision)
+            parts[part] += entry.under(attention) / copies
+        parts[Part(LEAST, False, entry.precision)] += entry.under("masked") * entry.executed.least
     for entry in (*trace.entries, *trace.optimizer):
-        parts[MOST, False, entry.precision] += entry.flops * entry.executed.most
+        parts[Part(MOST, False, entry.precision)] += entry.flops * entry.executed.most
     return dict(parts)

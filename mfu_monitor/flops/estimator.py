@@ -1,4 +1,8 @@
-"""Gives each training batch its FLOP count, from the best source there is."""
+"""Gives each training batch its FLOP count, from the best source there is.
+
+A count that the user gives comes first. Then the methods are tried in order, and one that fails is dropped for good:
+watching the operators, the config formula, thop and fvcore. The cache decides which batches are watched.
+"""
 
 from __future__ import annotations
 
@@ -13,15 +17,10 @@ from torch import nn
 from mfu_monitor.batches import BatchInfo
 from mfu_monitor.flops import thop_fvcore
 from mfu_monitor.flops.cache import CountCache
-from mfu_monitor.flops.count import LEAST, MOST, Count, Method, Part, count_of
+from mfu_monitor.flops.count import LEAST, MOST, Count, GapKind, Method, Part, count_of
 from mfu_monitor.flops.from_config import ConfigCounter
-from mfu_monitor.flops.watching.hidden.cuda_graphs import UNSEEN_GRAPH
-from mfu_monitor.flops.watching.hidden.functions import FUNCTION
-from mfu_monitor.flops.watching.hidden.triton import KERNEL
-from mfu_monitor.flops.watching.region import HIDDEN
 from mfu_monitor.flops.watching.sharding import TensorGroup
 from mfu_monitor.flops.watching.step import SOURCE, UnseenError, WatchedBatch
-from mfu_monitor.flops.watching.tally import FORMULA_FAILED
 from mfu_monitor.options import THOP_FVCORE, Options, per_batch, require_estimator
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
@@ -34,23 +33,24 @@ _GIVE_A_COUNT = "Pass flops_per_batch= to give the count yourself."
 
 
 def methods_for(estimator: str) -> list[str]:
-    """In the order in which they are tried."""
+    """The methods that this `estimator` argument allows, in the order in which they are tried."""
     if estimator == "auto":
         return ["operators", "formula", *filter(importlib.util.find_spec, THOP_FVCORE)]
     require_estimator(estimator)
     return [estimator]
 
 
-def missing_message(missing: tuple[str, ...]) -> str:
+def missing_message(count: Count) -> str:
     remedy = "Pass flops_per_batch="
-    if any(FORMULA_FAILED in gap for gap in missing):
+    if GapKind.FORMULA_FAILED in count.gap_kinds:
         remedy = "Mend or replace the formula with mfu_monitor.register_flops"
-    elif any(KERNEL in gap or FUNCTION in gap or "::" in gap for gap in missing):
+    elif GapKind.NO_FORMULA in count.gap_kinds:
         remedy = (
             "Give the operator or autograd function that runs it a formula with mfu_monitor.register_flops, "
             "or pass flops_per_batch="
         )
-    return f"the FLOP count is incomplete, so MFU is a lower bound: it lacks {'; '.join(missing)}. {remedy}."
+    missing = "; ".join(count.missing)
+    return f"the FLOP count is incomplete, so MFU is a lower bound: it lacks {missing}. {remedy}."
 
 
 class Estimator:
@@ -166,21 +166,26 @@ class Estimator:
         self._weights.look_again()
         self._has_own_count = hasattr(self._model, "flops_per_batch")
         if isinstance(probe, thop_fvcore.ThopFvcoreBatch):
-            count, replay_s = count_of(probe.result(), thop_fvcore.source(self._methods[0])), 0.0
-            count = dataclasses.replace(count, method=Method(self._methods[0]))
+            method = self._methods[0]
+            count = count_of(probe.result(), thop_fvcore.source(method), Method(method))
+            replay_s = 0.0
         else:
             trace = probe.result(replay=self._key is not None)
             self._group.settle(trace)
-            replayed = ", with compiled code replayed on fake tensors" * probe.replayed
-            count, replay_s = count_of(trace, SOURCE + replayed, self._group.ranks), probe.replay_s
+            source = f"{SOURCE}, with compiled code replayed on fake tensors" if probe.replayed else SOURCE
+            count = count_of(trace, source, Method.OPERATORS, self._group.ranks)
+            replay_s = probe.replay_s
         if total := count.total("full"):
             self._mix = {precision: flops / total for precision, flops in count.by_precision("full").items()}
             counted = count.total(self._options.attention) or total
-            self._bounds = {p: flops / counted for p, flops in count.parts.items() if p[0] in (LEAST, MOST)}
-        self._needs_mix, self._last_spread = False, None
+            self._bounds = {
+                p: flops / counted for p, flops in count.parts.items() if p.convention in (LEAST, MOST)
+            }
+        self._needs_mix = False
+        self._last_spread = None
         if self._key is None or self._given() is not None:
             return None
-        if any(gap.startswith((HIDDEN, UNSEEN_GRAPH)) for gap in count.missing):
+        if GapKind.COMPILED in count.gap_kinds:
             if self._formula_is_next():
                 self._methods.pop(0)
                 return None
@@ -196,7 +201,7 @@ class Estimator:
 
     def _reported(self, count: Count) -> Count:
         if count.missing:
-            self._warn_once(" ".join(count.missing), missing_message(count.missing))
+            self._warn_once(" ".join(count.missing), missing_message(count))
         return count
 
     def _formula_is_next(self) -> bool:
@@ -207,14 +212,15 @@ class Estimator:
 
     def _go_without_watching(self, error: UnseenError) -> None:
         if error.autocast:
-            self._mix, self._last_spread = {precision_name(error.autocast): 1.0}, None
+            self._mix = {precision_name(error.autocast): 1.0}
+            self._last_spread = None
         elif self._needs_mix and self._mix.keys() & {"fp32", "tf32"}:  # autocast may be on inside the call
             self._assume_mix(str(error))
         self._needs_mix = False
         if self._key is None:
             return
         if torch.distributed.is_available() and torch.distributed.is_initialized():
-            # A peer runs the forward for real, which may wait for ranks that do not.
+            # thop and fvcore run the forward pass for real, which may wait for ranks that do not.
             self._methods = [method for method in self._methods if method not in THOP_FVCORE]
         self._fall_back(str(error))
 
@@ -253,14 +259,15 @@ class Estimator:
         if self._last_spread is None or self._last_spread[0] != flops:
             is_argument = self._options.flops_per_batch is not None
             source = "flops_per_batch argument" if is_argument else "the module's flops_per_batch attribute"
-            count = Count({(self._options.attention, False, ""): flops}, source, method=Method.GIVEN)
+            count = Count({Part(self._options.attention, False, ""): flops}, source, method=Method.GIVEN)
             self._last_spread = flops, self._spread(count)
         return self._last_spread[1]
 
     def _spread(self, count: Count) -> Count:
+        """Divides a count that knows no precisions among those of the watched batch."""
         parts = {
-            (attention, recomputed, precision): flops * share
-            for (attention, recomputed, _), flops in count.parts.items()
+            Part(part.convention, part.recomputed, precision): flops * share
+            for part, flops in count.parts.items()
             for precision, share in self._mix.items()
         }
         total = count.total(self._options.attention)

@@ -9,8 +9,10 @@ from typing import Any
 from torch import nn
 
 from mfu_monitor.flops.config.formula import config_flops
-from mfu_monitor.flops.count import Count, Method
+from mfu_monitor.flops.count import Count, Method, Part
 from mfu_monitor.options import CONVENTIONS
+
+_SIZE_TOLERANCE = 0.005  # a model whose size is further from its config's has been edited
 
 
 class ConfigCounter:
@@ -48,7 +50,7 @@ class ConfigCounter:
             self._size_is_checked = True
         config = self._owner.config
         parts = {
-            (attention, False, ""): sum(
+            Part(attention, False, ""): sum(
                 math.prod(shape)
                 * config_flops(
                     config, shape[-1], attention=attention, model_class=self._class
@@ -73,5 +75,5 @@ class ConfigCounter:
         untied = self._owner.config.to_dict() | {"tie_word_embeddings": False}
         described = config_flops(untied, 1, model_class=self._class).parameters
         size = sum(p.numel() for _, p in self._owner.named_parameters(remove_duplicate=False))
-        if not math.isclose(size, described, rel_tol=0.005):
+        if not math.isclose(size, described, rel_tol=_SIZE_TOLERANCE):
             raise ValueError(f"the config describes {described:,} parameters, but the model has {size:,}")

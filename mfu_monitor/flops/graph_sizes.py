@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from mfu_monitor.flops.count import Count
+from mfu_monitor.flops.count import Count, LabelKind
 from mfu_monitor.flops.fit import Dims
 
 MAX_SHAPES = 512
@@ -18,7 +18,7 @@ _VOTERS, _MAJORITY = 8, 5  # shapes that decide whether one size of graph is com
 
 
 def put(table: dict[Any, Any], key: Any, value: Any, limit: int = MAX_SHAPES) -> None:
-    """The oldest entry makes room."""
+    """Adds an entry to a table of limited size. The oldest entry makes room."""
     table[key] = value
     if len(table) > limit:
         del table[next(iter(table))]
@@ -89,7 +89,7 @@ class GraphSizes:
 
     def learn(self, dims: Dims, nodes: int, count: Count, agree: Callable[[Count, Count], bool]) -> None:
         before = self._counts.get((dims, nodes), count)
-        labelled = dataclasses.replace(count, label=_LABEL)
+        labelled = dataclasses.replace(count, label=_LABEL, label_kind=LabelKind.AVERAGE)
         put(self._counts, (dims, nodes), labelled if before and agree(before, count) else None)
         self._scaled.clear()
 

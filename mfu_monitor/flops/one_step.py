@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import nn
 
 from mfu_monitor import batches
 from mfu_monitor.flops import thop_fvcore
-from mfu_monitor.flops.count import Entry, Trace
+from mfu_monitor.flops.count import Count, Entry, Gap, GapKind, Method, Trace, count_of
 from mfu_monitor.flops.estimator import methods_for, missing_message
 from mfu_monitor.flops.from_config import ConfigCounter
 from mfu_monitor.flops.watching.isolation import isolated, map_leaves, tensors_within
@@ -22,6 +22,7 @@ from mfu_monitor.options import CONVENTIONS, ESTIMATORS, THOP_FVCORE, check_choi
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import describe, warn
 from mfu_monitor.schema.records import BACKWARD, FORWARD, RECOMPUTE
+from mfu_monitor.text import table
 from mfu_monitor.torch_compat.autograd import on_backward
 from mfu_monitor.torch_compat.dynamo import uncompiled, uncompiled_name
 from mfu_monitor.torch_compat.patching import Patches
@@ -57,13 +58,12 @@ class FlopCount:
         rows += [
             (f"in {name}", flops) for name, flops in self.by_module.items() if name and name.count(".") < 2
         ]
-        rows += [("recomputed, not in the total", self.recomputed)] * bool(self.recomputed)
-        width = max(len(label) for label, _ in rows)
-        lines = [f"{self.total:,} FLOPs ({self.attention} attention; {self.source})"]
-        lines += [
-            f"  {label:<{width}} {flops:>22,} {flops / (self.total or 1):7.1%}" for label, flops in rows
-        ]
-        return "\n".join(lines + [f"  not counted: {gap}" for gap in self.missing])
+        if self.recomputed:
+            rows.append(("recomputed, not in the total", self.recomputed))
+        cells = [(label, f"{flops:,}", f"{flops / (self.total or 1):.1%}") for label, flops in rows]
+        heading = f"{self.total:,} FLOPs ({self.attention} attention; {self.source})"
+        gaps = [f"  not counted: {gap}" for gap in self.missing]
+        return "\n".join([heading, *table(cells, indent="  "), *gaps])
 
 
 class _CounterError(Exception):
@@ -105,13 +105,13 @@ def count_flops(
             failures.append(f'estimator="{method}" could not count FLOPs ({error})')
             continue
         if attention == "masked" and not trace.masks_read:
-            trace.missing.add("the attention mask, so all pairs are counted")
-        for message in failures + [missing_message(tuple(sorted(trace.missing)))] * bool(trace.missing):
+            trace.gaps.add(Gap(GapKind.OTHER, "the attention mask, so all pairs are counted"))
+        for message in failures:
             warn(message)
-        count = _report(
-            [e for e in trace.entries if backward or e.phase == FORWARD], trace, source, attention
-        )
-        return replace(count, approximate=method in THOP_FVCORE)
+        count = count_of(trace, source, Method(method))
+        if count.missing:
+            warn(missing_message(count))
+        return _report([e for e in trace.entries if backward or e.phase == FORWARD], count, attention)
     raise ValueError("; ".join(failures))
 
 
@@ -163,10 +163,10 @@ def _by_formula(model: nn.Module, batch: Any) -> tuple[Trace, str]:
     entries = [
         Entry("formula", phase, "", full * share, count.total("masked") / full) for phase, share in shares
     ]
-    return Trace(entries, set(count.missing)), count.source
+    return Trace(entries, {Gap(GapKind.OTHER, text) for text in count.missing}), count.source
 
 
-def _report(entries: list[Entry], trace: Trace, source: str, attention: str) -> FlopCount:
+def _report(entries: list[Entry], count: Count, attention: str) -> FlopCount:
     counted = [entry for entry in entries if entry.phase != RECOMPUTE]
 
     def grouped(keys: Callable[[Entry], list[str]], among: list[Entry] = counted) -> dict[str, int]:
@@ -176,12 +176,12 @@ def _report(entries: list[Entry], trace: Trace, source: str, attention: str) -> 
                 sums[key] += round(entry.under(attention))
         return dict(sums)
 
-    def lineage(entry: Entry) -> list[str]:
+    def enclosing_modules(entry: Entry) -> list[str]:
         path = entry.module.split(".") if entry.module else []
         return [".".join(path[:depth]) for depth in range(len(path) + 1)]
 
     phases = grouped(lambda entry: [entry.phase], entries)
-    conventions = CONVENTIONS if trace.masks_read else (attention,)
+    conventions = CONVENTIONS if count.masks_read else (attention,)
     return FlopCount(
         total=phases.get(FORWARD, 0) + phases.get(BACKWARD, 0),
         forward=phases.get(FORWARD, 0),
@@ -190,8 +190,9 @@ def _report(entries: list[Entry], trace: Trace, source: str, attention: str) -> 
         attention=attention,
         by_attention={name: sum(round(entry.under(name)) for entry in counted) for name in conventions},
         by_operator=grouped(lambda entry: [entry.operator]),
-        by_module=grouped(lineage),
-        by_dtype=grouped(lambda entry: [entry.precision] * bool(entry.precision)),
-        source=source,
-        missing=tuple(sorted(trace.missing)),
+        by_module=grouped(enclosing_modules),
+        by_dtype=grouped(lambda entry: [entry.precision] if entry.precision else []),
+        source=count.source,
+        missing=count.missing,
+        approximate=count.method in (Method.THOP, Method.FVCORE),
     )

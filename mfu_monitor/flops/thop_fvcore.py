@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from mfu_monitor.flops.count import Entry, Trace
+from mfu_monitor.flops.count import Entry, Gap, GapKind, Trace
 from mfu_monitor.flops.formulas import registry
 from mfu_monitor.flops.watching.draws import find_source
 from mfu_monitor.flops.watching.isolation import isolated, map_leaves, tensors_within
@@ -26,8 +26,8 @@ from mfu_monitor.torch_compat.patching import Patches
 from mfu_monitor.torch_compat.state import scratch_copy
 
 
-def source(peer: str) -> str:
-    return f"approximate: {peer}'s multiply-adds x 2, with backward taken as twice the forward"
+def source(library: str) -> str:
+    return f"approximate: {library}'s multiply-adds x 2, with backward taken as twice the forward"
 
 
 class _ModuleCall(NamedTuple):
@@ -50,12 +50,12 @@ class _Bound(nn.Module):
         return tuple(tensors_within(self.inner(*args, **kwargs)))
 
 
-def _thop(bound: _Bound) -> tuple[float, set[str]]:
+def _thop(bound: _Bound) -> tuple[float, set[Gap]]:
     import thop
 
     rules = importlib.import_module("thop.profile").register_hooks
     skipped = {
-        type(module).__name__
+        Gap(GapKind.OTHER, type(module).__name__)
         for module in bound.modules()
         if type(module) not in rules
         and not isinstance(module, nn.Embedding)
@@ -66,7 +66,7 @@ def _thop(bound: _Bound) -> tuple[float, set[str]]:
     return thop.profile(bound, (torch.zeros(1),), verbose=False)[0], skipped
 
 
-def _fvcore(bound: _Bound) -> tuple[float, set[str]]:
+def _fvcore(bound: _Bound) -> tuple[float, set[Gap]]:
     from fvcore.nn import FlopCountAnalysis
 
     analysis = FlopCountAnalysis(bound, (torch.zeros(1),))
@@ -75,12 +75,11 @@ def _fvcore(bound: _Bound) -> tuple[float, set[str]]:
     products = sum(
         n for name, n in analysis.by_operator().items() if name == "einsum" or registry.sounds_heavy(name)
     )
-    return products, {
-        name for name in analysis.unsupported_ops() if registry.sounds_heavy(name.partition("::")[2])
-    }
+    skipped = (name for name in analysis.unsupported_ops() if registry.sounds_heavy(name.partition("::")[2]))
+    return products, {Gap(GapKind.NO_FORMULA, name) for name in skipped}
 
 
-_COUNTERS: dict[str, Callable[[_Bound], tuple[float, set[str]]]] = {"thop": _thop, "fvcore": _fvcore}
+_COUNTERS: dict[str, Callable[[_Bound], tuple[float, set[Gap]]]] = {"thop": _thop, "fvcore": _fvcore}
 
 
 def _entry_points(module: nn.Module, depth: int = 2) -> Iterator[nn.Module]:
@@ -92,10 +91,10 @@ def _entry_points(module: nn.Module, depth: int = 2) -> Iterator[nn.Module]:
 
 
 class ThopFvcoreBatch:
-    """Notes the batch's outermost module calls, then has the peer repeat them in isolation."""
+    """Notes the batch's outermost module calls, then has the library repeat them in isolation."""
 
-    def __init__(self, model: nn.Module, peer: str) -> None:
-        self._model, self._peer = model, peer
+    def __init__(self, model: nn.Module, library: str) -> None:
+        self._model, self._library = model, library
         self._calls: list[_ModuleCall] = []
         self._hooks: list[RemovableHandle] = []
         self._depth = 0
@@ -156,7 +155,7 @@ class ThopFvcoreBatch:
         if self._missed_function and not self._calls:
             raise ValueError("it counts calls of modules, and this step's are inside a compiled function")
         if self._missed_function:
-            trace.missing.add(f"a compiled function (skipped by {self._peer})")
+            trace.gaps.add(Gap(GapKind.OTHER, f"a compiled function (skipped by {self._library})"))
         for call in self._calls:
             weight = max(call.module.parameters(), key=torch.Tensor.numel, default=None)
             if weight is None:
@@ -173,10 +172,10 @@ class ThopFvcoreBatch:
                 torch.autocast(kind, call.autocast.get(kind), kind in call.autocast, cache_enabled=False),
             ):
                 warnings.simplefilter("ignore")
-                multiply_adds, skipped = _COUNTERS[self._peer](_Bound(call))
+                multiply_adds, skipped = _COUNTERS[self._library](_Bound(call))
             precision = registry.precision_of("aten::mm", weight.new_empty(0, dtype=call.autocast.get(kind)))
-            trace.entries.append(Entry(self._peer, FORWARD, precision, 2 * multiply_adds))
+            trace.entries.append(Entry(self._library, FORWARD, precision, 2 * multiply_adds))
             if call.trains:
-                trace.entries.append(Entry(self._peer, BACKWARD, precision, 4 * multiply_adds))
-            trace.missing |= {f"{name} (skipped by {self._peer})" for name in skipped}
+                trace.entries.append(Entry(self._library, BACKWARD, precision, 4 * multiply_adds))
+            trace.gaps |= {Gap(gap.kind, f"{gap.text} (skipped by {self._library})") for gap in skipped}
         return trace

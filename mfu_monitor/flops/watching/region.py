@@ -7,12 +7,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from mfu_monitor.flops.count import Trace
+from mfu_monitor.flops.count import Gap, GapKind, Trace
 from mfu_monitor.flops.watching.recording import Recording
 from mfu_monitor.schema.records import BACKWARD, FORWARD, RECOMPUTE
 from mfu_monitor.torch_compat import dynamo
-
-HIDDEN = "work hidden inside compiled code"
 
 
 @dataclass
@@ -40,7 +38,7 @@ class Region:
         seen, replayed = self.seen, self.replayed
         if replayed is None or (trust_seen and seen.flops(FORWARD) > 1.05 * replayed.flops(FORWARD)):
             if self._may_hide_work():
-                seen.missing.add(self._gap())
+                seen.gaps.add(self._gap())
             return seen
 
         trace = self._as_run(replayed)
@@ -55,7 +53,7 @@ class Region:
     def unwatched(self) -> Trace:
         """For a torch on which the mode stays out of compiled code, so that the replay is all there is."""
         if self.replayed is None:
-            return Trace(missing={self._gap()})
+            return Trace(gaps={self._gap()})
         trace = self._as_run(self.replayed)
         if not self.replayed.flops(RECOMPUTE):  # so any checkpoint is around the call, not inside it
             trace.entries += [entry for entry in self.seen.entries if entry.phase == RECOMPUTE]
@@ -68,10 +66,11 @@ class Region:
             dataclasses.replace(entry, phase=self.phase) if entry.phase == FORWARD else entry
             for entry in replayed.entries
         ]
-        return Trace(entries, replayed.missing, replayed.masks_read)
+        return Trace(entries, replayed.gaps, replayed.masks_read)
 
-    def _gap(self) -> str:
-        return f"{HIDDEN}, which could not be replayed ({self.obstacle or 'it took another path'})"
+    def _gap(self) -> Gap:
+        why = self.obstacle or "it took another path"
+        return Gap(GapKind.COMPILED, f"work hidden inside compiled code, which could not be replayed ({why})")
 
     def _may_hide_work(self) -> bool:
         """Whether watching alone may have missed kernels, or taken recomputation for gradients."""

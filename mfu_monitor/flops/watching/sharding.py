@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mfu_monitor.flops.count import Trace
+from mfu_monitor.flops.count import Gap, GapKind, Trace
 from mfu_monitor.schema.records import BACKWARD
 from mfu_monitor.torch_compat import internals
 
@@ -39,9 +39,8 @@ class TensorGroup:
             if entry.sizes and entry.phase != BACKWARD:
                 weight = tuple(sorted(entry.sizes[1:]))
                 if weight in self.whole & self.split:
-                    trace.missing.add(
-                        f"a correction for the compiled {weight} matmuls that every rank repeats"
-                    )
+                    text = f"a correction for the compiled {weight} matmuls that every rank repeats"
+                    trace.gaps.add(Gap(GapKind.OTHER, text))
                 by_sizes[tuple(sorted(entry.sizes))] = weight in self.split or weight not in self.whole
             entry.split = latest = by_sizes.get(tuple(sorted(entry.sizes)), latest)
 

@@ -179,7 +179,7 @@ class WatchedBatch:
         trace = self._tally.trace
         regions = [region for region in self._regions if region.phase != OPTIMIZER]
         recorded = [each for region in regions for each in (region, *region.reruns) if each.recording]
-        if OTHER_THREAD in trace.missing:  # which would find stand-ins for the weights
+        if OTHER_THREAD in trace.gaps:  # which would find stand-ins for the weights
             for region in recorded:
                 region.obstacle = "another thread may be using the model"
         elif replay and recorded:

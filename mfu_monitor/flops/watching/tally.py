@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from mfu_monitor.flops.count import Entry, Executed, Trace
+from mfu_monitor.flops.count import Entry, Executed, Gap, GapKind, Trace
 from mfu_monitor.flops.formulas import registry
 from mfu_monitor.flops.formulas.calls import Call, Cost, Formula
 from mfu_monitor.flops.watching.provenance import Provenance
@@ -22,7 +22,6 @@ from mfu_monitor.torch_compat import call_stack, internals
 from mfu_monitor.torch_compat.dispatch import quietly
 
 T = TypeVar("T")
-FORMULA_FAILED = "its formula failed"
 
 
 @dataclass(eq=False)
@@ -126,12 +125,13 @@ class Tally:
         if self.device is None or operand is None or operand.device == self.device:
             return True
         if operand.device.type != "cpu":
-            self.miss(f"work on {operand.device}, while the monitor follows {self.device}")
+            self.miss(GapKind.OTHER, f"work on {operand.device}, while the monitor follows {self.device}")
         return False
 
-    def miss(self, work: str) -> None:
+    def miss(self, kind: GapKind, work: str) -> None:
+        """Notes work that cannot be counted. An optimizer's is no part of the model FLOPs anyway."""
         if call_stack.current_phase() != OPTIMIZER:
-            self.target().missing.add(work)
+            self.target().gaps.add(Gap(kind, work))
 
     def apply(self, name: str, formula: Formula, call: Call, phase: str) -> list[Entry]:
         """The call's work, and then any recomputation inside it."""
@@ -141,7 +141,7 @@ class Tally:
         try:
             cost = quietly(formula, call)
         except ours() as error:
-            self.miss(f"{name} ({FORMULA_FAILED}: {describe(error)})")
+            self.miss(GapKind.FORMULA_FAILED, f"{name} (its formula failed: {describe(error)})")
             return []
         cost = cost if isinstance(cost, Cost) else Cost(cost)
         if phase != OPTIMIZER:

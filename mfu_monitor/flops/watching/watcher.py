@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mfu_monitor.flops.count import Trace
+from mfu_monitor.flops.count import GapKind, Trace
 from mfu_monitor.flops.formulas import registry
 from mfu_monitor.flops.formulas.calls import Call, Formula
 from mfu_monitor.flops.watching import explicit_attention
@@ -127,7 +127,7 @@ class Watcher(PassiveMode):
     def _judge(self, scope: Scope, args: Any, kwargs: Any, results: Any) -> None:
         tensors, inside = internals.tensors_in((args, kwargs)), scope.trace or Trace()
         is_opaque = self.tally.is_unexplained(scope, results) and registry.is_heavy(scope.name, tensors)
-        _MULTIPLIES[scope.name] = bool(is_opaque or inside.entries or inside.missing)
+        _MULTIPLIES[scope.name] = bool(is_opaque or inside.entries or inside.gaps)
         self.tally.saw_written((tensors, results))
         self._name_if_heavy(scope.name, tensors)
 
@@ -181,7 +181,7 @@ class Watcher(PassiveMode):
     def _name_if_heavy(self, name: str, tensors: list[torch.Tensor]) -> None:
         is_heavy = _MULTIPLIES.get(name, registry.is_heavy(name, tensors))
         if is_heavy and self.tally.is_here(registry.multiplied(tensors)):
-            self.tally.miss(name)
+            self.tally.miss(GapKind.NO_FORMULA, name)
 
 
 def _all_dense(args: Any) -> bool:

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from mfu_monitor.flops.count import Trace
+from mfu_monitor.flops.count import GapKind, Trace
 from mfu_monitor.flops.watching.watcher import Watcher
 from mfu_monitor.torch_compat.dynamo import on_cuda_graph
 from mfu_monitor.torch_compat.patching import Patches
 
-UNSEEN_GRAPH = "a replayed CUDA graph, which was recorded outside the watched steps"
+_UNSEEN = "a replayed CUDA graph, which was recorded outside the watched steps"
 _recorded: weakref.WeakKeyDictionary[Any, Trace] = weakref.WeakKeyDictionary()
 
 
@@ -30,7 +30,7 @@ def follow_graphs(watcher: Watcher, patches: Patches) -> None:
         if graph in _recorded:
             tally.target().extend(copy.deepcopy(_recorded[graph]))
         else:
-            tally.miss(UNSEEN_GRAPH)
+            tally.miss(GapKind.COMPILED, _UNSEEN)
 
     def hear(action: Callable[[Any], None], graph: Any) -> None:
         # The graphs of torch.compile are counted by the replay of their Python.

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from mfu_monitor.flops.count import Entry, Trace
+from mfu_monitor.flops.count import Entry, GapKind, Trace
 from mfu_monitor.flops.formulas import registry
 from mfu_monitor.flops.formulas.calls import PLAIN_FUNCTIONS, Call, FunctionFormulas, PlainFunction
 from mfu_monitor.flops.watching.provenance import Provenance
@@ -29,7 +29,6 @@ from mfu_monitor.schema.records import BACKWARD, OPTIMIZER
 from mfu_monitor.torch_compat import autograd, call_stack, internals
 from mfu_monitor.torch_compat.patching import Patches, untraced
 
-FUNCTION = "autograd function"
 _WIDE = ("fp32", "tf32")
 
 
@@ -140,7 +139,7 @@ class Functions:
     def _settle(self, running: _Running, out: Any) -> None:
         tally, scope = self._tally, running.scope
         if tally.is_unexplained(scope, out) and tally.is_here(registry.multiplied(internals.tensors_in(out))):
-            tally.miss(scope.name)
+            tally.miss(GapKind.NO_FORMULA, scope.name)
         tally.saw_written((running.arguments, out))
         if isinstance(running.for_backward, list):
             self._complete([*running.entries, *running.for_backward], running)
@@ -165,7 +164,8 @@ class Functions:
 
 
 def _scope(function: type, given: Any) -> Scope:
-    module, name = function.__module__, f"{FUNCTION} {function.__qualname__} of {function.__module__}"
+    module = function.__module__
+    name = f"autograd function {function.__qualname__} of {module}"
     if module.startswith("torch."):  # torch's own call nothing hidden, but a branch's backward runs it again
         return Scope(name, repeats=Repeats() if internals.is_control_flow(module) else None)
     is_known = registry.has_no_products(registry.dotted_name(function))

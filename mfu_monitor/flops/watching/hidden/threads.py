@@ -8,11 +8,12 @@ from typing import Any
 
 from torch import nn
 
+from mfu_monitor.flops.count import Gap, GapKind
 from mfu_monitor.flops.watching.tally import Tally
 from mfu_monitor.torch_compat import autograd, dynamo, internals
 from mfu_monitor.torch_compat.patching import Patches, untraced
 
-OTHER_THREAD = "a forward pass on another thread"
+OTHER_THREAD = Gap(GapKind.OTHER_THREAD, "a forward pass on another thread")
 
 
 class OtherThreads:
@@ -50,11 +51,12 @@ class OtherThreads:
 
     def _note(self, tensors: Any) -> None:
         """A loader's thread may run transforms, which have no weights, or a model on another device."""
-        device, missing = self._tally.device, self._tally.trace.missing
-        if OTHER_THREAD not in missing and any(
+        device = self._tally.device
+        gaps = self._tally.trace.gaps
+        if OTHER_THREAD not in gaps and any(
             internals.is_matrix(t) and device in (None, t.device) for t in tensors
         ):
-            missing.add(OTHER_THREAD)
+            gaps.add(OTHER_THREAD)
 
 
 def _multiplied_weights(module: nn.Module) -> Iterator[nn.Parameter]:

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from mfu_monitor.flops.count import GapKind
 from mfu_monitor.flops.watching.watcher import Watcher
 from mfu_monitor.torch_compat import autograd
 from mfu_monitor.torch_compat.patching import Patches
 
-KERNEL = "Triton kernel"
 _PRODUCT = re.compile(r"^.*(?:\btt\.dot|warp_group_dot|tc_gen5_mma).*$", re.MULTILINE)
 _OPERAND = re.compile(r"<(?:\d+x)+(bf16|f16|f32|f8)")
 _PRECISIONS = {"bf16": "bf16", "f16": "fp16", "f32": "fp32", "f8": "fp8"}
@@ -54,7 +54,8 @@ def _note(watcher: Watcher, name: str, precisions: list[str], args: Any) -> None
     # A tensor descriptor stands for its `base`.
     tally.saw_written([arg if isinstance(arg, torch.Tensor) else getattr(arg, "base", arg) for arg in args])
     if precisions:
-        tally.miss(f"{KERNEL} {name}, in {scope.name}" if scope and scope.provenance else f"{KERNEL} {name}")
+        where = f", in {scope.name}" if scope and scope.provenance else ""
+        tally.miss(GapKind.NO_FORMULA, f"Triton kernel {name}{where}")
 
 
 def skip_launches(watcher: Watcher, patches: Patches) -> None:
