@@ -16,7 +16,8 @@ from mfu_monitor.flops import thop_fvcore
 from mfu_monitor.flops.count import Count, Entry, Gap, GapKind, Method, Trace, count_of
 from mfu_monitor.flops.estimator import methods_for, missing_message
 from mfu_monitor.flops.from_config import ConfigCounter
-from mfu_monitor.flops.watching.isolation import isolated, map_leaves, tensors_within
+from mfu_monitor.flops.watching.isolation import isolated
+from mfu_monitor.flops.watching.objects import map_leaves, tensors_within
 from mfu_monitor.flops.watching.step import SOURCE, WatchedBatch
 from mfu_monitor.options import CONVENTIONS, ESTIMATORS, THOP_FVCORE, check_choice
 from mfu_monitor.safety.interrupts import ours

@@ -15,7 +15,8 @@ from torch.utils.hooks import RemovableHandle
 from mfu_monitor.flops.count import Entry, Gap, GapKind, Trace
 from mfu_monitor.flops.formulas import registry
 from mfu_monitor.flops.watching.draws import find_source
-from mfu_monitor.flops.watching.isolation import isolated, map_leaves, tensors_within
+from mfu_monitor.flops.watching.isolation import isolated
+from mfu_monitor.flops.watching.objects import map_leaves, tensors_within
 from mfu_monitor.safety.interrupts import handlers_deferred
 from mfu_monitor.schema.records import BACKWARD, FORWARD
 from mfu_monitor.torch_compat.autograd import works_for

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning_utilities.core import rank_zero
 
-from mfu_monitor.flops.watching.isolation import map_leaves
+from mfu_monitor.flops.watching.objects import map_leaves
 from mfu_monitor.flops.watching.snapshot import Snapshot
 from mfu_monitor.torch_compat import deepspeed
 

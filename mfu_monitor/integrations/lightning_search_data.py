@@ -15,7 +15,8 @@ import torch
 from torch.utils.data import IterableDataset
 
 from mfu_monitor import batches
-from mfu_monitor.flops.watching.isolation import map_leaves, same_randomness
+from mfu_monitor.flops.watching.isolation import same_randomness
+from mfu_monitor.flops.watching.objects import map_leaves
 from mfu_monitor.integrations import lightning_internals as internals
 from mfu_monitor.safety.warn_once import warn
 from mfu_monitor.tuning.batch_size import distributed

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from mfu_monitor.flops.watching.autograd_graph import Source, source_of
-from mfu_monitor.flops.watching.isolation import map_leaves, parts
+from mfu_monitor.flops.watching.isolation import parts
+from mfu_monitor.flops.watching.objects import map_leaves
 from mfu_monitor.torch_compat import autograd, dynamo, internals
 
 _SMALL = 1 << 12

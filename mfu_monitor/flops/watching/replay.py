@@ -23,7 +23,8 @@ from mfu_monitor.flops.watching.autograd_graph import Source
 from mfu_monitor.flops.watching.draws import find_source
 from mfu_monitor.flops.watching.hidden.functions import Functions
 from mfu_monitor.flops.watching.hidden.triton import skip_launches
-from mfu_monitor.flops.watching.isolation import isolated, map_leaves, parts, tensors_within
+from mfu_monitor.flops.watching.isolation import isolated, parts
+from mfu_monitor.flops.watching.objects import map_leaves, tensors_within
 from mfu_monitor.flops.watching.recording import (
     Argument,
     ModuleState,

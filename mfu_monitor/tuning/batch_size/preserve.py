@@ -16,7 +16,8 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.optim.lr_scheduler import LRScheduler
 
-from mfu_monitor.flops.watching.isolation import map_leaves, same_randomness
+from mfu_monitor.flops.watching.isolation import same_randomness
+from mfu_monitor.flops.watching.objects import map_leaves
 from mfu_monitor.flops.watching.snapshot import CONTAINERS, Snapshot
 from mfu_monitor.safety.warn_once import warn
 from mfu_monitor.torch_compat import state
