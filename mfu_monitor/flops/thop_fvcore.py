@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,13 +14,11 @@ from torch.utils.hooks import RemovableHandle
 from mfu_monitor.flops.count import Entry, Gap, GapKind, Trace
 from mfu_monitor.flops.formulas import registry
 from mfu_monitor.flops.watching.draws import find_source
-from mfu_monitor.flops.watching.isolation import isolated
+from mfu_monitor.flops.watching.isolation import isolated, unnoticed
 from mfu_monitor.flops.watching.objects import map_leaves, tensors_within
-from mfu_monitor.safety.interrupts import handlers_deferred
 from mfu_monitor.schema.records import BACKWARD, FORWARD
 from mfu_monitor.torch_compat.autograd import works_for
 from mfu_monitor.torch_compat.call_stack import current_phase
-from mfu_monitor.torch_compat.dispatch import others_set_aside, unprofiled
 from mfu_monitor.torch_compat.dynamo import CompiledCall, called_module, on_compiled_call, unwrap_compiled
 from mfu_monitor.torch_compat.patching import Patches
 from mfu_monitor.torch_compat.state import scratch_copy
@@ -151,8 +148,8 @@ class ThopFvcoreBatch:
 
     def result(self) -> Trace:
         trace = Trace(masks_read=False)
-        if found := find_source(self._calls):
-            raise ValueError(f"it runs the forward pass again, which could draw from {found} a second time")
+        if drawn := find_source(self._calls):
+            raise ValueError(f"it runs the forward pass again, which could draw from {drawn} a second time")
         if self._missed_function and not self._calls:
             raise ValueError("it counts calls of modules, and this step's are inside a compiled function")
         if self._missed_function:
@@ -163,16 +160,11 @@ class ThopFvcoreBatch:
                 continue
             kind = weight.device.type
             with (
-                handlers_deferred(),
-                others_set_aside(),
-                unprofiled(),
-                warnings.catch_warnings(),
-                torch.compiler.set_stance("force_eager"),
+                unnoticed(),
                 isolated([call.module], scratch_copy),
                 torch.no_grad(),
                 torch.autocast(kind, call.autocast.get(kind), kind in call.autocast, cache_enabled=False),
             ):
-                warnings.simplefilter("ignore")
                 multiply_adds, skipped = _COUNTERS[self._library](_Bound(call))
             precision = registry.precision_of("aten::mm", weight.new_empty(0, dtype=call.autocast.get(kind)))
             trace.entries.append(Entry(self._library, FORWARD, precision, 2 * multiply_adds))

@@ -20,8 +20,8 @@ from mfu_monitor.flops.watching.objects import map_leaves
 from mfu_monitor.integrations import lightning_internals as internals
 from mfu_monitor.safety.warn_once import warn
 from mfu_monitor.tuning.batch_size import distributed
+from mfu_monitor.tuning.batch_size.holdings import is_one_shot, state_and_data
 from mfu_monitor.tuning.batch_size.preserve import Saved
-from mfu_monitor.tuning.batch_size.reach import is_one_shot, reach
 from mfu_monitor.tuning.batch_size.trials import OutOfDataError
 
 _BATCHES_PER_TRIAL = 4
@@ -117,12 +117,12 @@ class TrialData:
 
 def _streams(loaders: list[Any]) -> dict[int, Any]:
     """The one-shot iterators that the loaders hold, or that a dataset's `__iter__` names."""
-    found = reach((), loaders)[1]
-    for dataset in [value for value in found if isinstance(value, IterableDataset)]:
+    _, held = state_and_data((), loaders)
+    for dataset in [value for value in held if isinstance(value, IterableDataset)]:
         with suppress(TypeError, ValueError):  # not written in Python, or a variable is still unset
             named = inspect.getclosurevars(type(dataset).__iter__)
-            found += [*named.globals.values(), *named.nonlocals.values()]
-    return {id(value): value for value in found if is_one_shot(value)}
+            held += [*named.globals.values(), *named.nonlocals.values()]
+    return {id(value): value for value in held if is_one_shot(value)}
 
 
 def _batch_size(loader: Any) -> int | None:

@@ -18,7 +18,7 @@ from torch.nn.utils import parametrizations, parametrize
 from torch.utils.data import DataLoader, IterableDataset
 
 from mfu_monitor import BatchSizeSearch, MonitorWarning, find_batch_size
-from mfu_monitor.tuning.batch_size.reach import reach
+from mfu_monitor.tuning.batch_size.holdings import state_and_data
 from tests.support.helpers import loader, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # TorchScript and torch.ao
@@ -307,4 +307,4 @@ def test_the_trials_do_not_add_up_to_the_end_of_a_schedule():
 
 def test_the_rows_of_many_small_shards_are_not_all_looked_into():
     shards = [torch.utils.data.Subset([{"ids": [row]} for row in range(500)], range(500)) for _ in range(100)]
-    assert len(reach((), [torch.utils.data.ConcatDataset(shards)])[1]) < 10_000
+    assert len(state_and_data((), [torch.utils.data.ConcatDataset(shards)])[1]) < 10_000

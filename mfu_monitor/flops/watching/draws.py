@@ -24,7 +24,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from mfu_monitor.flops.watching.snapshot import is_library
+from mfu_monitor.flops.watching.objects import Link, Walk, held, is_library
 
 _MOST_OBJECTS = 500_000
 _ATOMS = (str, bytes, int, float, complex, type(None), torch.Tensor, np.ndarray, np.generic)
@@ -43,7 +43,15 @@ _MUTED = {"_trainer", "_fabric"}  # a replay cuts a LightningModule off from the
 
 def find_source(roots: Iterable[Any]) -> str | None:
     """What kind of thing there is to draw from, or None if there is nothing."""
-    return _Search().run(roots)
+    walk = Walk(_Reachable().follow)
+    for value in walk.over(roots):
+        if _is_source(value):
+            return f"a {type(value).__name__}"
+        if type(value) is types.MethodType and isinstance(value.__self__, LRScheduler):
+            return "a learning-rate schedule"
+        if len(walk.visited) > _MOST_OBJECTS:
+            return "more objects than can be checked"
+    return None
 
 
 def _is_source(value: Any) -> bool:
@@ -54,30 +62,22 @@ def _is_source(value: Any) -> bool:
 
 
 def _is_theirs(module_name: Any) -> bool:
-    """Code that keeps no generator of the user's."""
+    """Whether this is a library's module, which keeps no generator of the user's."""
     return isinstance(module_name, str) and (is_library(module_name) or module_name.startswith("numpy"))
 
 
-class _Search:
+class _Reachable:
+    """Follows a member of a class or a Python module only once some code that was reached has named it."""
+
     def __init__(self) -> None:
         self._names = {"forward"}  # that the code reached so far mentions
         self._waiting: defaultdict[str, list[Any]] = defaultdict(list)  # members that nothing has named yet
 
-    def run(self, roots: Iterable[Any]) -> str | None:
-        pending, seen = list(roots), {}
-        while pending:
-            value = pending.pop()
-            if issubclass(type(value), _ATOMS) or id(value) in seen:
-                continue
-            seen[id(value)] = value
-            if _is_source(value):
-                return f"a {type(value).__name__}"
-            if type(value) is types.MethodType and isinstance(value.__self__, LRScheduler):
-                return "a learning-rate schedule"
-            if len(seen) > _MOST_OBJECTS:
-                return "more objects than can be checked"
-            pending += self._reached_from(value)
-        return None
+    def follow(self, value: Any, depth: int) -> Iterator[tuple[Any, int]]:
+        """There is no limit of depth, since one source that is missed would harm the run."""
+        return (
+            (item, depth) for item in list(self._reached_from(value)) if not issubclass(type(item), _ATOMS)
+        )
 
     def _reached_from(self, value: Any) -> Iterator[Any]:
         kind = type(value)
@@ -95,12 +95,13 @@ class _Search:
         elif issubclass(kind, LRScheduler):  # a module may hold one without stepping it
             yield from self._members({"step": value.step})
         elif issubclass(kind, _TRANSPARENT) or not _is_theirs(kind.__module__):
-            yield from gc.get_referents(value)
+            yield from gc.get_referents(value)  # unlike `held`, this also sees into extension types
         else:  # a wrapper of a library's, such as `lru_cache`
             yield getattr(value, "__dict__", {}).get("__wrapped__")
 
     def _from_function(self, function: types.FunctionType) -> Iterator[Any]:
-        yield from (function.__closure__, function.__defaults__, function.__kwdefaults__, vars(function))
+        yield from (item for _, item in held(function, set(Link)))
+        yield from (function.__kwdefaults__, vars(function))
         if _is_theirs(function.__globals__.get("__name__")):
             return
         codes = [function.__code__]

@@ -1,4 +1,8 @@
-"""Runs a model for counting's sake, and puts back whatever that changed."""
+"""Runs a model once more for counting's sake, and puts back whatever that changed.
+
+The modules get stand-ins for their tensors, so that no weight, buffer or gradient is touched. Python state near the
+model and the random generators are restored afterwards. draws.py finds what could not be restored.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import contextlib
 import inspect
 import random
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
@@ -13,22 +18,23 @@ import numpy as np
 import torch
 from torch import nn
 
+from mfu_monitor.flops.watching.objects import with_submodules
 from mfu_monitor.flops.watching.snapshot import Snapshot
+from mfu_monitor.safety.interrupts import handlers_deferred
 from mfu_monitor.torch_compat.autograd import works_for
+from mfu_monitor.torch_compat.dispatch import others_set_aside, unprofiled
 from mfu_monitor.torch_compat.state import tensor_tables, wrap_parameter_table
 
-
-def parts(objects: Iterable[Any]) -> list[Any]:
-    """Each object, and every submodule of the modules among them."""
-    found = (part for item in objects for part in (item.modules() if isinstance(item, nn.Module) else [item]))
-    return list({id(part): part for part in found}.values())
+_DEPTH = 3  # levels below a module's attributes or a function's closure that are put back
 
 
-class _OursAlone(MutableMapping[str, Any]):
+class _ThisThreadsWeights(MutableMapping[str, Any]):
     """A module's weights, whose stand-ins only this thread finds. Another may be saving a checkpoint."""
 
     def __init__(self, real: dict[str, Any]) -> None:
-        self._real, self._ours, self._thread = real, dict(real), threading.get_ident()
+        self._real = real
+        self._ours = dict(real)
+        self._thread = threading.get_ident()
 
     def _weights(self) -> dict[str, Any]:
         return self._ours if works_for(self._thread) else self._real
@@ -67,6 +73,7 @@ def _mute(module: nn.Module) -> None:
 
 @contextlib.contextmanager
 def same_randomness(devices: set[torch.device]) -> Iterator[None]:
+    """Puts back the global generators of `random`, NumPy and torch."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     accelerators = [device for device in devices if device.type not in ("cpu", "meta")]
     kind = accelerators[0].type if accelerators else "cpu"
@@ -79,6 +86,20 @@ def same_randomness(devices: set[torch.device]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def unnoticed() -> Iterator[None]:
+    """For running the user's code a second time: their signal handlers, modes, profiler and compiler miss it."""
+    with (
+        handlers_deferred(),
+        others_set_aside(),
+        unprofiled(),
+        warnings.catch_warnings(),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        warnings.simplefilter("ignore")
+        yield
+
+
+@contextlib.contextmanager
 def isolated(
     roots: Iterable[nn.Module],
     stand_in: Callable[[torch.Tensor], torch.Tensor],
@@ -88,13 +109,13 @@ def isolated(
     this_thread_only: bool = False,
 ) -> Iterator[None]:
     """Swap the modules' tensors for stand-ins. Afterwards restore them, all attributes and the RNGs."""
-    modules = parts(roots)
-    snapshot = Snapshot(thorough=True)
+    modules = with_submodules(roots)
+    snapshot = Snapshot()
     for module in modules:
-        snapshot.add_attributes(module, 4)
-        snapshot.add(inspect.getattr_static(type(module), "forward"), 3)
+        snapshot.add(module, _DEPTH + 1)
+        snapshot.add(inspect.getattr_static(type(module), "forward"), _DEPTH)
     for function in functions:
-        snapshot.add(function, 3)
+        snapshot.add(function, _DEPTH)
 
     stand_ins: dict[int, torch.Tensor] = {}  # tied weights stay tied
     devices = {device} if device else set()
@@ -102,7 +123,7 @@ def isolated(
     try:
         for module in modules:
             if this_thread_only:
-                wrap_parameter_table(module, _OursAlone)
+                wrap_parameter_table(module, _ThisThreadsWeights)
             for holder in tensor_tables(module):
                 for name, value in list(holder.items()):
                     if isinstance(value, torch.Tensor):

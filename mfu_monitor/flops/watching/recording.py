@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 from mfu_monitor.flops.watching.autograd_graph import Source, source_of
-from mfu_monitor.flops.watching.isolation import parts
-from mfu_monitor.flops.watching.objects import map_leaves
+from mfu_monitor.flops.watching.objects import map_leaves, with_submodules
 from mfu_monitor.torch_compat import autograd, dynamo, internals
 
 _SMALL = 1 << 12
@@ -109,8 +108,10 @@ class Recording:
         self.grad = torch.is_grad_enabled()
         self.autocast = internals.autocast_dtype(device)
         self.passes: list[Pass] = []
-        roots = self.modules() + [model] * (dynamo.called_module(call.function) is None)
-        self.states = list(map(ModuleState, parts(roots)))
+        roots = self.modules()
+        if dynamo.called_module(call.function) is None:  # a plain function may use any part of the model
+            roots.append(model)
+        self.states = list(map(ModuleState, with_submodules(roots)))
 
     def modules(self) -> list[nn.Module]:
         inner = getattr(self.function, "__wrapped__", None)

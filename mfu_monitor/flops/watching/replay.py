@@ -10,7 +10,6 @@ import dataclasses
 import io
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,8 +22,8 @@ from mfu_monitor.flops.watching.autograd_graph import Source
 from mfu_monitor.flops.watching.draws import find_source
 from mfu_monitor.flops.watching.hidden.functions import Functions
 from mfu_monitor.flops.watching.hidden.triton import skip_launches
-from mfu_monitor.flops.watching.isolation import isolated, parts
-from mfu_monitor.flops.watching.objects import map_leaves, tensors_within
+from mfu_monitor.flops.watching.isolation import isolated, unnoticed
+from mfu_monitor.flops.watching.objects import map_leaves, tensors_within, with_submodules
 from mfu_monitor.flops.watching.recording import (
     Argument,
     ModuleState,
@@ -33,9 +32,8 @@ from mfu_monitor.flops.watching.recording import (
     argument_of,
 )
 from mfu_monitor.flops.watching.watcher import CONTROL_FLOW, Watcher
-from mfu_monitor.safety.interrupts import handlers_deferred
 from mfu_monitor.torch_compat import autograd, internals, modes
-from mfu_monitor.torch_compat.dispatch import PassiveMode, others_set_aside, unprofiled
+from mfu_monitor.torch_compat.dispatch import PassiveMode
 from mfu_monitor.torch_compat.internals import FakeTensor, FakeTensorMode
 from mfu_monitor.torch_compat.patching import Patches
 from mfu_monitor.torch_compat.state import set_parameter
@@ -188,18 +186,13 @@ def replaying(
 
     roots = [model, *(module for recording in recordings for module in recording.modules())]
     functions = [recording.function for recording in recordings]
-    if any(map(internals.is_sharded, parts(roots))):
+    if any(map(internals.is_sharded, with_submodules(roots))):
         raise UnsafeReplayError("its weights are sharded")
     if source := find_source([(recording.function, recording.arguments) for recording in recordings]):
         raise UnsafeReplayError(f"it could draw from {source} a second time")
     with (
-        handlers_deferred(),
-        others_set_aside(),
-        unprofiled(),
-        warnings.catch_warnings(),
+        unnoticed(),
         contextlib.redirect_stdout(_OthersOutput()),
-        torch.compiler.set_stance("force_eager"),
         isolated(roots, stand_ins.attribute, functions, device, this_thread_only=True),
     ):
-        warnings.simplefilter("ignore")
         yield replay

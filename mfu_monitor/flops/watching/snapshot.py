@@ -1,130 +1,123 @@
-"""Remembers the Python state near a model, and puts it back."""
+"""Remembers what some Python objects refer to, and puts that back. The values of tensors are not its business."""
 
 from __future__ import annotations
 
-import contextlib
 import operator
-import sys
 import types
-from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-CONTAINERS = (dict, list, set, deque)
-ATOMS = (str, bytes, int, float, type(None), type, types.ModuleType, nn.Module)
-_LIBRARIES = ("torch", "lightning", "pytorch_lightning", "wandb", "mfu_monitor")
-_MAX_ITEMS = 100_000
+from mfu_monitor.flops.watching.objects import (
+    ATOMS,
+    CONTAINERS,
+    Link,
+    Walk,
+    held,
+    is_library,
+    is_shared,
+    slots,
+)
+
+_MAX_ITEMS = 100_000  # a longer container is not looked into, and a larger array is not copied
+# The links that are followed, and the depth that each uses up.
+_STEPS = {Link.ITEM: 1, Link.SLOT: 1, Link.DICT: 0, Link.SELF: 0, Link.FUNCTION: 0, Link.CLOSURE: 0}
 
 
 class Snapshot:
-    """The contents of the containers that a forward pass can reach without going far.
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+        self._walk = Walk(_follow)
 
-    If `thorough`, also of those that hooks and other functions close over or name as globals, and of small arrays,
-    slots and the attributes of classes.
-    """
+    def remember(self, value: Any) -> None:
+        """Remembers the contents of this one container, or the slots of this one object."""
+        if isinstance(value, CONTAINERS):
+            self._undo.append(partial(_refill, value, _flat(value)))
+        else:
+            self._undo += [partial(slot.__set__, value, item) for slot, item in slots(value).items()]
 
-    def __init__(self, *, thorough: bool = False) -> None:
-        self._is_thorough = thorough
-        self._contents: dict[int, tuple[Any, list[Any]]] = {}
-        self._seen: set[int] = set()
-        self._attributes: list[tuple[Any, str, Any]] = []  # that are kept in no dict of the owner's
-        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
-        self._globals: list[tuple[dict[str, Any], str, Any]] = []
-
-    def add(self, value: Any, depth: int) -> None:
-        if depth == 0 or id(value) in self._seen or isinstance(value, (*ATOMS, torch.Tensor)):
+    def add(self, root: Any, depth: int) -> None:
+        """Remembers all that code could change near the root, which is 1 deep itself. Other modules stay closed."""
+        if not (isinstance(root, nn.Module) or _is_users(root)):
             return
-        if isinstance(value, types.MethodType | types.FunctionType) and not self._is_thorough:
-            return
-        if isinstance(value, types.MethodType):
-            self.add(value.__self__, depth)
-            self.add(value.__func__, depth)
-        elif isinstance(value, types.FunctionType):
-            self._seen.add(id(value))
-            self._add_function(value, depth)
-        elif isinstance(value, CONTAINERS):
-            self._seen.add(id(value))
-            self._contents[id(value)] = (value, _flat(value))
-            if len(value) < _MAX_ITEMS:
-                for item in list(value.values() if isinstance(value, dict) else value):
-                    self.add(item, depth - 1)
-        elif isinstance(value, np.ndarray):
-            if self._is_thorough and value.flags.writeable and value.size < _MAX_ITEMS:
-                self._arrays.append((value, value.copy()))
-        elif not is_shared(value):
-            self.add_attributes(value, depth)
-
-    def add_attributes(self, owner: Any, depth: int) -> None:
-        if isinstance(getattr(owner, "__dict__", None), dict):
-            self.add(vars(owner), depth)
-        self._seen.add(id(owner))
-        for kind in type(owner).__mro__ if self._is_thorough else ():
-            if is_library(kind.__module__):
-                continue
-            is_new = id(kind) not in self._seen
-            self._seen.add(id(kind))
-            for name, member in vars(kind).items() if is_new or "__slots__" in vars(kind) else ():
-                if type(member) is types.MemberDescriptorType and "__slots__" in vars(kind):
-                    self._add_attribute(owner, name, depth)
-                elif is_new and not name.startswith("__") and not hasattr(type(member), "__get__"):
-                    self._add_attribute(kind, name, min(depth, 2))
-
-    def _add_attribute(self, owner: Any, name: str, depth: int) -> None:
-        with contextlib.suppress(AttributeError, ValueError):  # an empty slot or cell
-            value = getattr(owner, name)
-            self._attributes.append((owner, name, value))
-            self.add(value, depth - 1)
-
-    def _add_function(self, function: types.FunctionType, depth: int) -> None:
-        if (function.__module__ or "").startswith("torch."):
-            return
-        for cell in function.__closure__ or ():
-            self._add_attribute(cell, "cell_contents", depth)
-        for name in function.__code__.co_names:
-            if name in function.__globals__:
-                value = function.__globals__[name]
-                self._globals.append((function.__globals__, name, value))
-                if isinstance(value, (*CONTAINERS, np.ndarray)):
-                    self.add(value, 1)
+        for value in self._walk.over([root], depth):
+            if isinstance(value, type):
+                self._undo += [partial(_rebind, value, *pair) for pair in _class_attributes(value).items()]
+            elif isinstance(value, types.FunctionType):
+                self._undo.append(partial(value.__globals__.update, _named_globals(value)))
+            elif not isinstance(value, np.ndarray):
+                self.remember(value)
+            elif value.flags.writeable and value.size < _MAX_ITEMS:
+                self._undo.append(partial(_rewrite, value, value.copy()))
 
     def restore(self) -> None:
-        for owner, name, value in self._attributes:
-            if getattr(owner, name, None) is not value:
-                setattr(owner, name, value)
-        for array, values in self._arrays:
-            if array.shape == values.shape and array.tobytes() != values.tobytes():
-                array[...] = values
-        for scope, name, value in self._globals:
-            if scope.get(name) is not value:
-                scope[name] = value
-        for container, before in self._contents.values():
-            now = _flat(container)
-            if len(now) != len(before) or any(map(operator.is_not, now, before)):
-                _refill(container, before)
+        for undo in self._undo:
+            undo()
 
 
-def is_library(module_name: str) -> bool:
-    package = module_name.partition(".")[0]
-    return package in _LIBRARIES or package in sys.stdlib_module_names
+def _follow(value: Any, depth: int) -> Iterator[tuple[Any, int]]:
+    if isinstance(value, type):
+        near = [(item, depth - 1) for item in _class_attributes(value).values()]
+    else:
+        near = [(item, depth - _STEPS[link]) for link, item in held(value, _STEPS, _MAX_ITEMS)]
+    # Of what a global or a class holds, only the top level is remembered: it belongs to more than this model.
+    if isinstance(value, types.FunctionType):
+        named = _named_globals(value).values()
+        near += [(item, 1) for item in named if isinstance(item, (*CONTAINERS, np.ndarray))]
+    elif not isinstance(value, (*CONTAINERS, np.ndarray, type)):
+        yield from ((kind, min(depth, 2)) for kind in type(value).__mro__ if not is_library(kind.__module__))
+    yield from ((item, left) for item, left in near if left > 0 and _is_users(item))
 
 
-def is_shared(value: Any) -> bool:
-    """Objects that other threads may be writing to. Rolling those back would lose their updates."""
-    return is_library(type(value).__module__) and not isinstance(value, types.SimpleNamespace)
+def _is_users(value: Any) -> bool:
+    """Whether it may hold Python state that is the user's own."""
+    if isinstance(value, (*ATOMS, nn.Module, torch.Tensor)):
+        return False
+    if isinstance(value, types.FunctionType):
+        return not (value.__module__ or "").startswith("torch.")
+    return isinstance(value, (*CONTAINERS, types.MethodType)) or not is_shared(value)
+
+
+def _class_attributes(kind: type) -> dict[str, Any]:
+    """A class's own plain values, without its methods and properties."""
+    members = vars(kind).items()
+    return {
+        name: item
+        for name, item in members
+        if not name.startswith("__") and not hasattr(type(item), "__get__")
+    }
+
+
+def _named_globals(function: types.FunctionType) -> dict[str, Any]:
+    scope = function.__globals__
+    return {name: scope[name] for name in function.__code__.co_names if name in scope}
+
+
+def _rebind(owner: type, name: str, value: Any) -> None:
+    if getattr(owner, name, None) is not value:
+        setattr(owner, name, value)
+
+
+def _rewrite(array: np.ndarray, values: np.ndarray) -> None:
+    if array.shape == values.shape and array.tobytes() != values.tobytes():
+        array[...] = values
 
 
 def _flat(container: Any) -> list[Any]:
-    return (
-        [x for pair in list(container.items()) for x in pair]
-        if isinstance(container, dict)
-        else list(container)
-    )
+    """Its items in order. A dict's keys and values alternate."""
+    if isinstance(container, dict):
+        return [each for pair in list(container.items()) for each in pair]
+    return list(container)
 
 
 def _refill(container: Any, items: list[Any]) -> None:
+    now = _flat(container)
+    if len(now) == len(items) and all(map(operator.is_, now, items)):
+        return
     if isinstance(container, dict):
         before = dict(zip(items[::2], items[1::2], strict=True))
         for key in container.keys() - before.keys():

@@ -1,10 +1,13 @@
-"""Saves training state to host memory, and puts it back."""
+"""Saves training state to host memory and puts it back, so that a run after trials equals one without them.
+
+Two things are saved of all that the objects hold: what refers to what, which is cheap and is also put back after a
+trial that failed, and the values that change in place, such as a tensor's or a random generator's.
+"""
 
 from __future__ import annotations
 
 import copy
 import random
-import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -17,12 +20,12 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.optim.lr_scheduler import LRScheduler
 
 from mfu_monitor.flops.watching.isolation import same_randomness
-from mfu_monitor.flops.watching.objects import map_leaves
-from mfu_monitor.flops.watching.snapshot import CONTAINERS, Snapshot
+from mfu_monitor.flops.watching.objects import CONTAINERS, map_leaves
+from mfu_monitor.flops.watching.snapshot import Snapshot
 from mfu_monitor.safety.warn_once import warn
-from mfu_monitor.torch_compat import state
 from mfu_monitor.torch_compat.internals import dispatches_itself
-from mfu_monitor.tuning.batch_size.reach import file_position, is_one_shot, is_open, reach, slots
+from mfu_monitor.torch_compat.state import script_attributes, set_script_attributes, tensor_hooks
+from mfu_monitor.tuning.batch_size.holdings import file_position, is_one_shot, is_open, state_and_data
 
 Undo = Callable[[], object]
 _DATA_BYTES = 2**28  # of the arrays in datasets and samplers: enough for an order that is shuffled in place
@@ -38,7 +41,8 @@ class Saved:
     def __init__(self, objects: Iterable[Any] = (), data: Iterable[Any] = (), *, values: bool = True) -> None:
         objects = list(objects)
         loadable = [item for item in objects if _needs_state_dict(item)]
-        state, in_data = reach([*objects, *(getattr(item, "__dict__", ()) for item in loadable)], data)
+        roots = [*objects, *(getattr(item, "__dict__", ()) for item in loadable)]
+        state, in_data = state_and_data(roots, data)
         tensors = [value for value in state if isinstance(value, torch.Tensor)]
         if any(map(nn.parameter.is_lazy, tensors)):
             raise ValueError("the model has lazy modules: run it once first, so that they have their shapes")
@@ -46,24 +50,23 @@ class Saved:
         self.one_shot = [value for value in state if is_one_shot(value)]
 
         self._leaves = [tensor for tensor in tensors if tensor.is_leaf]
-        self._containers, self._links = Snapshot(), list[Undo]()
+        self._references = Snapshot()
         for value in [*state, *in_data]:
-            if isinstance(value, CONTAINERS):
-                self._containers.add(value, 1)
-            else:
-                self._links += _links(value)
+            if isinstance(value, CONTAINERS) or is_open(value):
+                self._references.remember(value)
+        self._modules = [_module(value) for value in state if isinstance(value, nn.Module)]
         self.schedulers = Snapshot()  # put back before each trial, since one may refuse to pass its last step
         for value in state:
             if isinstance(value, LRScheduler):
-                self.schedulers.add(vars(value), 1)
+                self.schedulers.remember(vars(value))
         self._states = [_state_dict(item) for item in loadable if values]
         kept = [*state, *_within_budget(in_data)] if values else []
         self._values = [undo for value in kept if (undo := _value(value))]
 
     def tidy(self) -> None:
         """Drop gradients, and whatever a trial has attached, such as an optimizer's half-made state."""
-        self._containers.restore()
-        for undo in self._links:
+        self._references.restore()
+        for undo in self._modules:
             undo()
         for leaf in self._leaves:
             leaf.grad = None
@@ -124,22 +127,13 @@ def _within_budget(values: list[Any]) -> Iterator[Any]:
             yield value
 
 
-def _links(value: Any) -> Iterator[Undo]:
-    """What it refers to other than through a container."""
-    if isinstance(value, types.CellType):
-        with suppress(ValueError):  # it is empty
-            yield partial(setattr, value, "cell_contents", value.cell_contents)
-    elif is_open(value):
-        yield from (partial(slot.__set__, value, item) for slot, item in slots(value).items())
-    if isinstance(value, torch.jit.ScriptModule):
-        yield partial(state.set_script_attributes, value, state.script_attributes(value))
-    elif isinstance(value, nn.Module):
-        yield _class_of(value)
-
-
-def _class_of(module: nn.Module) -> Undo:
-    """A parametrization gives a module a class of its own, with a property for each tensor."""
-    kind, names = type(module), list(module.parametrizations) if is_parametrized(module) else []  # type: ignore[arg-type]
+def _module(module: nn.Module) -> Undo:
+    """Saves what a module keeps outside its attributes."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return partial(set_script_attributes, module, script_attributes(module))
+    # A parametrization gives a module a class of its own, with a property for each tensor.
+    kind = type(module)
+    names = list(module.parametrizations) if is_parametrized(module) else []  # type: ignore[arg-type]
     properties = {name: vars(kind)[name] for name in names if name in vars(kind)}
 
     def undo() -> None:
@@ -155,7 +149,7 @@ def _class_of(module: nn.Module) -> Undo:
 
 
 def _value(value: Any) -> Undo | None:
-    """What changes in place."""
+    """Saves a value that changes in place. None if this is no such value, or cannot be put back."""
     if isinstance(value, torch.Tensor):
         return None if value.is_meta else _SavedTensor(value).restore
     if isinstance(value, np.ndarray):
@@ -177,12 +171,14 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 class _SavedTensor:
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor, self._values, self._requires_grad = tensor, _on_host(tensor), tensor.requires_grad
+        self._tensor = tensor
+        self._values = _on_host(tensor)
+        self._requires_grad = tensor.requires_grad
         plain = tensor.layout == torch.strided and not tensor.is_nested
         # An alias keeps the dtype, the shape and the memory shared with others, through casts and resizes.
         self._alias = tensor.data if plain and not dispatches_itself(type(tensor)) else None
         self._gradient = _on_host(tensor.grad) if tensor.is_leaf and tensor.grad is not None else None
-        self._hooks = {id(table): dict(table) for table in state.tensor_hooks(tensor)}
+        self._hooks = {id(table): dict(table) for table in tensor_hooks(tensor)}
 
     def restore(self) -> None:
         tensor, alias = self._tensor, self._alias
@@ -200,6 +196,6 @@ class _SavedTensor:
         if tensor.is_leaf:
             tensor.requires_grad_(self._requires_grad)
             tensor.grad = None if self._gradient is None else self._gradient.to(tensor.device)
-        for table in state.tensor_hooks(tensor):
+        for table in tensor_hooks(tensor):
             table.clear()
             table.update(self._hooks.get(id(table), {}))

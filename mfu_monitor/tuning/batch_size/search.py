@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from mfu_monitor.core.cached_search import remember
-from mfu_monitor.flops.watching.isolation import parts
+from mfu_monitor.flops.watching.objects import with_submodules
 from mfu_monitor.hardware.devices import find_device, release_cached_memory, selected
 from mfu_monitor.options import check_choice, check_positive
 from mfu_monitor.safety.interrupts import ours
@@ -137,7 +137,7 @@ def find_batch_size(
         if isinstance(preserve, Iterable) and not hasattr(preserve, "state_dict")
         else [preserve]
     )
-    modules = [part for part in parts(objects) if isinstance(part, nn.Module)]
+    modules = with_submodules(objects)
     distributed.refuse_unsafe(modules)
     weight = next((p for module in modules for p in module.parameters(recurse=False)), None)
     found = find_device(weight.device if device is None and weight is not None else device)
