@@ -1,0 +1,60 @@
+site_name: mfu-monitor
+site_description: How much of your accelerator does your PyTorch training use?
+
+theme:
+  name: material
+  font: false  # the site fetches nothing from other hosts
+  features: [content.code.copy, navigation.sections, navigation.footer, search.highlight]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+exclude_docs: |
+  *.py
+  __pycache__/
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Home: index.md
+  - Tutorial: tutorial.md
+  - Monitor a run:
+      - lightning.md
+      - hugging-face.md
+      - own-loop.md
+      - distributed.md
+      - long-runs.md
+      - wandb.md
+      - report.md
+  - Make it faster:
+      - explain.md
+      - batch-size.md
+  - Measure and count:
+      - devices.md
+      - bench.md
+      - flops.md
+      - kernels.md
+  - Look up:
+      - faq.md
+      - metrics.md
+      - API: reference/api.md
+      - Commands: reference/commands.md
+      - formats.md
+  - Background:
+      - how-it-works.md
+      - limits.md
+      - measurements.md
+  - Development:
+      - development/index.md
