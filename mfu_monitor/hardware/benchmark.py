@@ -1,4 +1,4 @@
-"""`benchmark`: the timing primitive under every measurement of the hardware."""
+"""Times a function on a device: warm up, then time each call apart, with the cache flushed in between."""
 
 from __future__ import annotations
 
@@ -57,21 +57,27 @@ class Timing:
 
     @property
     def tflops(self) -> float | None:
-        """Summed work over summed time."""
         return None if self.flops is None else self.flops / self.mean / 1e12
 
     @property
     def notes(self) -> tuple[str, ...]:
-        host = "the host was the bottleneck: the device waited for launches, or the function waits for the device"
-        throttled = f"the card was throttling ({', '.join(self.throttle_reasons)})"
-        return (host,) * self.host_bound + (throttled,) * bool(self.throttle_reasons)
+        notes = []
+        if self.host_bound:
+            notes.append(
+                "the host was the bottleneck: the device waited for launches, or the function waits for the device"
+            )
+        if self.throttle_reasons:
+            notes.append(f"the card was throttling ({', '.join(self.throttle_reasons)})")
+        return tuple(notes)
 
     def __str__(self) -> str:
         text = (
             f"median {duration(self.median)}, mean {duration(self.mean)} +- {duration(self.std)}, "
             f"{duration(self.min)} to {duration(self.max)} in {len(self.samples):,} runs"
         )
-        return "; ".join([text, *([f"{number(self.tflops)} TFLOP/s"] if self.tflops else []), *self.notes])
+        if self.tflops:
+            text += f"; {number(self.tflops)} TFLOP/s"
+        return "; ".join([text, *self.notes])
 
 
 def benchmark(
@@ -98,21 +104,22 @@ def benchmark(
     if not callable(fn):
         raise TypeError(f"fn must be a function without arguments, not {fn!r}")
     check_positive("budget_s", budget_s)
-    for name, value, whole in (
-        ("warmup", warmup or None, True),
-        ("repeats", repeats, True),
-        ("flops", flops, False),
-    ):
-        if value is not None:
-            check_positive(name, value, whole=whole)
+    if warmup:
+        check_positive("warmup", warmup, whole=True)
+    if repeats is not None:
+        check_positive("repeats", repeats, whole=True)
+    if flops is not None:
+        check_positive("flops", flops)
     found = find_device(device)
     if cuda_graph and found.type != "cuda":
         raise ValueError(f"cuda_graph=True needs a CUDA device, not {found}")
 
     with selected(found), contextlib.ExitStack() as stack:
-        flush, calls = flush_buffer(found) if flush_cache else None, 1
+        flush = flush_buffer(found) if flush_cache else None
+        calls = 1  # in one sample
         if cuda_graph:
-            work, fn = fn, as_cuda_graph(fn, 1)
+            work = fn
+            fn = as_cuda_graph(work, 1)
             if flush is None:
                 calls = max(1, min(1000, int(_GRAPH_S / _pilot(fn, found, None))))
                 fn = as_cuda_graph(work, calls)

@@ -1,8 +1,9 @@
-"""Measured matmul peaks, saved as one JSON file per device, dtype and software version."""
+"""A calibration is a measured MAMF, saved so that it is measured once for each device, dtype and version of torch."""
 
 from __future__ import annotations
 
 import dataclasses
+import datetime
 import hashlib
 import json
 import math
@@ -11,6 +12,7 @@ import re
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 from filelock import FileLock
@@ -23,6 +25,10 @@ from mfu_monitor.safety.warn_once import describe, warn
 FORMAT = "mfu-monitor-calibration"
 VERSION = 1
 MAX_BYTES = 1 << 20
+QUICK, SEARCH = (
+    "quick",
+    "search",
+)  # the methods as they are stored: before a run's first step, or by `find_mamf`
 
 # The least share of the fastest run's rate that counts as undisturbed. A device that has nothing else to do
 # averages over 90%, or 80% at its power cap. One that takes turns with another process averages about 50%.
@@ -35,7 +41,7 @@ class Calibration:
     units: int | None
     dtype: str
     software: str
-    method: str  # "quick" before a run's first step, or "search"
+    method: str
     mamf_tflops: float
     burst_tflops: float
     shape: str  # M x N x K
@@ -58,12 +64,18 @@ class Calibration:
 
     @property
     def source(self) -> str:
-        how = "quick measurement" if self.method == "quick" else "calibration by `mfu-monitor mamf`"
+        how = "quick measurement" if self.method == QUICK else "calibration by `mfu-monitor mamf`"
         when = f"saved {self.date}" if self.saved else "not saved"
         mean = f"mean at {self.shape}"
         if self.disturbed:
             mean += f", only {self.mamf_tflops / self.burst_tflops:.0%} of the fastest run"
         return f"{how} on this device, {when} ({mean})"
+
+
+def new(identity: Identity, dtype: str, **measured: Any) -> Calibration:
+    """Labels figures that were measured just now."""
+    measured |= {"software": software(), "date": datetime.date.today().isoformat()}
+    return Calibration(device=identity.name, units=identity.units, dtype=dtype, **measured)
 
 
 class NewerFormatError(ValueError):
@@ -72,9 +84,8 @@ class NewerFormatError(ValueError):
 
 def folder() -> Path:
     home = os.environ.get("MFU_MONITOR_HOME")
-    return (
-        Path(os.path.expanduser(home)) if home else platformdirs.user_data_path("mfu-monitor")
-    ) / "calibrations"
+    root = Path(os.path.expanduser(home)) if home else platformdirs.user_data_path("mfu-monitor")
+    return root / "calibrations"
 
 
 def path_for(device: str, units: int | None, dtype: str, software: str) -> Path:
@@ -118,7 +129,7 @@ def _load(path: Path) -> Calibration | None:
 
 
 def save(calibration: Calibration) -> Path:
-    """Atomic, and safe from many processes. A quick measurement never replaces a trusted figure."""
+    """Many processes may save at once. A quick measurement never replaces a trusted figure."""
     path = path_for(calibration.device, calibration.units, calibration.dtype, calibration.software)
     path.parent.mkdir(parents=True, exist_ok=True)
     fields = dataclasses.asdict(calibration)
@@ -128,6 +139,6 @@ def save(calibration: Calibration) -> Path:
         saved = _load(path)
         if saved is None and path.exists():
             raise OSError(f"{path} is in the way, and is left as it is")
-        if calibration.method != "quick" or saved is None or not saved.trusted:
+        if calibration.method != QUICK or saved is None or not saved.trusted:
             write_atomically(path, f"{text}\n".encode())
     return path

@@ -21,7 +21,7 @@ NO_COUNTERS, SHARED = "this GPU has no counters that can be read", "another proc
 
 
 class Activity(NamedTuple):
-    """Means over an interval. Each pipe's is the share of its peak: its busy share, scaled by the clock."""
+    """Holds the means over an interval. Each pipe's is the share of its peak: its busy share, scaled by the clock."""
 
     start: float
     end: float
@@ -50,7 +50,8 @@ class Counters:
         self._sensors: Sensors | None = None
         self._samples: list[Any] = []
         self._previous: tuple[float, float] | None = None  # the time and the clock of the older sample
-        self._ticks, self._is_shared = 0, False
+        self._ticks = 0
+        self._is_shared = False
         self._lock = threading.Lock()
         try:
             self._sensors = sensors = Sensors(device)
@@ -77,17 +78,19 @@ class Counters:
             self._is_shared = sensors.processes() > 1
         self._ticks += 1
         if self._is_shared:  # the counters are the whole card's
-            self.obstacle, self._previous = SHARED, None
+            self.obstacle = SHARED
+            self._previous = None
             return
         self._samples.reverse()
-        clock = sensors.take_counter_sample(self._samples[1])
-        previous, self._previous = self._previous, (now(), clock)
-        if previous:
-            tensor, fp32, fp16, dram = sensors.busy_shares(*self._samples)
-            scale = (previous[1] + clock) / 2 / self._peak_clock
-            self.activities.append(
-                Activity(previous[0], self._previous[0], tensor * scale, fp32 * scale, fp16 * scale, dram)
-            )
+        older, newer = self._samples
+        clock = sensors.take_counter_sample(newer)
+        end = now()
+        if self._previous:
+            start, clock_before = self._previous
+            tensor, fp32, fp16, dram = sensors.busy_shares(older, newer)
+            scale = (clock_before + clock) / 2 / self._peak_clock
+            self.activities.append(Activity(start, end, tensor * scale, fp32 * scale, fp16 * scale, dram))
+        self._previous = (end, clock)
 
     def close(self) -> None:
         if self._sampler:

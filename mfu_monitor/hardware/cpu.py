@@ -23,7 +23,7 @@ class Processor:
     half_rate_avx512: bool = False  # Zen 4 runs 512-bit vectors on 256-bit units
 
     def flops_per_cycle(self, dtype: str) -> int | None:
-        """Per core: 2 FLOPs per lane on two fused multiply-add units (four on Arm)."""
+        """A core does 2 FLOPs in each vector lane of two fused multiply-add units, or of four on Arm."""
         if "avx512f" in self.flags and not self.half_rate_avx512:
             fp32 = 64
         elif self.flags & {"avx2", "asimd"}:

@@ -1,4 +1,4 @@
-"""What torch says about a device."""
+"""Finds, names and drives a device of any type, through whatever its module in torch offers."""
 
 from __future__ import annotations
 
@@ -102,13 +102,13 @@ def synchronize(device: torch.device) -> None:
 
 
 def release_cached_memory(device: torch.device) -> None:
-    empty_cache = _offered(device, "empty_cache")
-    if empty_cache:
+    if empty_cache := _offered(device, "empty_cache"):
         empty_cache()
 
 
 def software() -> str:
     """What a measured matmul rate depends on, beside the device."""
     toolkit = torch.version.cuda or torch.version.hip
-    local = "+" in torch.__version__ or not toolkit
-    return f"torch {torch.__version__}" + ("" if local else f"+{toolkit}")
+    if toolkit and "+" not in torch.__version__:
+        return f"torch {torch.__version__}+{toolkit}"
+    return f"torch {torch.__version__}"

@@ -1,4 +1,4 @@
-"""One matmul on random data, in any precision, that disturbs nothing else in the process."""
+"""Builds a matmul to time: on random data, in any precision, and without touching the process's random state."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import torch
 
 from mfu_monitor.hardware.memory import free_host_bytes
 from mfu_monitor.options import check_positive
+from mfu_monitor.torch_compat.matmuls import fp8_matmul, int8_matmul
 from mfu_monitor.torch_compat.tf32 import allows_tf32
 
 DTYPES = {
@@ -52,11 +53,10 @@ class Shape(NamedTuple):
 
 @contextmanager
 def exact_precision(device: torch.device, precision: str) -> Iterator[None]:
-    """Autocast off, and TF32 on only if it is what was asked for."""
-    change = (
-        device.type == "cuda" and precision in ("tf32", "fp32") and allows_tf32("mm") != (precision == "tf32")
-    )
-    with _tf32(precision == "tf32") if change else nullcontext(), torch.autocast(device.type, enabled=False):
+    """Turns autocast off, and TF32 on only if it is what was asked for."""
+    wanted = precision == "tf32"
+    change = device.type == "cuda" and precision in ("tf32", "fp32") and allows_tf32("mm") != wanted
+    with _tf32(wanted) if change else nullcontext(), torch.autocast(device.type, enabled=False):
         yield
 
 
@@ -83,11 +83,8 @@ class Matmuls:
         if precision not in DTYPES or (precision == "tf32" and device.type != "cuda"):
             raise ValueError(f"no {precision} matmul can be measured on {device.type}")
         self._device, self._dtype, self._precision = device, DTYPES[precision], precision
-        if (
-            precision == "fp8"
-            and torch.version.hip
-            and "gfx94" in torch.cuda.get_device_properties(device).gcnArchName
-        ):
+        is_amd_fp8 = precision == "fp8" and torch.version.hip
+        if is_amd_fp8 and "gfx94" in torch.cuda.get_device_properties(device).gcnArchName:
             self._dtype = torch.float8_e4m3fnuz
         self._wide = _WIDER_RESULTS.get(precision, self._dtype)
         self._pool: torch.Tensor | None = None
@@ -96,7 +93,8 @@ class Matmuls:
         self._pool = None
 
     def _draw(self, size: int) -> torch.Tensor:
-        device, generator = self._device, torch.Generator(self._device).manual_seed(0)
+        device = self._device
+        generator = torch.Generator(device).manual_seed(0)
         if self._precision == "int8":
             return torch.randint(-127, 128, (size,), dtype=self._dtype, device=device, generator=generator)
         return torch.randn(size, dtype=self._wide, device=device, generator=generator).to(self._dtype)
@@ -115,10 +113,9 @@ class Matmuls:
         a, b = self._pool[: m * k].view(m, k), self._pool[second:size].view(n, k).t()
         out = torch.empty(m, n, dtype=self._wide, device=self._device)
         if self._precision == "int8":
-            return lambda: torch._int_mm(a, b, out=out)
+            return int8_matmul(a, b, out)
         if self._precision == "fp8":
-            one = torch.ones((), dtype=torch.float32, device=self._device)
-            return lambda: torch._scaled_mm(a, b, one, one, out_dtype=out.dtype, out=out)
+            return fp8_matmul(a, b, out)
         return lambda: torch.mm(a, b, out=out)
 
 

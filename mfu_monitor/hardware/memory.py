@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import re
 import threading
@@ -32,6 +33,15 @@ def free_host_bytes() -> int:
     return int(max(min(psutil.virtual_memory().available, cgroups.free_bytes()), 0))
 
 
+def require_room(device: torch.device, needed_bytes: int) -> None:
+    """An accelerator raises when it is full. A CPU's kernel kills the process, so ask first."""
+    if device.type != "cpu" or needed_bytes <= free_host_bytes():
+        return
+    gc.collect()
+    if needed_bytes > (free := free_host_bytes()):
+        raise MemoryError(f"needs about {needed_bytes / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB is free")
+
+
 def resident_bytes() -> int:
     return psutil.Process().memory_info().rss
 
@@ -40,8 +50,10 @@ class PeakMemory:
     """The most memory in use from now on. On an accelerator this resets torch's peak statistics."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._module = device, torch.get_device_module(device)
-        self._process, self._resident = psutil.Process(), 0
+        self._device = device
+        self._module = torch.get_device_module(device)
+        self._process = psutil.Process()
+        self._resident = 0
         if hasattr(self._module, "reset_peak_memory_stats"):
             self._module.reset_peak_memory_stats(device)
 
@@ -82,10 +94,6 @@ class PeakMemory:
         if not hasattr(module, "mem_get_info"):
             return None, None
         free, total = module.mem_get_info(device)
-        share = (
-            module.get_per_process_memory_fraction(device)
-            if hasattr(module, "get_per_process_memory_fraction")
-            else 1
-        )
+        share = getattr(module, "get_per_process_memory_fraction", lambda device: 1)(device)
         capacity = min(free + module.memory_reserved(device), int(share * total))
         return module.max_memory_allocated(device), capacity

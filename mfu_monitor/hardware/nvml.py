@@ -60,12 +60,12 @@ class Sensors:
         )
 
     def energy_j(self) -> float | None:
-        """The whole card's, since the driver was loaded. This takes milliseconds."""
+        """Returns what the whole card has used since the driver was loaded. Asking takes milliseconds."""
         millijoules = self._ask(self._nvml.nvmlDeviceGetTotalEnergyConsumption)
         return None if millijoules is None else millijoules / 1000
 
     def has_counters(self) -> bool:
-        """Those of a MIG slice's card would not be the slice's."""
+        """A MIG slice has none, since its card's counters would show the other slices' work too."""
         support = self._ask(self._nvml.nvmlGpmQueryDeviceSupport)
         return not self._is_slice and support is not None and bool(support.isSupportedDevice)
 
@@ -73,7 +73,7 @@ class Sensors:
         return self._nvml.nvmlDeviceGetMaxClockInfo(self._handle, self._nvml.NVML_CLOCK_SM)
 
     def new_counter_sample(self) -> Any:
-        """To be given to `close` in the end."""
+        """The caller must give the sample to `close` in the end."""
         return self._nvml.nvmlGpmSampleAlloc()
 
     def take_counter_sample(self, sample: Any) -> float:
@@ -82,8 +82,9 @@ class Sensors:
         return self._nvml.nvmlDeviceGetClockInfo(self._handle, self._nvml.NVML_CLOCK_SM)
 
     def busy_shares(self, older: Any, newer: Any) -> list[float]:
-        """Of the tensor, fp32 and fp16 pipes and of the memory, between two samples."""
-        nvml, names = self._nvml, ("ANY_TENSOR", "FP32", "FP16", "DRAM_BW")
+        """Returns how busy the tensor, fp32 and fp16 pipes and the memory were between two samples."""
+        nvml = self._nvml
+        names = ("ANY_TENSOR", "FP32", "FP16", "DRAM_BW")
         query = nvml.c_nvmlGpmMetricsGet_t()
         query.version, query.numMetrics = nvml.NVML_GPM_METRICS_GET_VERSION, len(names)
         query.sample1, query.sample2 = older, newer
@@ -96,7 +97,7 @@ class Sensors:
         return [metric.value / 100 for metric in metrics]
 
     def processes(self) -> int:
-        """That compute on the card. Counted, since a container sees the host's process ids, or none at all."""
+        """Counts the processes that compute on the card. Their ids would not help: a container sees the host's."""
         return len(self._ask(self._nvml.nvmlDeviceGetComputeRunningProcesses) or ())
 
     def is_shared(self) -> bool:
@@ -120,7 +121,7 @@ def has_nvml(device: torch.device) -> bool:
 
 @contextlib.contextmanager
 def open_sensors(device: torch.device) -> Iterator[Sensors | None]:
-    """None where there is no NVML."""
+    """Yields None where there is no NVML."""
     sensors = None
     with ignored():
         sensors = Sensors(device) if has_nvml(device) else None

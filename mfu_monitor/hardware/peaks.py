@@ -1,4 +1,8 @@
-"""A device's theoretical peak and MAMF, each with its source."""
+"""Chooses a device's two peaks, and says where each comes from.
+
+The theoretical peak is the device table's, or an estimate for a CPU. MAMF is the first that exists of a saved search,
+the published figure and a quick measurement, which tries only a few shapes.
+"""
 
 from __future__ import annotations
 
@@ -45,9 +49,10 @@ def peak_of(identity: Identity, dtype: str, measured: Calibration | None) -> Dev
         theoretical, theoretical_source = _table_peak(found, dtype)
 
     # A slice has its own cache and power headroom, so the whole card's measurement does not scale to it.
-    published = found.row.mamf(dtype) if found.row and found.share == 1 else None
+    whole_card = found.row if found.share == 1 else None
+    published = whole_card.mamf(dtype) if whole_card else None
     mamf, mamf_source = None, f"no {dtype} figure is published or saved for this device"
-    if measured and measured.trusted and not (published and measured.method == "quick"):
+    if measured and measured.trusted and not (published and measured.method == calibration.QUICK):
         mamf, mamf_source = measured.mamf_tflops, measured.source
     elif published:
         mamf, mamf_source = published.tflops, f"published mean, {published.source}"
@@ -56,7 +61,7 @@ def peak_of(identity: Identity, dtype: str, measured: Calibration | None) -> Dev
     elif measured:
         mamf_source = f"other work held up the {dtype} {measured.source}"
     peak = DevicePeak(
-        device=found.row.name if found.row and found.share == 1 else str(identity),
+        device=whole_card.name if whole_card else str(identity),
         dtype=dtype,
         theoretical_tflops=theoretical,
         theoretical_source=theoretical_source,

@@ -11,7 +11,8 @@ class Sampler:
     """It ends when the method returns False, on `stop`, or with the method's object, which it does not keep alive."""
 
     def __init__(self, sample: Callable[[], bool], interval_s: float, name: str) -> None:
-        self._sample, self._stopped = weakref.WeakMethod(sample), threading.Event()
+        self._sample = weakref.WeakMethod(sample)
+        self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, args=(interval_s,), name=name, daemon=True)
         self._thread.start()
 

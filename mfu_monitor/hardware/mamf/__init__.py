@@ -1,1 +1,1 @@
-"""Measures MAMF, the fastest matmul rate that a device can keep up."""
+"""Measures MAMF, the mean rate of a device's best matmul shape, by the method of Stas Bekman's ml-engineering."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 import os
 import time
 from collections.abc import Iterable, Sequence
@@ -13,7 +12,7 @@ import torch
 
 from mfu_monitor.hardware import calibration
 from mfu_monitor.hardware.devices import find_device, identify, release_cached_memory, selected, software
-from mfu_monitor.hardware.mamf.phases import MatmulSearch, MatmulTrial, Progress
+from mfu_monitor.hardware.mamf.phases import MatmulSearch, MatmulTrial, Phase, Progress
 from mfu_monitor.hardware.mamf.shapes import candidates
 from mfu_monitor.hardware.matmul import Shape, exact_precision
 from mfu_monitor.hardware.nvml import open_sensors
@@ -70,19 +69,25 @@ def find_mamf(
             narrow or interrupted, or other work was using the device.
         progress: Called with each trial and the fraction of the search that is done.
     """
-    found, precision = find_device(device), precision_name(dtype)
+    found = find_device(device)
+    precision = precision_name(dtype)
     check_positive("iterations", iterations, whole=True)
     if warmup_iterations:
         check_positive("warmup_iterations", warmup_iterations, whole=True)
     given = None if shapes is None else [Shape.checked(shape) for shape in shapes]
     if given == []:
         raise ValueError("shapes is empty")
-    identity, started, interrupted, shared = identify(found), time.monotonic(), False, False
+    identity = identify(found)
+    started = time.monotonic()
+    interrupted = shared = False
     search = MatmulSearch(found, precision, iterations, warmup_iterations, progress)
     try:
         with selected(found), exact_precision(found, precision):
             shared = _is_shared(found)
-            search.grid(given) if given else search.clever(candidates(identity))
+            if given:
+                search.grid(given)
+            else:
+                search.automatic(candidates(identity))
             shared = shared or _is_shared(found)
     except KeyboardInterrupt:
         interrupted = True
@@ -92,23 +97,15 @@ def find_mamf(
     if not search.trials and not interrupted:
         raise ValueError(f"no {precision} matmul ran on {identity} ({search.skipped[0]})")
 
-    confirmed = [trial for trial in search.trials if trial.phase == "confirm"]
+    confirmed = [trial for trial in search.trials if trial.phase == Phase.CONFIRM]
     best = max(confirmed or search.trials, key=lambda trial: trial.mean_tflops, default=None)
-    flushed = [trial for trial in search.trials if trial.phase != "sustain"]
+    flushed = [trial for trial in search.trials if trial.phase != Phase.SUSTAIN]
     burst = max(flushed, key=lambda trial: trial.max_tflops, default=None)
     measured = saved_to = None
     if best and burst:
-        measured = calibration.Calibration(
-            device=identity.name,
-            units=identity.units,
-            dtype=precision,
-            software=software(),
-            method="search",
-            mamf_tflops=best.mean_tflops,
-            burst_tflops=burst.max_tflops,
-            shape=best.shape,
-            date=datetime.date.today().isoformat(),
-            forced=bool(save),
+        figures = {"mamf_tflops": best.mean_tflops, "burst_tflops": burst.max_tflops, "shape": best.shape}
+        measured = calibration.new(
+            identity, precision, method=calibration.SEARCH, forced=bool(save), **figures
         )
     notes = _rocm_advice() if found.type == "cuda" and torch.version.hip else []
     if shared:

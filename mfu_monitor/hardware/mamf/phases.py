@@ -1,15 +1,19 @@
-"""The phases of the MAMF search: scout, confirm, burst and sustain."""
+"""The MAMF search: time many shapes briefly, then the best of them at length.
+
+Unlike mamf-finder.py it does not heat the card first, so its MAMF is that of a card just below its power cap.
+"""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import NamedTuple
 
 import torch
 
-from mfu_monitor.hardware.benchmark import Timing, benchmark
+from mfu_monitor.hardware.benchmark import benchmark
 from mfu_monitor.hardware.calibration import UNDISTURBED
 from mfu_monitor.hardware.matmul import ALWAYS_AFFORDABLE, Matmuls, Shape
 from mfu_monitor.hardware.memory import is_out_of_memory
@@ -17,8 +21,17 @@ from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import describe
 
 
+class Phase(str, Enum):
+    SCOUT = "scout"  # a few runs of every shape
+    CONFIRM = "confirm"  # the full number of runs of the best dozen, which gives MAMF
+    BURST = "burst"  # a few runs after a rest, for the best single one
+    SUSTAIN = "sustain"  # back to back, at the power cap
+
+    __str__ = str.__str__
+
+
 class _Plan(NamedTuple):
-    longest_run_s: float  # dearer shapes are not tried
+    longest_run_s: float  # slower shapes are not tried
     scout_s: float
     confirm_s: float
     rest_s: float  # lets the power limiter recover, so that a result does not depend on the shape before
@@ -34,7 +47,7 @@ _CPU = _Plan(longest_run_s=0.012, scout_s=2.0, confirm_s=3.0, rest_s=0.0, burst_
 
 @dataclass(frozen=True, kw_only=True)
 class MatmulTrial:
-    phase: str  # "scout", "confirm", "burst" or "sustain"
+    phase: Phase
     shape: str  # M x N x K
     mean_tflops: float
     median_tflops: float
@@ -59,20 +72,26 @@ class MatmulSearch:
         self._shapes: dict[str, Shape] = {}
 
     def _time(
-        self, phase: str, shape: Shape, done: float, repeats: int, warmup: int = 0
+        self, phase: Phase, shape: Shape, done: float, repeats: int, warmup: int = 0
     ) -> MatmulTrial | None:
         try:
             matmul = self._matmuls.of(shape)
-            timing = benchmark(
-                matmul, device=self._device, warmup=warmup, repeats=repeats, flush_cache=phase != "sustain"
-            )
+            flush = phase != Phase.SUSTAIN
+            timing = benchmark(matmul, device=self._device, warmup=warmup, repeats=repeats, flush_cache=flush)
         except ours(RuntimeError, MemoryError) as error:
-            self.skipped.append(
-                f"{shape}: {'does not fit in memory' if is_out_of_memory(error) else describe(error)}"
-            )
+            reason = "does not fit in memory" if is_out_of_memory(error) else describe(error)
+            self.skipped.append(f"{shape}: {reason}")
             self._matmuls.release()
             return None
-        trial = _trial(phase, shape, timing)
+        trial = MatmulTrial(
+            phase=phase,
+            shape=str(shape),
+            mean_tflops=shape.flops / timing.mean / 1e12,
+            median_tflops=shape.flops / timing.median / 1e12,
+            max_tflops=shape.flops / timing.min / 1e12,
+            power_w=timing.power_w,
+            sm_clock_mhz=timing.sm_clock_mhz,
+        )
         self._shapes[trial.shape] = shape
         self.trials.append(trial)
         if self._progress:
@@ -82,16 +101,17 @@ class MatmulSearch:
     def _best_shapes(self, key: Callable[[MatmulTrial], float], among: Iterable[MatmulTrial]) -> list[Shape]:
         return list(dict.fromkeys(self._shapes[t.shape] for t in sorted(among, key=key, reverse=True)))
 
-    def clever(self, shapes: Sequence[Shape]) -> None:
-        plan, rate = self._plan, 0.0
-        self._time("scout", shapes[0], 0, 1)  # loads the BLAS library
+    def automatic(self, shapes: Sequence[Shape]) -> None:
+        plan = self._plan
+        rate = 0.0  # the best FLOP/s so far
+        self._time(Phase.SCOUT, shapes[0], 0, 1)  # loads the BLAS library
         self.trials.clear()
         until = time.monotonic() + plan.scout_s
         for index, shape in enumerate(shapes):
-            too_dear = rate and shape.flops > max(rate * plan.longest_run_s, ALWAYS_AFFORDABLE)
-            if too_dear or (rate and time.monotonic() > until):
+            too_slow = rate and shape.flops > max(rate * plan.longest_run_s, ALWAYS_AFFORDABLE)
+            if too_slow or (rate and time.monotonic() > until):
                 break
-            if trial := self._time("scout", shape, 0.2 * index / len(shapes), 4, 1):
+            if trial := self._time(Phase.SCOUT, shape, 0.2 * index / len(shapes), 4, 1):
                 rate = max(rate, trial.max_tflops * 1e12)
         if not self.trials:
             return
@@ -101,28 +121,27 @@ class MatmulSearch:
             if index and time.monotonic() > until:
                 break
             time.sleep(plan.rest_s)
-            self._time("confirm", shape, 0.2 + 0.02 * index, self._iterations, self._warmup)
+            self._time(Phase.CONFIRM, shape, 0.2 + 0.02 * index, self._iterations, self._warmup)
         until = time.monotonic() + plan.burst_s
         for shape in self._best_shapes(lambda t: t.max_tflops, self.trials)[:8]:
             if time.monotonic() >= until:
                 break
             time.sleep(plan.rest_s)
-            self._time("burst", shape, 0.5, 10)
+            self._time(Phase.BURST, shape, 0.5, 10)
         self._confirm_again()
-        heavy = [
-            t for t in scouted if self._shapes[t.shape].flops >= self._shapes[scouted[-1].shape].flops / 4
-        ]
+        largest = self._shapes[scouted[-1].shape]
+        heavy = [t for t in scouted if self._shapes[t.shape].flops >= largest.flops / 4]
         self._sustain(self._best_shapes(lambda t: t.median_tflops, heavy)[:3], rate)
 
     def _confirm_again(self) -> None:
         """Times the fastest shape again while no mean is near its best run, as when other work came between."""
         for _ in range(3):
             fastest = max(self.trials, key=lambda t: t.max_tflops)
-            means = [t.mean_tflops for t in self.trials if t.phase == "confirm"]
+            means = [t.mean_tflops for t in self.trials if t.phase == Phase.CONFIRM]
             if max(means, default=0) >= UNDISTURBED * fastest.max_tflops:
                 return
             time.sleep(self._plan.rest_s)
-            self._time("confirm", self._shapes[fastest.shape], 0.6, self._iterations, self._warmup)
+            self._time(Phase.CONFIRM, self._shapes[fastest.shape], 0.6, self._iterations, self._warmup)
 
     def _worth_confirming(self, scouted: list[MatmulTrial], rate: float) -> list[Shape]:
         """The best short shapes and the best long ones, in turn: only the long ones meet the power cap in 150 runs."""
@@ -133,16 +152,18 @@ class MatmulSearch:
 
     def grid(self, shapes: Sequence[Shape]) -> None:
         for index, shape in enumerate(shapes):
-            self._time("confirm", shape, 0.9 * (index + 1) / len(shapes), self._iterations, self._warmup)
+            self._time(Phase.CONFIRM, shape, 0.9 * (index + 1) / len(shapes), self._iterations, self._warmup)
         if self.trials:
             best = self._best_shapes(lambda t: t.mean_tflops, self.trials)[:1]
             self._sustain(best, max(t.mean_tflops for t in self.trials) * 1e12)
 
     def _sustain(self, shapes: list[Shape], rate: float) -> None:
-        """Back to back. The first two thirds bring the card to its power cap and pick the shape."""
+        """Runs matmuls back to back. The first two thirds bring the card to its power cap and pick the shape."""
 
         def run(shape: Shape, seconds: float, done: float) -> MatmulTrial | None:
-            return self._time("sustain", shape, done, max(1, min(int(seconds * rate / shape.flops), 20_000)))
+            return self._time(
+                Phase.SUSTAIN, shape, done, max(1, min(int(seconds * rate / shape.flops), 20_000))
+            )
 
         third = self._plan.sustain_s / 3
         run(shapes[0], third, 0.92 if len(shapes) == 1 else 0.65)
@@ -152,15 +173,3 @@ class MatmulSearch:
 
     def release(self) -> None:
         self._matmuls.release()
-
-
-def _trial(phase: str, shape: Shape, timing: Timing) -> MatmulTrial:
-    return MatmulTrial(
-        phase=phase,
-        shape=str(shape),
-        mean_tflops=shape.flops / timing.mean / 1e12,
-        median_tflops=shape.flops / timing.median / 1e12,
-        max_tflops=shape.flops / timing.min / 1e12,
-        power_w=timing.power_w,
-        sm_clock_mhz=timing.sm_clock_mhz,
-    )

@@ -1,4 +1,7 @@
-"""Which matmul shapes a search tries."""
+"""Chooses the matmul shapes that a search tries.
+
+A GPU computes the result in tiles, one on each SM at a time. A shape is fastest if its last wave of tiles is full too.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ def whole_waves(units: int, waves: int) -> list[tuple[int, int]]:
 
 
 def candidates(identity: Identity) -> list[Shape]:
-    """From the cheapest to the dearest."""
+    """Returns the shapes of the automatic search, from the fewest FLOPs to the most."""
     if identity.type == "cpu":
         sides = (64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
         shapes = {Shape(side * tall, side, side) for side in sides for tall in (1, 2, 4)}
@@ -43,7 +46,7 @@ def candidates(identity: Identity) -> list[Shape]:
 
 
 def span(name: str, bounds: Sequence[int]) -> range:
-    """START STOP STEP as in `range`, where a start of 0 means one step."""
+    """Reads START STOP STEP as in `range`, where a start of 0 means one step."""
     if len(bounds) != 3:
         raise ValueError(f"{name} takes three numbers, START STOP STEP, not {len(bounds)}")
     start, stop, step = bounds
