@@ -1,8 +1,7 @@
-"""Attention alone: each implementation is checked, then timed forward and backward."""
+"""Compares implementations of attention. Each is checked against the reference, then timed forward and backward."""
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -12,15 +11,16 @@ import torch
 from torch import Tensor
 
 from mfu_monitor.bench.attention_kernels import BACKENDS, TILE, explicit, kernel
-from mfu_monitor.bench.cases import Case, Mismatch, Row, refusals, require_room
+from mfu_monitor.bench.cases import Case, Mismatch, Row, refusals
 from mfu_monitor.bench.probes import PhaseTimer, add_timing, peak_bytes
 from mfu_monitor.hardware.benchmark import benchmark
 from mfu_monitor.hardware.matmul import DTYPES, exact_precision
+from mfu_monitor.hardware.memory import require_room
 
-# Of the error's norm over the output's: several times what rounding to the dtype causes.
+# The error's norm may be this share of the output's: several times what rounding to the dtype causes.
 TOLERANCES = {"bf16": 3e-2, "fp16": 4e-3, "fp32": 1e-4}
 REFERENCE_SCORES = 2**24  # the most that the check computes, so that it fits wherever a case does
-_PROBLEM = ("dtype", "causal", "batch_size", "heads", "d_head", "seq_len")
+_SHAPE = ("batch_size", "heads", "seq_len", "d_head")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,28 +31,17 @@ class AttentionSweep:
     repeats: int | None = None
     _explicit_s: dict[tuple[object, ...], float] = field(default_factory=dict, init=False)
 
-    def cases(
-        self,
-        implementations: Sequence[str],
-        dtypes: Sequence[str],
-        causal: Sequence[bool],
-        batch_sizes: Sequence[int],
-        heads: Sequence[int],
-        d_heads: Sequence[int],
-        seq_lens: Sequence[int],
-    ) -> list[Case]:
-        reference_first = sorted(implementations, key=lambda name: name != "explicit")
+    def cases(self, implementations: Sequence[str], problems: Sequence[Row]) -> list[Case]:
+        """A problem has a dtype, a causal flag and a shape. Explicit attention goes first, as the yardstick."""
+        names = sorted(implementations, key=lambda name: name != "explicit")
         return [
-            Case({"implementation": name, **dict(zip(_PROBLEM, problem, strict=True))}, self._measure)
-            for problem in itertools.product(dtypes, causal, batch_sizes, heads, d_heads, seq_lens)
-            for name in reference_first
+            Case({"implementation": name} | problem, self._measure) for problem in problems for name in names
         ]
 
     def _measure(self, row: Row) -> None:
-        device, name, causal = self.device, row["implementation"], row["causal"]
-        shape = batch_size, heads, seq_len, d_head = [
-            row[key] for key in ("batch_size", "heads", "seq_len", "d_head")
-        ]
+        device = self.device
+        name, causal = row["implementation"], row["causal"]
+        shape = batch_size, heads, seq_len, d_head = [row[key] for key in _SHAPE]
         require_room(device, _host_bytes(name, *shape))
         generator = torch.Generator(device).manual_seed(0)
         q, k, v = (
@@ -75,7 +64,7 @@ class AttentionSweep:
             timing = benchmark(forward, device=device, repeats=self.repeats, flops=flops)
             row |= {"attention": self.attention, "flops": flops}
             add_timing(row, timing)
-            problem = tuple(row[key] for key in _PROBLEM)
+            problem = (row["dtype"], causal, *shape)
             if name == "explicit":
                 self._explicit_s[problem] = timing.mean
             if problem in self._explicit_s:
@@ -84,7 +73,8 @@ class AttentionSweep:
             if self.forward_only:
                 return
 
-            phases, gradient = PhaseTimer(device), torch.randn_like(q)
+            phases = PhaseTimer(device)
+            gradient = torch.randn_like(q)
 
             def both() -> None:
                 output = forward()  # anew each time: a compiled backward reuses the buffers that it was left
@@ -98,8 +88,9 @@ class AttentionSweep:
 
 @torch.no_grad()
 def _check(row: Row, output: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
-    """Against explicit attention in fp32: all of it, or else evenly spaced queries of the last head."""
-    seq_len, stride = row["seq_len"], 1
+    """Compares with explicit attention in fp32: all of it, or else evenly spaced queries of the last head."""
+    seq_len = row["seq_len"]
+    stride = 1
     if row["batch_size"] * row["heads"] * seq_len**2 > REFERENCE_SCORES:
         output, q, k, v = (tensor[-1, -1] for tensor in (output, q, k, v))
         stride = math.ceil(seq_len**2 / REFERENCE_SCORES)
@@ -113,7 +104,7 @@ def _check(row: Row, output: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def _host_bytes(name: str, batch_size: int, heads: int, seq_len: int, d_head: int) -> int:
-    """Inputs, outputs and their gradients, and the copies of the scores that are alive at once, all as fp32."""
+    """Adds up inputs, outputs, their gradients, and the copies of the scores that are alive at once, all as fp32."""
     fused = name in BACKENDS and name != "sdpa-math"
     queries = 0 if fused else min(TILE, seq_len) if name == "tiled" else seq_len
     scores = batch_size * heads * queries * seq_len

@@ -40,7 +40,8 @@ def explicit(q: Tensor, k: Tensor, v: Tensor, causal: bool, stride: int = 1) -> 
 
 def tiled(q: Tensor, k: Tensor, v: Tensor, causal: bool, tile: int = TILE) -> Tensor:
     """FlashAttention's algorithm without its kernel. Backward recomputes one row of tiles at a time."""
-    keys, values, rows = k.split(tile, -2), v.split(tile, -2), []
+    keys, values = k.split(tile, -2), v.split(tile, -2)
+    rows = []
     for index, queries in enumerate(q.split(tile, -2)):
         seen = index + 1 if causal else len(keys)
         row = partial(_online_softmax, keys=keys[:seen], values=values[:seen], causal=causal)

@@ -1,17 +1,18 @@
-"""One case of a sweep, and how each way of failing becomes its row."""
+"""A sweep measures one case for each combination of its settings. A case that fails still gives a row, saying why."""
 
 from __future__ import annotations
 
 import gc
+import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
 from mfu_monitor.hardware.devices import release_cached_memory, selected
-from mfu_monitor.hardware.memory import free_host_bytes, is_out_of_memory
+from mfu_monitor.hardware.memory import is_out_of_memory
 from mfu_monitor.safety.warn_once import describe
 
 Row = dict[str, Any]
@@ -31,13 +32,18 @@ class Mismatch(Exception):
     """The output is wrong, so its speed means nothing."""
 
 
+def grid(**axes: Iterable[Any]) -> list[Row]:
+    """Returns the settings of each combination. The last axis changes fastest."""
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
 def run_case(case: Case, device: torch.device) -> Row:
     row = case.settings | {"status": "ok"}
     try:
         with selected(device):
             case.measure(row)
     except (Unsupported, Mismatch) as error:
-        row["status"] = type(error).__name__.lower()
+        row["status"] = "mismatch" if isinstance(error, Mismatch) else "unsupported"
         add_note(row, str(error))
     except Exception as error:  # one case must not cost the sweep its other rows
         row["status"] = "OOM" if is_out_of_memory(error) else "failed"
@@ -55,15 +61,6 @@ def add_note(row: Row, *notes: str) -> None:
         row["note"] = "; ".join(filter(None, [row.get("note"), *notes]))
 
 
-def require_room(device: torch.device, needed_bytes: int) -> None:
-    """An accelerator raises when it is full. A CPU's kernel kills the process, so ask first."""
-    if device.type != "cpu" or needed_bytes <= free_host_bytes():
-        return
-    gc.collect()
-    if needed_bytes > (free := free_host_bytes()):
-        raise MemoryError(f"needs about {needed_bytes / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB is free")
-
-
 def require_precision(device: torch.device, precision: str) -> None:
     if precision == "tf32" and device.type != "cuda":
         raise Unsupported("tf32 needs a CUDA device")
@@ -77,7 +74,7 @@ def _is_device_error(error: RuntimeError) -> bool:
 
 @contextmanager
 def refusals() -> Iterator[None]:
-    """Around a kernel's first call: its refusal is `Unsupported`, with the reasons that torch warns of."""
+    """Turns a kernel's refusal of its first call into `Unsupported`, with the reasons that torch warns of."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:

@@ -1,4 +1,4 @@
-"""Matmuls of exact shapes: dense, and grouped by expert as in a mixture-of-experts layer."""
+"""Times matmuls of exact shapes: dense, and grouped by expert as in a mixture-of-experts layer."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from functools import partial
 
 import torch
 
-from mfu_monitor.bench.cases import Case, Row, Unsupported, refusals, require_precision, require_room
+from mfu_monitor.bench.cases import Case, Row, Unsupported, refusals, require_precision
 from mfu_monitor.bench.probes import add_timing
 from mfu_monitor.hardware.benchmark import benchmark
 from mfu_monitor.hardware.matmul import DTYPES, Shape, exact_precision, random_matmul
+from mfu_monitor.hardware.memory import require_room
 from mfu_monitor.hardware.peaks import device_peak
+from mfu_monitor.torch_compat.matmuls import grouped_matmul, has_grouped_matmul
 
 ROUTINGS = ("even", "skewed")
 _GROUPED_DTYPES = ("bf16", "fp16", "tf32", "fp32")
@@ -25,7 +27,7 @@ def group_sizes(rows: int, experts: int, skew: float) -> list[int]:
     total = sum(weights)
     sizes = [1 + int((rows - experts) * weight / total) for weight in weights]
     left = rows - sum(sizes)
-    return [size + (index < left) for index, size in enumerate(sizes)]
+    return [size + 1 if index < left else size for index, size in enumerate(sizes)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,17 +51,17 @@ class MatmulSweep:
         ]
 
     def _measure(self, shape: Shape, row: Row) -> None:
-        device, dtype, (m, n, k) = self.device, row["dtype"], shape
+        device = self.device
+        dtype = row["dtype"]
+        m, n, k = shape
         require_precision(device, dtype)
         # A CPU may widen narrow operands to fp32, in a copy.
         require_room(device, 8 * (m * k + (row["experts"] or 1) * k * n + m * n))
         with exact_precision(device, dtype):
             with refusals():
-                multiply = (
-                    self._grouped(shape, row) if row["experts"] else random_matmul(shape, device, dtype)
-                )
-                multiply()
-            timing = benchmark(multiply, device=device, repeats=self.repeats, flops=shape.flops)
+                matmul = self._grouped(shape, row) if row["experts"] else random_matmul(shape, device, dtype)
+                matmul()
+            timing = benchmark(matmul, device=device, repeats=self.repeats, flops=shape.flops)
         row["flops"] = shape.flops
         add_timing(row, timing)
         if not row["experts"]:
@@ -70,8 +72,9 @@ class MatmulSweep:
             row |= {"peak_tflops": peak, "peak_fraction": row["tflops"] / peak}
 
     def _grouped(self, shape: Shape, row: Row) -> Callable[[], object]:
-        device, experts, dtype = self.device, row["experts"], DTYPES[row["dtype"]]
-        if not hasattr(torch, "_grouped_mm"):
+        experts = row["experts"]
+        dtype = DTYPES[row["dtype"]]
+        if not has_grouped_matmul():
             raise Unsupported(f"torch {torch.__version__} has no grouped matmul")
         if row["dtype"] not in _GROUPED_DTYPES:
             raise Unsupported(f"torch's grouped matmul has no {row['dtype']}")
@@ -83,9 +86,8 @@ class MatmulSweep:
             raise Unsupported("there are more experts than rows")
         sizes = group_sizes(shape.m, experts, self.skew if row["routing"] == "skewed" else 0.0)
         row["imbalance"] = max(sizes) * experts / shape.m
-        draw = partial(
-            torch.randn, dtype=dtype, device=device, generator=torch.Generator(device).manual_seed(0)
-        )
+        generator = torch.Generator(self.device).manual_seed(0)
+        draw = partial(torch.randn, dtype=dtype, device=self.device, generator=generator)
         tokens, weights = draw(shape.m, shape.k), draw(experts, shape.n, shape.k).mT  # as Linear layers lie
-        ends = torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32, device=device)
-        return lambda: torch._grouped_mm(tokens, weights, offs=ends)
+        ends = torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32, device=self.device)
+        return grouped_matmul(tokens, weights, ends)

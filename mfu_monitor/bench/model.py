@@ -1,4 +1,4 @@
-"""A whole training step: its phases, throughput, MFU and memory."""
+"""Times a whole training step, and gives its phases, throughput, MFU and memory."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from mfu_monitor.bench.cases import Case, Row, add_note, require_precision, require_room
-from mfu_monitor.bench.probes import PhaseTimer, add_conditions, memory_snapshot, peak_bytes
+from mfu_monitor.bench.cases import Case, Row, add_note, require_precision
+from mfu_monitor.bench.probes import PhaseTimer, add_conditions, peak_bytes
 from mfu_monitor.core.ideal_time import IdealTime
 from mfu_monitor.core.mfu import rates
 from mfu_monitor.flops.count import Count
@@ -22,6 +22,7 @@ from mfu_monitor.flops.one_step import count_flops
 from mfu_monitor.hardware.benchmark import benchmark
 from mfu_monitor.options import Options
 from mfu_monitor.safety.warn_once import WarnOnce
+from mfu_monitor.torch_compat.allocations import memory_snapshot
 from mfu_monitor.workloads.training import ModelSpec, Training
 
 MODES = ("eager", "compiled")
@@ -38,30 +39,22 @@ class ModelSweep:
     nvtx: bool = False
     snapshot: Path | None = None
 
-    def cases(
-        self,
-        specs: Sequence[ModelSpec],
-        precisions: Sequence[str],
-        modes: Sequence[str],
-        batch_sizes: Sequence[int],
-        seq_lens: Sequence[int],
-    ) -> list[Case]:
-        grid = list(itertools.product(specs, precisions, modes, batch_sizes, seq_lens))
+    def cases(self, specs: Sequence[ModelSpec], settings: Sequence[Row]) -> list[Case]:
+        """Each of `settings` has a precision, a mode, a batch size and a length."""
+        grid = list(itertools.product(specs, settings))
         cases = []
-        for number, (spec, *values) in enumerate(grid, 1):
-            names = ("model", "precision", "mode", "batch_size", "seq_len")
+        for number, (spec, setting) in enumerate(grid, 1):
             path = self.snapshot
             if path and len(grid) > 1:
                 path = path.with_stem(f"{path.stem}-{number}")
-            settings = dict(zip(names, (spec.name, *values), strict=True))
-            cases.append(Case(settings, partial(self._measure, spec, path)))
+            cases.append(Case({"model": spec.name} | setting, partial(self._measure, spec, path)))
         return cases
 
     def _measure(self, spec: ModelSpec, snapshot: Path | None, row: Row) -> None:
-        device, batch_size, seq_len = self.device, row["batch_size"], row["seq_len"]
+        device = self.device
+        batch_size, seq_len = row["batch_size"], row["seq_len"]
         row |= {"forward_only": self.forward_only, "parameters": spec.parameters}
         require_precision(device, row["precision"])
-        require_room(device, spec.host_bytes(batch_size, seq_len, forward_only=self.forward_only))
         with ExitStack() as recording:  # it slows each allocation, so it ends before the timing starts
             if snapshot:
                 recording.enter_context(memory_snapshot(snapshot))
@@ -73,6 +66,7 @@ class ModelSweep:
                 compiled=row["mode"] == "compiled",
                 forward_only=self.forward_only,
                 max_seq_len=seq_len,
+                must_fit=batch_size,
             )
             with training.context():
                 count = self._count(training, batch_size, seq_len)
@@ -95,10 +89,10 @@ class ModelSweep:
         row |= {"step_s": timing.mean, "step_std_s": timing.std, "runs": len(timing.samples)}
         row["tokens_per_s"] = batch_size * seq_len / timing.mean
         add_conditions(row, timing)
-        self._price(row, count, timing.mean)
+        self._add_utilisation(row, count, timing.mean)
 
     def _count(self, training: Training, batch_size: int, seq_len: int) -> Count:
-        """On one sequence: counting runs eagerly, where a batch that fits when compiled may not."""
+        """Counts one sequence and multiplies: counting runs eagerly, where a batch that fits when compiled may not."""
         counted = count_flops(
             training.model,
             training.batch(1, seq_len),
@@ -113,7 +107,7 @@ class ModelSweep:
         }
         return Count(parts, counted.source, counted.missing)
 
-    def _price(self, row: Row, count: Count, seconds: float) -> None:
+    def _add_utilisation(self, row: Row, count: Count, seconds: float) -> None:
         warn_once = WarnOnce(quiet=True)
         ideal_time = IdealTime(self.device, self.options, warn_once)
         work = replace(ideal_time.work_of(count), seconds=seconds)
@@ -134,6 +128,6 @@ class ModelSweep:
 
 
 def _held_bytes(training: Training) -> int:
-    """What stays between steps."""
+    """Adds up what stays between steps: weights, buffers and the optimizer's state."""
     state = [value for values in training.optimizer.state.values() for value in values.values()]
     return sum(t.nbytes for t in (*training.model.parameters(), *training.model.buffers(), *state))

@@ -1,4 +1,4 @@
-"""Explains the training step of one of the packaged models."""
+"""Trains one of the packaged models under a `Monitor`, as `mfu-monitor explain` does."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from mfu_monitor.workloads.training import Batch, Training
 
 
 def monitored(training: Training, batches: Iterable[Batch], **options: Any) -> Summary:
-    """One step for each batch. `options` are `Monitor`'s."""
+    """Runs one step for each batch. `options` are `Monitor`'s."""
     with training.context(), Monitor(training.model, **options) as monitor:
         for batch in batches:
             with monitor.step(batch):

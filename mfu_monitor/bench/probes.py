@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
-import os
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,13 +13,15 @@ import torch
 from mfu_monitor.bench.cases import Row, add_note
 from mfu_monitor.hardware.benchmark import Timing
 from mfu_monitor.timing.clock import clock_for
+from mfu_monitor.torch_compat.allocations import cpu_peak_bytes
 
 
 class PhaseTimer:
     """Marks the parts of the very calls that `benchmark()` times, so that the parts add up to the whole."""
 
     def __init__(self, device: torch.device, *, nvtx: bool = False) -> None:
-        self._clock, self._nvtx = clock_for(device), nvtx
+        self._clock = clock_for(device)
+        self._nvtx = nvtx
         self._marks: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
 
     @contextmanager
@@ -33,7 +32,7 @@ class PhaseTimer:
             self._marks[name].append((start, self._clock.mark()))
 
     def means(self, timing: Timing) -> Row:
-        """Over the timed calls, which are the last ones."""
+        """Averages each part over the timed calls, which are the last ones."""
         timed = len(timing.samples)
         return {
             f"{name}_s": statistics.fmean(self._clock.seconds(*pair) for pair in marks[-timed:])
@@ -64,13 +63,7 @@ def add_conditions(row: Row, timing: Timing) -> None:
 def peak_bytes(fn: Callable[[], object], device: torch.device) -> int | None:
     """The most that one call holds in tensors, over what was held before it."""
     if device.type == "cpu":
-        # The CPU's allocator keeps no statistics, but it tells a profiler of each allocation and release.
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            fn()
-        results: Any = profile.kineto_results
-        events = sorted((e for e in results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())
-        return max(itertools.accumulate(event.nbytes() for event in events), default=None)
+        return cpu_peak_bytes(fn)
     module = torch.get_device_module(device)
     if not hasattr(module, "reset_peak_memory_stats"):
         return None
@@ -78,17 +71,3 @@ def peak_bytes(fn: Callable[[], object], device: torch.device) -> int | None:
     before = module.memory_allocated(device)
     fn()
     return module.max_memory_allocated(device) - before
-
-
-@contextmanager
-def memory_snapshot(path: Path) -> Iterator[None]:
-    """Records CUDA allocations. The file is written after running out of memory too, when it matters most."""
-    torch.cuda.init()
-    torch.cuda.memory._record_memory_history(max_entries=200_000, stacks="python")
-    try:
-        yield
-    finally:
-        try:
-            torch.cuda.memory._dump_snapshot(str(path))
-        finally:
-            torch.cuda.memory._record_memory_history(None)

@@ -1,4 +1,4 @@
-"""Runs a sweep under a progress bar, and gives its rows as table cells, CSV or a JSON object."""
+"""Runs a sweep under a progress bar, and gives its rows as a table, CSV or a JSON object."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from mfu_monitor.bench.cases import Case, Row, run_case
 from mfu_monitor.bench.columns import Column
 from mfu_monitor.hardware.devices import identify, software
 from mfu_monitor.schema.version import __version__
+from mfu_monitor.text import table
 from mfu_monitor.tuning.progress import progress_bar
 
 
@@ -48,16 +49,16 @@ class Report:
             writer.writerow(map(_inert, [*(row.get(column.key) for column in self.columns), *machine]))
         return text.getvalue()
 
-    def as_table(self) -> tuple[list[str], list[list[str]], list[str]]:
-        """Headers, cells and footnotes. Notes are numbered, since one in full would squeeze every column."""
-        notes = list(dict.fromkeys(row["note"] for row in self.rows if "note" in row))
-        rows = [
-            row | {"note": f"[{notes.index(row['note']) + 1}]"} if "note" in row else row for row in self.rows
-        ]
+    def as_lines(self, text_columns: int) -> list[str]:
+        """Returns a table and its footnotes. Notes are numbered, since one in full would squeeze every column."""
+        notes = dict.fromkeys(row["note"] for row in self.rows if "note" in row)
+        marks = {note: f"[{number}]" for number, note in enumerate(notes, 1)}
+        rows = [row | {"note": marks.get(row.get("note"))} for row in self.rows]
         shown = [c for c in self.columns if c.header and any(row.get(c.key) is not None for row in rows)]
         cells = [["" if row.get(c.key) is None else c.show(row[c.key]) for c in shown] for row in rows]
-        footnotes = [f"[{number}] {note}" for number, note in enumerate(notes, 1)]
-        return [c.header for c in shown], cells, [*footnotes, f"{identify(self.device)}, {software()}"]
+        lines = table([[c.header for c in shown], *cells], left=text_columns)
+        footnotes = [f"{mark} {note}" for note, mark in marks.items()]
+        return [*lines, "", *footnotes, f"{identify(self.device)}, {software()}"]
 
 
 def _inert(value: object) -> object:
@@ -72,10 +73,8 @@ def sweep(cases: Sequence[Case], columns: Sequence[Column], device: torch.device
     try:
         with progress_bar() as update:
             for done, case in enumerate(cases):
-                label = " ".join(
-                    f"{key}={value}" for key, value in case.settings.items() if value is not None
-                )
-                update(f"{done + 1}/{len(cases)} {label}", done / len(cases))
+                given = (f"{key}={value}" for key, value in case.settings.items() if value is not None)
+                update(f"{done + 1}/{len(cases)} {' '.join(given)}", done / len(cases))
                 rows.append(run_case(case, device))
     except KeyboardInterrupt:
         return Report(device, columns, rows, interrupted=True)

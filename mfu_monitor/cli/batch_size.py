@@ -1,46 +1,33 @@
-"""`mfu-monitor batch-size`."""
+"""`mfu-monitor batch-size` runs the batch-size search on a model with random weights."""
 
 import dataclasses
 from typing import Annotated
 
 import typer
 
-from mfu_monitor.cli.arguments import Precision, usual_precision
-from mfu_monitor.cli.output import Json, print_json, print_table
+from mfu_monitor.cli import arguments as arg
+from mfu_monitor.cli.output import Json, print_json, print_lines, print_table
 from mfu_monitor.safety.warn_once import describe
 from mfu_monitor.text import number
 from mfu_monitor.tuning.progress import progress_bar
 
 
 def batch_size(
-    model: Annotated[
-        str,
-        typer.Argument(
-            help="tiny, GPT-2's small, medium, large or xl, or a Hugging Face config as for `flops`."
-        ),
-    ] = "small",
+    model: Annotated[str, typer.Argument(help=f"{arg.MODELS} small is 124M.")] = "small",
     seq_len: Annotated[int, typer.Option(min=1, help="Tokens in a sequence.")] = 1024,
-    precision: Precision = None,
-    forward_only: Annotated[
-        bool, typer.Option("--forward-only", help="No backward and no optimizer.")
-    ] = False,
-    compile: Annotated[
-        bool, typer.Option("--compile", help="Compile the model, anew for each size.")
-    ] = False,
+    precision: arg.Precision = None,
+    forward_only: arg.ForwardOnly = False,
+    compile: arg.Compile = False,
     min_size: Annotated[int, typer.Option(min=1)] = 1,
     max_size: Annotated[int, typer.Option(min=1)] = 4096,
     objective: Annotated[str, typer.Option(help="throughput, or largest.")] = "throughput",
     headroom: Annotated[float, typer.Option(help="The share of memory to leave free.")] = 0.1,
     budget_s: Annotated[float | None, typer.Option(help="Start no trial after this many seconds.")] = None,
-    device: Annotated[
-        str | None, typer.Option(help="Such as cuda:1 or cpu. By default the accelerator.")
-    ] = None,
+    device: arg.Device = None,
     json: Json = False,
 ) -> None:
     """Find the batch size with the highest throughput, and show the curve."""
-    from mfu_monitor.bench.cases import require_room
     from mfu_monitor.hardware.devices import find_device, identify
-    from mfu_monitor.hardware.memory import is_out_of_memory
     from mfu_monitor.schema.batch_sizes import Trial
     from mfu_monitor.tuning.batch_size.search import Settings, find_batch_size
     from mfu_monitor.workloads.training import Batch, Training, model_spec
@@ -48,11 +35,11 @@ def batch_size(
     settings = Settings(
         min_size=min_size, max_size=max_size, objective=objective, headroom=headroom, budget_s=budget_s
     )
-    spec, found = model_spec(model), find_device(device)
-    precision = precision or usual_precision(found.type == "cpu")
-    too_large = f"even a batch of {min_size} of {spec.name} does not fit in the memory of {found}"
-    try:
-        require_room(found, spec.host_bytes(min_size, seq_len, forward_only=forward_only))
+    spec = model_spec(model)
+    found = find_device(device)
+    precision = precision or arg.usual_precision(found.type == "cpu")
+    message = f"even a batch of {min_size} of {spec.name} does not fit in the memory of {found}"
+    with arg.too_large(lambda error: f"{message} ({describe(error)})"):
         training = Training(
             spec,
             precision=precision,
@@ -60,11 +47,8 @@ def batch_size(
             compiled=compile,
             forward_only=forward_only,
             max_seq_len=seq_len,
+            must_fit=min_size,
         )
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise ValueError(f"{too_large} ({describe(error)})") from error
 
     def run_step(size: int) -> Batch:
         batch = training.batch(size, seq_len)
@@ -84,17 +68,12 @@ def batch_size(
             progress=show,
             **dataclasses.asdict(settings),
         )
+    name = str(identify(found))
     if json:
-        context = {
-            "model": spec.name,
-            "device": str(identify(found)),
-            "precision": precision,
-            "seq_len": seq_len,
-        }
+        context = {"model": spec.name, "device": name, "precision": precision, "seq_len": seq_len}
         print_json({**context, "forward_only": forward_only, **dataclasses.asdict(result)})
     else:
-        print(
-            f"{spec.name}, {seq_len} tokens, {precision}{', forward only' * forward_only}, on {identify(found)}\n"
-        )
+        mode = f"{precision}, forward only" if forward_only else precision
+        print_lines(f"{spec.name}, {seq_len} tokens, {mode}, on {name}\n")
         print_table(*result.table(), text_columns=0)
         print(f"\n{result.conclusion()}")

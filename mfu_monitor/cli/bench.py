@@ -1,4 +1,4 @@
-"""`mfu-monitor bench`."""
+"""`mfu-monitor bench` times a model, attention or matmuls for each combination of the values in its comma lists."""
 
 import os
 from pathlib import Path
@@ -6,22 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from mfu_monitor.cli import arguments as arg
 from mfu_monitor.cli import lists
-from mfu_monitor.cli.arguments import (
-    Convention,
-    Device,
-    ForwardOnly,
-    Heads,
-    Layers,
-    MamfTflops,
-    PeakTflops,
-    Width,
-    device_to_time,
-    expand_home,
-    size,
-    usual_precision,
-)
-from mfu_monitor.cli.output import Json, print_json, print_table
+from mfu_monitor.cli.output import Json, print_json, print_lines
 from mfu_monitor.options import CONVENTIONS, Options, check_choice, check_positive
 
 if TYPE_CHECKING:
@@ -29,8 +16,12 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Time a model's training step, attention or matmuls. Comma lists sweep.")
 
+_KERNELS = "explicit, compiled, sdpa-math, sdpa-flash, sdpa-efficient, sdpa-cudnn, tiled."
+
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
-Repeats = Annotated[int | None, size("Timed runs of each case; by default as many as fit a short budget.")]
+Repeats = Annotated[
+    int | None, arg.size("Timed runs of each case; by default as many as fit a short budget.")
+]
 BatchSizes = Annotated[
     str | None, lists.option("--batch-sizes", "--batch-size", help="Sequences in a batch.")
 ]
@@ -42,53 +33,48 @@ Dtypes = Annotated[str | None, lists.option("--dtypes", "--dtype", help="bf16 by
 
 @app.command()
 def model(
-    models: Annotated[
-        str | None,
-        lists.option("--models", "--model", help="tiny, 124M, 355M, 774M, 1558M, or a Hugging Face config."),
-    ] = None,
-    layers: Layers = None,
-    width: Width = None,
-    heads: Heads = None,
-    vocab: Annotated[int | None, size("A custom GPT's vocabulary; 50304 by default.")] = None,
+    models: Annotated[str | None, lists.option("--models", "--model", help=arg.MODELS)] = None,
+    layers: arg.Layers = None,
+    width: arg.Width = None,
+    heads: arg.Heads = None,
+    vocab: Annotated[int | None, arg.size("A custom GPT's vocabulary; 50304 by default.")] = None,
     batch_sizes: BatchSizes = None,
     seq_lens: SeqLens = None,
     precisions: Annotated[
         str | None, lists.option("--precisions", "--precision", help="fp32, tf32, bf16-mixed, bf16.")
     ] = None,
     modes: Annotated[str, lists.option("--modes", "--mode", help="eager, compiled.")] = "eager",
-    forward_only: ForwardOnly = False,
-    attention: Convention = "full",
-    peak_tflops: PeakTflops = None,
-    mamf_tflops: MamfTflops = None,
+    forward_only: arg.ForwardOnly = False,
+    attention: arg.Attention = Options.attention,
+    peak_tflops: arg.PeakTflops = None,
+    mamf_tflops: arg.MamfTflops = None,
     memory_snapshot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a CUDA memory snapshot of each case.")
     ] = None,
     nvtx: Annotated[bool, typer.Option("--nvtx", help="Emit an NVTX range for each phase.")] = False,
     repeats: Repeats = None,
-    device: Device = None,
+    device: arg.Device = None,
     csv: Csv = False,
     json: Json = False,
 ) -> None:
     """Forward, backward and optimizer time, tokens/s, MFU, MAMFU and peak memory of a training step."""
-    from mfu_monitor.bench import columns, report
+    from mfu_monitor.bench import cases, columns, report
     from mfu_monitor.bench.model import MODES, ModelSweep
     from mfu_monitor.workloads.training import TRAINING_PRECISIONS, custom_spec, model_spec
 
     found, cpu = _start(device, csv, json)
     options = Options(attention=attention, peak_tflops=peak_tflops, mamf_tflops=mamf_tflops)
-    snapshot = expand_home(memory_snapshot) if memory_snapshot else None
+    snapshot = arg.expand_home(memory_snapshot) if memory_snapshot else None
     for flag, given in (("--nvtx", nvtx), ("--memory-snapshot", memory_snapshot)):
         if given and found.type != "cuda":
             raise ValueError(f"{flag} needs a CUDA device, not {found}")
-    if snapshot and (
-        snapshot.is_dir() or not snapshot.parent.is_dir() or not os.access(snapshot.parent, os.W_OK)
-    ):
+    if snapshot and (snapshot.is_dir() or not _is_writable_folder(snapshot.parent)):
         raise ValueError(f"--memory-snapshot must be a file in a folder that can be written, not {snapshot}")
-    grid = (
-        lists.choices("--precisions", precisions, usual_precision(cpu), TRAINING_PRECISIONS),
-        lists.choices("--modes", modes, "", MODES),
-        lists.numbers("--batch-sizes", batch_sizes, "2" if cpu else "8"),
-        lists.numbers("--seq-lens", seq_lens, "128" if cpu else "1024"),
+    settings = cases.grid(
+        precision=lists.choices("--precisions", precisions, arg.usual_precision(cpu), TRAINING_PRECISIONS),
+        mode=lists.choices("--modes", modes, "", MODES),
+        batch_size=lists.numbers("--batch-sizes", batch_sizes, "2" if cpu else "8"),
+        seq_len=lists.numbers("--seq-lens", seq_lens, "128" if cpu else "1024"),
     )
     custom = [custom_spec(layers, width, heads, vocab)] if layers and width else []
     if not custom and (layers or width or heads or vocab):
@@ -102,7 +88,7 @@ def model(
         nvtx=nvtx,
         snapshot=snapshot,
     )
-    result = report.sweep(sweep.cases([*map(model_spec, names), *custom], *grid), columns.MODEL, found)
+    result = report.sweep(sweep.cases([*map(model_spec, names), *custom], settings), columns.MODEL, found)
     sources = dict.fromkeys(
         f"{label} is of {row[f'{key}_tflops']:.4g} TFLOP/s: {row[f'{key}_source']}"
         for key, label in (("peak", "MFU"), ("mamf", "MAMFU"))
@@ -114,49 +100,41 @@ def model(
 
 @app.command()
 def attention(
-    implementations: Annotated[
-        str | None,
-        lists.option(
-            "--implementations",
-            "--impl",
-            help="explicit, compiled, sdpa-math, sdpa-flash, sdpa-efficient, sdpa-cudnn, tiled.",
-        ),
-    ] = None,
+    implementations: Annotated[str | None, lists.option("--implementations", "--impl", help=_KERNELS)] = None,
     d_heads: Annotated[str, lists.option("--d-heads", "--d_heads", help="Sizes of a head.")] = "64",
     seq_lens: SeqLens = None,
     batch_sizes: BatchSizes = None,
     heads: Annotated[str | None, lists.option("--heads", help="Numbers of heads.")] = None,
     dtypes: Dtypes = None,
     causal: Annotated[str, lists.option("--causal", help="yes, no, or yes,no for both.")] = "yes",
-    forward_only: ForwardOnly = False,
-    attention: Convention = "full",
+    forward_only: arg.ForwardOnly = False,
+    attention: arg.Attention = Options.attention,
     repeats: Repeats = None,
-    device: Device = None,
+    device: arg.Device = None,
     csv: Csv = False,
     json: Json = False,
 ) -> None:
     """Compare explicit, compiled, SDPA and tiled attention, each checked against the reference first."""
-    from mfu_monitor.bench import columns, report
+    from mfu_monitor.bench import cases, columns, report
     from mfu_monitor.bench.attention import TOLERANCES, AttentionSweep
     from mfu_monitor.bench.attention_kernels import IMPLEMENTATIONS
 
     found, cpu = _start(device, csv, json)
     check_choice("--attention", attention, CONVENTIONS)
     usual = [name for name in IMPLEMENTATIONS if not (cpu and name == "compiled")]  # slow to compile there
-    cases = AttentionSweep(
-        device=found, attention=attention, forward_only=forward_only, repeats=repeats
-    ).cases(
-        lists.choices("--implementations", implementations, ",".join(usual), IMPLEMENTATIONS),
-        lists.dtypes(dtypes, cpu, TOLERANCES),
-        [answer == "yes" for answer in lists.choices("--causal", causal, "", ("yes", "no"))],
-        lists.numbers("--batch-sizes", batch_sizes, "1" if cpu else "4"),
-        lists.numbers("--heads", heads, "4" if cpu else "16"),
-        lists.numbers("--d-heads", d_heads, ""),
-        lists.numbers("--seq-lens", seq_lens, "128,512" if cpu else "1024,4096"),
+    names = lists.choices("--implementations", implementations, ",".join(usual), IMPLEMENTATIONS)
+    problems = cases.grid(
+        dtype=lists.dtypes(dtypes, cpu, TOLERANCES),
+        causal=[answer == "yes" for answer in lists.choices("--causal", causal, "", ("yes", "no"))],
+        batch_size=lists.numbers("--batch-sizes", batch_sizes, "1" if cpu else "4"),
+        heads=lists.numbers("--heads", heads, "4" if cpu else "16"),
+        d_head=lists.numbers("--d-heads", d_heads, ""),
+        seq_len=lists.numbers("--seq-lens", seq_lens, "128,512" if cpu else "1024,4096"),
     )
+    sweep = AttentionSweep(device=found, attention=attention, forward_only=forward_only, repeats=repeats)
     pairs = "every query-key pair" if attention == "full" else "only the pairs that the mask keeps"
     legend = f"Mean to TFLOP/s are of the forward pass. Relative is speed over explicit. FLOPs count {pairs}."
-    _print(report.sweep(cases, columns.ATTENTION, found), csv, json, 3, legend)
+    _print(report.sweep(sweep.cases(names, problems), columns.ATTENTION, found), csv, json, 3, legend)
 
 
 @app.command()
@@ -173,7 +151,7 @@ def matmul(
         float | None, typer.Option(help="The Zipf exponent of skewed routing; 1 by default.")
     ] = None,
     repeats: Repeats = None,
-    device: Device = None,
+    device: arg.Device = None,
     csv: Csv = False,
     json: Json = False,
 ) -> None:
@@ -196,13 +174,17 @@ def matmul(
         lists.choices("--routings", routings, ",".join(ROUTINGS), ROUTINGS),
     )
     legend = "Relative is speed over the dense product. Imbalance is the busiest expert's rows over the mean."
-    _print(report.sweep(cases, columns.MATMUL, found), csv, json, 2, *[legend] * (not dense_only))
+    _print(report.sweep(cases, columns.MATMUL, found), csv, json, 2, "" if dense_only else legend)
+
+
+def _is_writable_folder(path: Path) -> bool:
+    return path.is_dir() and os.access(path, os.W_OK)
 
 
 def _start(device: str | None, csv: bool, json: bool) -> tuple[Any, bool]:
     if csv and json:
         raise ValueError("give --csv or --json, but not both")
-    return device_to_time(device)
+    return arg.device_to_time(device)
 
 
 def _print(result: "Report", csv: bool, json: bool, text_columns: int, *legend: str) -> None:
@@ -211,8 +193,6 @@ def _print(result: "Report", csv: bool, json: bool, text_columns: int, *legend: 
     elif csv:
         print(result.as_csv(), end="")
     elif result.rows:
-        headers, cells, footnotes = result.as_table()
-        print_table(headers, cells, text_columns=text_columns)
-        print("", *footnotes, *legend, sep="\n")
+        print_lines(*result.as_lines(text_columns), *filter(None, legend))
     if result.interrupted:
         raise typer.Exit(130)

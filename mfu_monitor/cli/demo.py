@@ -1,4 +1,4 @@
-"""`mfu-monitor demo`."""
+"""`mfu-monitor demo` trains a small model with the callback, to show what it logs."""
 
 import contextlib
 import dataclasses

@@ -1,14 +1,14 @@
-"""`mfu-monitor devices`."""
+"""`mfu-monitor devices` prints the device table, or one device with the sources of its figures."""
 
 import dataclasses
 from typing import Annotated
 
 import typer
 
-from mfu_monitor.cli.output import Json, print_fields, print_json, print_table
-from mfu_monitor.hardware import table
+from mfu_monitor.cli.output import Json, print_json, print_lines, print_table
+from mfu_monitor.hardware import table as device_table
 from mfu_monitor.schema.precisions import PRECISIONS, precision_name
-from mfu_monitor.text import number
+from mfu_monitor.text import number, table
 
 _LISTED = ("bf16", "fp16", "tf32", "fp32", "fp8")
 
@@ -31,21 +31,19 @@ def devices(
     if name is not None:
         _show_one(name, wanted or PRECISIONS, sm_count, json)
     elif json:
-        print_json({"devices": [dataclasses.asdict(row) for row in table.rows()]})
+        print_json({"devices": [dataclasses.asdict(row) for row in device_table.rows()]})
     else:
         _show_all(wanted or _LISTED)
 
 
 def _show_all(precisions: tuple[str, ...]) -> None:
-    def cells(row: table.Row) -> list[str]:
+    def cells(row: device_table.Row) -> list[str]:
         mamf = row.mamf(precisions[0])
         figures = [*(row.tflops.get(precision) for precision in precisions), mamf.tflops if mamf else None]
-        return [
-            f"{row.name} *" if row.confidence == "derived" else row.name,
-            *("-" if f is None else f"{f:g}" for f in figures),
-        ]
+        name = f"{row.name} *" if row.confidence == "derived" else row.name
+        return [name, *("-" if f is None else f"{f:g}" for f in figures)]
 
-    print_table(["device", *precisions, f"MAMF {precisions[0]}"], map(cells, table.rows()))
+    print_table(["device", *precisions, f"MAMF {precisions[0]}"], map(cells, device_table.rows()))
     print("\nDense TFLOP/s. * is derived rather than published. For sources: mfu-monitor devices NAME")
 
 
@@ -56,14 +54,13 @@ def _show_one(name: str, precisions: tuple[str, ...], sm_count: int | None, json
     known = [peak for peak in peaks if peak.theoretical_tflops or peak.mamf_tflops]
     if not known:
         raise ValueError(f"{peaks[0].theoretical_source}; `mfu-monitor devices` lists what is known")
-    row = table.match(known[0].device).row
+    device = known[0].device
+    row = device_table.match(device).row
     if json:
         details = {"table": dataclasses.asdict(row)} if row else {}
-        print_json(
-            {"device": known[0].device, "peaks": [dataclasses.asdict(peak) for peak in known], **details}
-        )
+        print_json({"device": device, "peaks": [dataclasses.asdict(peak) for peak in known], **details})
         return
-    fields = [("device", known[0].device)]
+    fields = [("device", device)]
     for peak in known:
         if peak.theoretical_tflops:
             source = "" if row else f"; {peak.theoretical_source}"
@@ -80,4 +77,4 @@ def _show_one(name: str, precisions: tuple[str, ...], sm_count: int | None, json
             for m in row.measurements
             if m.dtype in precisions
         ]
-    print_fields(fields)
+    print_lines(*table(fields, left=2))

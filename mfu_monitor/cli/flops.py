@@ -1,4 +1,4 @@
-"""`mfu-monitor flops`."""
+"""`mfu-monitor flops` counts a model from its config, and turns a throughput into an MFU or an MFU into a time."""
 
 import dataclasses
 import sys
@@ -6,11 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from mfu_monitor.cli.arguments import Convention
-from mfu_monitor.cli.output import Json, print_fields, print_json, print_table
+from mfu_monitor.bench.projection import known_peaks, project
+from mfu_monitor.cli import arguments as arg
+from mfu_monitor.cli.output import Json, print_json, print_lines, print_table
 from mfu_monitor.flops.config.formula import config_flops
 from mfu_monitor.options import CONVENTIONS, Options, check_choice, check_positive
-from mfu_monitor.text import duration, number, percent
+from mfu_monitor.text import duration, number, percent, table
 
 _LARGEST = 1e30
 
@@ -21,7 +22,7 @@ def flops(
         typer.Argument(help="A config.json, its folder, a hub name, or a preset such as llama-3.1-8b."),
     ],
     seq_len: Annotated[float, typer.Option(metavar="N", help="Tokens in one sequence.")],
-    attention: Convention = "full",
+    attention: arg.Attention = Options.attention,
     tokens_per_s: Annotated[
         float | None, typer.Option(help="The whole job's throughput, to get its MFU.")
     ] = None,
@@ -30,7 +31,7 @@ def flops(
         float | None, typer.Option(metavar="N", help="Devices in the job; 1 by default.")
     ] = None,
     dtype: Annotated[str | None, typer.Option(help="Which of the device's peaks; bf16 by default.")] = None,
-    peak_tflops: Annotated[float | None, typer.Option(help="One device's peak, in TFLOP/s.")] = None,
+    peak_tflops: arg.PeakTflops = None,
     mfu: Annotated[float | None, typer.Option(help="An expected MFU, such as 0.4, to get the time.")] = None,
     tokens: Annotated[float | None, typer.Option(help="The token budget, such as 1e12.")] = None,
     json: Json = False,
@@ -51,23 +52,14 @@ def flops(
 
     count = config_flops(config, length, attention=attention)
     result = {**dataclasses.asdict(count), "seq_len": length, "attention": attention}
-    result |= _peaks(device, dtype or "bf16", peak_tflops)
-    if mfu is not None:
-        tokens_per_s = mfu * result["peak_tflops"] * 1e12 * devices / count.flops_per_token
-    if tokens_per_s is not None:
-        result["tokens_per_s"] = tokens_per_s
-        if "peak_tflops" in result:
-            tflops = tokens_per_s * count.flops_per_token / devices / 1e12
-            result |= {"device_count": devices, "tflops": tflops}
-            result["mfu"] = mfu or tflops / result["peak_tflops"]
-            if "mamf_tflops" in result:
-                result["mamfu"] = tflops / result["mamf_tflops"]
-        if tokens is not None:
-            total = tokens * count.flops_per_token
-            result |= {"tokens": tokens, "total_flops": total, "time_s": tokens / tokens_per_s}
+    result |= known_peaks(device, dtype or "bf16", peak_tflops)
+    result |= project(result, devices, tokens_per_s, mfu, tokens)
     if result.get("mfu", 0) > 1:
         print("mfu-monitor: MFU is over 100%: check --device-count, --dtype and --attention", file=sys.stderr)
-    (print_json if json else _show)(result)
+    if json:
+        print_json(result)
+    else:
+        _show(result)
 
 
 def _check_range(flag: str, value: float) -> None:
@@ -99,23 +91,6 @@ def _check_combination(given: set[str]) -> None:
     ):
         if flag in given and given.isdisjoint(one_of):
             raise ValueError(f"{flag} needs {' or '.join(one_of)}")
-
-
-def _peaks(device: str | None, dtype: str, peak_tflops: float | None) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    if device is not None:
-        from mfu_monitor.hardware.peaks import device_peak
-
-        peak = device_peak(device, dtype)
-        if peak.theoretical_tflops is None and peak_tflops is None:
-            raise ValueError(f"{peak.theoretical_source}; see `mfu-monitor devices`, or give --peak-tflops")
-        found = {"device": peak.device, "dtype": peak.dtype}
-        found |= {"peak_tflops": peak.theoretical_tflops, "peak_source": peak.theoretical_source}
-        found |= {"mamf_tflops": peak.mamf_tflops, "mamf_source": peak.mamf_source}
-    if peak_tflops is not None:
-        found |= {"peak_tflops": peak_tflops, "peak_source": "given by --peak-tflops"}
-        found.setdefault("mamf_source", "it needs --device")
-    return {key: value for key, value in found.items() if value is not None}
 
 
 def _count(value: float) -> str:
@@ -153,10 +128,8 @@ def _show(r: dict[str, Any]) -> None:
         mamfu = f"{percent(r['mamfu'])} of {number(r['mamf_tflops'])} TFLOP/s" if "mamfu" in r else None
         rows.append(("MAMFU", f"{mamfu or 'not known'}; {r['mamf_source']}"))
     if "time_s" in r:
-        rows.append(
-            ("time", f"{_time(r['time_s'])} for {r['tokens']:g} tokens, {r['total_flops']:.3g} FLOPs")
-        )
-    print_fields(rows)
-    print()
+        budget = f"{r['tokens']:g} tokens, {r['total_flops']:.3g} FLOPs"
+        rows.append(("time", f"{_time(r['time_s'])} for {budget}"))
+    print_lines(*table(rows, left=2), "")
     parts = ([name.replace("_", " "), f"{n:,.0f}", percent(n / total)] for name, n in r["by_part"].items())
     print_table(["part", "FLOPs per token", "share"], parts)

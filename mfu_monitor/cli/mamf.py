@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
-from mfu_monitor.cli.arguments import expand_home
-from mfu_monitor.cli.output import Json, fields_text, print_json
-from mfu_monitor.text import number, percent
+from mfu_monitor.cli import arguments as arg
+from mfu_monitor.cli.output import Json, print_json, print_lines
+from mfu_monitor.schema.precisions import precision_name
+from mfu_monitor.text import number, percent, table
 from mfu_monitor.tuning.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -26,15 +27,15 @@ _SEVERAL_VALUES = re.compile(r"--[mnk]([_-]range)?")
 
 
 def spread_values(args: Sequence[str]) -> list[str]:
-    """`--m 1 2` as `--m 1 --m 2`, since Typer gives an option one value at a time."""
+    """Rewrites `--m 1 2` as `--m 1 --m 2`, since Typer gives an option one value at a time."""
     spread: list[str] = []
     option = None
-    for arg in args:
-        if option and not arg.startswith("--"):
-            spread += [arg] if spread[-1] == option else [option, arg]
+    for word in args:
+        if option and not word.startswith("--"):
+            spread += [word] if spread[-1] == option else [option, word]
         else:
-            option = arg if _SEVERAL_VALUES.fullmatch(arg) else None
-            spread.append(arg)
+            option = word if _SEVERAL_VALUES.fullmatch(word) else None
+            spread.append(word)
     return spread
 
 
@@ -57,9 +58,7 @@ def mamf(
         int, _option("num_warmup_iterations", "Untimed runs before.", min=0)
     ] = 50,
     dtype: Annotated[str, _option("dtype", "bf16, fp16, tf32, fp32, fp8 or int8, or torch's name.")] = "bf16",
-    device: Annotated[
-        str | None, _option("device", "Such as cuda:1 or cpu. By default the accelerator.")
-    ] = None,
+    device: arg.Device = None,
     cuda_device: Annotated[int | None, _option("cuda_device", "The accelerator's index.", min=0)] = None,
     output_file: Annotated[
         Path | None, _option("output_file", "Write every trial here.", dir_okay=False)
@@ -78,7 +77,7 @@ def mamf(
     from mfu_monitor.hardware.devices import find_device, identify
     from mfu_monitor.hardware.mamf import shapes
     from mfu_monitor.hardware.mamf.find import find_mamf
-    from mfu_monitor.schema.precisions import precision_name
+    from mfu_monitor.hardware.mamf.phases import Phase
 
     axes = {"m": (m, m_range), "n": (n, n_range), "k": (k, k_range)}
     grid = None
@@ -93,25 +92,21 @@ def mamf(
         )
     if device is not None and cuda_device is not None:
         raise ValueError("give either --device or --cuda_device")
-    found, precision = find_device(device), precision_name(dtype)
+    found = find_device(device)
+    precision = precision_name(dtype)
     if cuda_device is not None and (cuda_device or found.type != "cpu"):
         found = find_device(f"{'cuda' if found.type == 'cpu' else found.type}:{cuda_device}")
 
     with contextlib.ExitStack() as stack:
-        write = _output(
-            stack,
-            output_file and expand_home(output_file),
-            _header(f"{identify(found)} ({found})", precision, notes),
-        )
+        header = _header(f"{identify(found)} ({found})", precision, notes)
+        write = _output(stack, output_file and arg.expand_home(output_file), header)
         update = stack.enter_context(progress_bar(enabled=verbose, rapid=True))
-        best: dict[bool, MatmulTrial] = {}  # by whether it is confirmed
+        best: dict[Phase, MatmulTrial] = {}
 
         def on_trial(trial: "MatmulTrial", done: float) -> None:
             write(f"{trial.phase:<8}{trial.shape:<22} {_rates(trial)}")
-            confirmed = trial.phase == "confirm"
-            if trial.phase in ("scout", "confirm"):
-                best[confirmed] = max(best.get(confirmed, trial), trial, key=lambda t: t.mean_tflops)
-            leader = best[max(best)]
+            best[trial.phase] = max(best.get(trial.phase, trial), trial, key=lambda t: t.mean_tflops)
+            leader = best.get(Phase.CONFIRM) or best[Phase.SCOUT]
             update(f"{trial.phase}: best {number(leader.mean_tflops)} TFLOP/s at {leader.shape}", done)
 
         result = find_mamf(
@@ -127,7 +122,7 @@ def mamf(
     if json:
         print_json(dataclasses.asdict(result))
     elif verbose or output_file is None:
-        print(_report(result))
+        print_lines(_report(result))
     if result.interrupted:
         raise typer.Exit(130)
 
@@ -163,7 +158,8 @@ def _header(device: str, precision: str, notes: str) -> str:
         ("TunableOp", os.environ.get("PYTORCH_TUNABLEOP_ENABLED", "")),
         ("notes", notes),
     ]
-    return fields_text(row for row in rows if row[1]) + "\n\nTFLOP/s of each shape, M x N x K:"
+    lines = table([(label, text) for label, text in rows if text], left=2)
+    return "\n".join([*lines, "", "TFLOP/s of each shape, M x N x K:"])
 
 
 def _rates(trial: "MatmulTrial") -> str:
@@ -171,36 +167,27 @@ def _rates(trial: "MatmulTrial") -> str:
 
 
 def _report(result: "MamfResult") -> str:
+    peak, published = result.theoretical_tflops, result.published_mamf_tflops
+
     def figure(tflops: float | None, shape: str | None, meaning: str) -> str:
         if tflops is None:
             return "not measured"
-        share = (
-            f", {percent(tflops / result.theoretical_tflops)} of peak" if result.theoretical_tflops else ""
-        )
-        return f"{number(tflops)} TFLOP/s at {shape} ({meaning}{share})"
+        if peak:
+            meaning += f", {percent(tflops / peak)} of peak"
+        return f"{number(tflops)} TFLOP/s at {shape} ({meaning})"
 
-    state = (
-        f" at {result.power_w:.0f} W and {result.sm_clock_mhz:.0f} MHz"
-        if result.power_w and result.sm_clock_mhz
-        else ""
-    )
+    sustained = "back to back"
+    if result.power_w and result.sm_clock_mhz:
+        sustained += f" at {result.power_w:.0f} W and {result.sm_clock_mhz:.0f} MHz"
     shapes = len({trial.shape for trial in result.trials})
     searched = f"{shapes} shapes (M x N x K) in {result.seconds:.1f} s"
     rows = [
         ("device", f"{result.device}, {result.dtype}, {result.software}"),
         ("MAMF", figure(result.mamf_tflops, result.mamf_shape, "mean")),
         ("burst", figure(result.burst_tflops, result.burst_shape, "best single run")),
-        ("sustained", figure(result.sustained_tflops, result.sustained_shape, f"back to back{state}")),
-        (
-            "peak",
-            f"{number(result.theoretical_tflops)} TFLOP/s" if result.theoretical_tflops else "not known",
-        ),
-        (
-            "published",
-            f"{number(result.published_mamf_tflops)} TFLOP/s MAMF"
-            if result.published_mamf_tflops
-            else "none",
-        ),
+        ("sustained", figure(result.sustained_tflops, result.sustained_shape, sustained)),
+        ("peak", f"{number(peak)} TFLOP/s" if peak else "not known"),
+        ("published", f"{number(published)} TFLOP/s MAMF" if published else "none"),
         ("searched", f"{searched}, then interrupted" if result.interrupted else searched),
     ]
     if result.saved_to:
@@ -208,4 +195,5 @@ def _report(result: "MamfResult") -> str:
     rows += [("skipped", text) for text in result.skipped[:10]]
     if len(result.skipped) > 10:
         rows.append(("skipped", f"and {len(result.skipped) - 10} more"))
-    return fields_text(rows + [("note", text) for text in result.notes])
+    rows += [("note", text) for text in result.notes]
+    return "\n".join(table(rows, left=2))

@@ -1,16 +1,16 @@
-"""Results on stdout, as a table or as one JSON object."""
+"""Prints a command's result on stdout, as text for people or as one JSON object."""
 
 from __future__ import annotations
 
 import json
+import re
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+
+from mfu_monitor.text import table
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
@@ -19,21 +19,12 @@ def print_json(result: dict[str, Any]) -> None:
     print(json.dumps(result, indent=2, allow_nan=False))
 
 
+def print_lines(*lines: str) -> None:
+    """A user's text must not steer the terminal, or fail on one that lacks its characters."""
+    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", "\n".join(lines))
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding))
+
+
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1) -> None:
-    """The first `text_columns` are aligned left, and the numbers after them right."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for index, header in enumerate(headers):
-        table.add_column(Text(header), justify="left" if index < text_columns else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*map(Text, row))  # Text: a name with brackets is not markup
-    Console(width=1000).print(table)  # a line that the terminal wraps reads better than folded numbers
-
-
-def fields_text(rows: Iterable[tuple[str, str]]) -> str:
-    rows = list(rows)
-    width = max(len(label) for label, _ in rows)
-    return "\n".join(f"{label:<{width}}  {text}" for label, text in rows)
-
-
-def print_fields(rows: Iterable[tuple[str, str]]) -> None:
-    print(fields_text(rows))
+    print_lines(*table([headers, *rows], left=text_columns))

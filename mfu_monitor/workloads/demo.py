@@ -45,9 +45,8 @@ class _Bar(TQDMProgressBar):
         return Tqdm(file=sys.stderr, dynamic_ncols=True, bar_format=self.BAR_FORMAT, mininterval=0.2)
 
     def get_metrics(self, trainer: Any, pl_module: Any) -> dict[str, Any]:
-        return {
-            key: value for key, value in super().get_metrics(trainer, pl_module).items() if key != "v_num"
-        }
+        metrics = super().get_metrics(trainer, pl_module)
+        return {key: value for key, value in metrics.items() if key != "v_num"}
 
 
 def _size_for_machine(use_gpu: bool) -> tuple[GPTConfig, int, Any]:
@@ -64,7 +63,7 @@ def _size_for_machine(use_gpu: bool) -> tuple[GPTConfig, int, Any]:
 
 
 def run_demo(callback: lightning.Callback, folder: Path, steps: int | None, cpu: bool) -> Path:
-    """Returns the run log's path."""
+    """Trains a GPT that suits the machine, and returns the run log's path."""
     use_gpu = torch.cuda.is_available() and not cpu
     config, batch_size, precision = _size_for_machine(use_gpu)
     data = ByteWindows(library_source(), config.context, (steps or STEPS) * batch_size)

@@ -1,4 +1,4 @@
-"""Real text that is on every machine: the source of Python's own library."""
+"""Training data that needs no download: the source of Python's own library, which is on every machine."""
 
 from __future__ import annotations
 

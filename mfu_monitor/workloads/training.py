@@ -16,12 +16,13 @@ from torch import nn
 from mfu_monitor.flops.config.sources import read_config
 from mfu_monitor.hardware.devices import selected
 from mfu_monitor.hardware.matmul import exact_precision
+from mfu_monitor.hardware.memory import require_room
 from mfu_monitor.options import check_choice
 from mfu_monitor.safety.warn_once import describe
 from mfu_monitor.workloads.gpt import GPT, GPT2_SIZES, GPTConfig
 
 TRAINING_PRECISIONS = ("fp32", "tf32", "bf16-mixed", "bf16")
-TINY = GPTConfig(layers=2, width=128, heads=4, vocab=1024)  # quick on any CPU
+TINY = GPTConfig(layers=2, width=128, heads=4, vocab=1024)  # fast on any CPU
 
 _SIZES = {"tiny": ("tiny", TINY)} | {
     alias: (size, GPT2_SIZES[size])
@@ -56,7 +57,7 @@ class ModelSpec:
             return sum(weight.numel() for weight in self.build(1, torch.float32).parameters())
 
     def build(self, max_seq_len: int, dtype: torch.dtype) -> nn.Module:
-        """On the default device. A table of positions that is too short is lengthened."""
+        """Builds it on the default device. A table of positions that is too short is lengthened."""
         if isinstance(self.config, GPTConfig):
             context = max(self.config.context, max_seq_len)
             return GPT(dataclasses.replace(self.config, context=context)).to(dtype)
@@ -81,12 +82,14 @@ class ModelSpec:
             # Gated or routed MLPs keep more, and with dropout a CPU's attention keeps its scores.
             per_layer = 48 * sizes.width + 3 * sizes.heads * seq_len
         per_token = per_layer * (1 if forward_only else sizes.layers + 1) + 4 * sizes.vocab
+        if sizes.explicit_attention:
+            per_token += 3 * sizes.layers * sizes.heads * seq_len
         copies = 2 if forward_only else 5  # weights and their casts; gradients and AdamW's two moments
         return 4 * (copies * self.parameters + batch_size * seq_len * per_token)
 
 
 def model_spec(name: str) -> ModelSpec:
-    """One of GPT-2's sizes, "tiny", or a Hugging Face config: a preset, a file, a folder or a hub name."""
+    """Takes one of GPT-2's sizes, "tiny", or a Hugging Face config: a preset, a file, a folder or a hub name."""
     if size := _SIZES.get(name.strip().lower()):
         return ModelSpec(*size)
     try:
@@ -113,7 +116,8 @@ def model_spec(name: str) -> ModelSpec:
 
 def custom_spec(layers: int, width: int, heads: int | None = None, vocab: int | None = None) -> ModelSpec:
     """The packaged GPT at any size. Heads are 64 wide by default, like GPT-2's."""
-    heads, vocab = heads or max(1, width // 64), vocab or GPTConfig.vocab
+    heads = heads or max(1, width // 64)
+    vocab = vocab or GPTConfig.vocab
     if width % heads:
         raise ValueError(f"a width of {width} does not divide into {heads} heads")
     config = GPTConfig(layers=layers, width=width, heads=heads, vocab=vocab)
@@ -132,7 +136,11 @@ class Training:
         compiled: bool = False,
         forward_only: bool = False,
         max_seq_len: int = 1024,
+        must_fit: int | None = None,
     ) -> None:
+        """Raises MemoryError, before it builds anything, if a CPU has no room for a batch of `must_fit`."""
+        if must_fit:
+            require_room(device, spec.host_bytes(must_fit, max_seq_len, forward_only=forward_only))
         check_choice("precision", precision, TRAINING_PRECISIONS)
         if precision == "tf32" and device.type != "cuda":
             raise ValueError("tf32 needs a CUDA device")

@@ -1,0 +1,43 @@
+"""The arithmetic of `mfu-monitor flops`, which runs nothing: tokens/s x FLOPs per token = MFU x peak x devices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def known_peaks(device: str | None, dtype: str, peak_tflops: float | None) -> dict[str, Any]:
+    """Returns one device's peaks and their sources. A figure that is not known is left out."""
+    found: dict[str, Any] = {}
+    if device is not None:
+        from mfu_monitor.hardware.peaks import device_peak  # it imports torch
+
+        peak = device_peak(device, dtype)
+        if peak.theoretical_tflops is None and peak_tflops is None:
+            raise ValueError(f"{peak.theoretical_source}; see `mfu-monitor devices`, or give --peak-tflops")
+        found = {"device": peak.device, "dtype": peak.dtype}
+        found |= {"peak_tflops": peak.theoretical_tflops, "peak_source": peak.theoretical_source}
+        found |= {"mamf_tflops": peak.mamf_tflops, "mamf_source": peak.mamf_source}
+    if peak_tflops is not None:
+        found |= {"peak_tflops": peak_tflops, "peak_source": "given by --peak-tflops"}
+        found.setdefault("mamf_source", "it needs --device")
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def project(
+    known: dict[str, Any], devices: int, tokens_per_s: float | None, mfu: float | None, tokens: float | None
+) -> dict[str, Any]:
+    """Solves for the MFU or the throughput, and the time. `known` has `flops_per_token` and `known_peaks`."""
+    per_token = known["flops_per_token"]
+    if mfu is not None:
+        tokens_per_s = mfu * known["peak_tflops"] * 1e12 * devices / per_token
+    if tokens_per_s is None:
+        return {}
+    result = {"tokens_per_s": tokens_per_s}
+    if "peak_tflops" in known:
+        tflops = tokens_per_s * per_token / devices / 1e12
+        result |= {"device_count": devices, "tflops": tflops, "mfu": mfu or tflops / known["peak_tflops"]}
+        if "mamf_tflops" in known:
+            result["mamfu"] = tflops / known["mamf_tflops"]
+    if tokens is not None:
+        result |= {"tokens": tokens, "total_flops": tokens * per_token, "time_s": tokens / tokens_per_s}
+    return result
