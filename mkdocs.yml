@@ -11,6 +11,8 @@ theme:
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
 
+extra_css: [extra.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
