@@ -1,4 +1,4 @@
-"""Numbers and tables as text, for every terminal and page."""
+"""Writes numbers and tables as text, the same way for every terminal and page."""
 
 from __future__ import annotations
 

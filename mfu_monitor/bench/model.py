@@ -17,7 +17,7 @@ from mfu_monitor.bench.cases import Case, Row, add_note, require_precision
 from mfu_monitor.bench.probes import PhaseTimer, add_conditions, peak_bytes
 from mfu_monitor.core.ideal_time import IdealTime
 from mfu_monitor.core.mfu import rates
-from mfu_monitor.flops.count import Count
+from mfu_monitor.flops.count import Count, Part
 from mfu_monitor.flops.one_step import count_flops
 from mfu_monitor.hardware.benchmark import benchmark
 from mfu_monitor.options import Options
@@ -102,7 +102,7 @@ class ModelSweep:
             attention=self.options.attention,
         )
         parts = {
-            (counted.attention, False, precision): float(flops * batch_size)
+            Part(counted.attention, recomputed=False, precision=precision): float(flops * batch_size)
             for precision, flops in counted.by_dtype.items()
         }
         return Count(parts, counted.source, counted.missing)

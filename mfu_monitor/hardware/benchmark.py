@@ -147,12 +147,12 @@ def benchmark(
 
 
 def _pilot(fn: Callable[[], object], device: torch.device, flush: torch.Tensor | None) -> float:
-    """Roughly what a call and its flush take of the budget. The very first call may compile, so it is apart."""
+    """Estimates what a call and its flush take of the budget. The very first call may compile, so it is left out."""
     time_runs(fn, device, 1, flush=flush)
     for calls in (1, 5):
         start = time.perf_counter()
         time_runs(fn, device, calls, flush=flush)
         seconds = (time.perf_counter() - start) / calls
-        if seconds > 0.005:
+        if seconds > 0.005:  # long enough for one call to tell
             break
     return max(seconds, 1e-7)

@@ -82,7 +82,9 @@ class Matmuls:
     def __init__(self, device: torch.device, precision: str) -> None:
         if precision not in DTYPES or (precision == "tf32" and device.type != "cuda"):
             raise ValueError(f"no {precision} matmul can be measured on {device.type}")
-        self._device, self._dtype, self._precision = device, DTYPES[precision], precision
+        self._device = device
+        self._precision = precision
+        self._dtype = DTYPES[precision]
         is_amd_fp8 = precision == "fp8" and torch.version.hip
         if is_amd_fp8 and "gfx94" in torch.cuda.get_device_properties(device).gcnArchName:
             self._dtype = torch.float8_e4m3fnuz

@@ -26,7 +26,8 @@ class LanguageModel(lightning.LightningModule):
 
     def __init__(self, network: torch.nn.Module, learning_rate: float = 6e-4) -> None:
         super().__init__()
-        self.network, self.learning_rate = network, learning_rate
+        self.network = network
+        self.learning_rate = learning_rate
 
     def training_step(self, batch: dict[str, torch.Tensor], batch_idx: int) -> torch.Tensor:
         output = self.network(**batch)

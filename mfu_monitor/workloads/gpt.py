@@ -39,7 +39,8 @@ class Block(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         width = config.width
-        self.heads, self.explicit_attention = config.heads, config.explicit_attention
+        self.heads = config.heads
+        self.explicit_attention = config.explicit_attention
         self.attention_norm = nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width)
         self.attention_out = nn.Linear(width, width)

@@ -144,7 +144,10 @@ class Training:
         check_choice("precision", precision, TRAINING_PRECISIONS)
         if precision == "tf32" and device.type != "cuda":
             raise ValueError("tf32 needs a CUDA device")
-        self.spec, self.precision, self.device, self.forward_only = spec, precision, device, forward_only
+        self.spec = spec
+        self.precision = precision
+        self.device = device
+        self.forward_only = forward_only
         with device:
             self.model = spec.build(max_seq_len, torch.bfloat16 if precision == "bf16" else torch.float32)
         self.model.train(not forward_only)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from mfu_monitor.cli.output import print_table
 from mfu_monitor.workloads.gpt import GPTConfig
 from tests.support.helpers import FIXTURES, cli, python, read_log
 
@@ -66,6 +67,11 @@ def test_a_tilde_is_the_home_folder_or_the_start_of_a_name(capsys, monkeypatch, 
     shutil.copy(FIXTURES / "run_log_v1.jsonl", "~old.jsonl")
     assert cli(capsys, "report", "~old.jsonl", "--output=~/page.html")[0] == 0
     assert Path("home/page.html").exists()
+
+
+def test_a_users_text_in_a_table_is_neither_markup_nor_a_terminal_command(capsys):
+    print_table(["model", "MFU"], [["[red]a\x1b[2J", "5%"]])
+    assert capsys.readouterr().out.splitlines() == ["model       MFU", "[red]a?[2J   5%"]
 
 
 @pytest.fixture

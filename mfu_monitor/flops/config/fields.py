@@ -45,7 +45,7 @@ class Fields:
         return int(value)
 
     def optional_size(self, name: str) -> int | None:
-        """None where the field is null, or is one that this architecture ignores."""
+        """Returns None where the field is null, or is one that this architecture ignores."""
         return self.size(name) if name in self.defaults and self.get(name) is not None else None
 
     def on(self, switch: Switch) -> bool:

@@ -93,7 +93,8 @@ def config_flops(
 
 
 def _model_type(values: Mapping[str, Any]) -> str:
-    given, known = values.get("model_type"), ", ".join(sorted(ARCHITECTURES))
+    given = values.get("model_type")
+    known = ", ".join(sorted(ARCHITECTURES))
     if not given or not isinstance(given, str):
         raise ValueError(f"the config names no model_type; there are formulas for {known}")
     for key, (assumed, meaning) in _ASSUMED.items():

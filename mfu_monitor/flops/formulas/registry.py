@@ -184,7 +184,7 @@ def precision_of(name: str, operand: torch.Tensor) -> str:
 
 
 def fp32_matmul_precision(device: torch.device) -> str:
-    """Either "tf32" or "fp32", by the present settings."""
+    """Returns "tf32" or "fp32", by the present settings."""
     return precision_of("aten::mm", torch.empty(0, dtype=torch.float32, device=device))
 
 

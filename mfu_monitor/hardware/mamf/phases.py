@@ -39,6 +39,7 @@ class _Plan(NamedTuple):
     sustain_s: float
 
 
+_SHORT_RUN_S = 0.0004  # 150 such runs are over before the power limiter reacts
 _ACCELERATOR = _Plan(
     longest_run_s=0.004, scout_s=1.2, confirm_s=1.2, rest_s=0.08, burst_s=0.25, sustain_s=2.7
 )
@@ -66,7 +67,9 @@ class MatmulSearch:
         self.trials: list[MatmulTrial] = []
         self.skipped: list[str] = []
         self.sustained: MatmulTrial | None = None
-        self._device, self._iterations, self._warmup, self._progress = device, iterations, warmup, progress
+        self._device = device
+        self._iterations, self._warmup = iterations, warmup
+        self._progress = progress
         self._plan = _CPU if device.type == "cpu" else _ACCELERATOR
         self._matmuls = Matmuls(device, precision)
         self._shapes: dict[str, Shape] = {}
@@ -144,9 +147,9 @@ class MatmulSearch:
             self._time(Phase.CONFIRM, self._shapes[fastest.shape], 0.6, self._iterations, self._warmup)
 
     def _worth_confirming(self, scouted: list[MatmulTrial], rate: float) -> list[Shape]:
-        """The best short shapes and the best long ones, in turn: only the long ones meet the power cap in 150 runs."""
+        """Takes the best short shapes and the best of all in turn, since only the long ones meet the power cap."""
         ranked = self._best_shapes(lambda t: t.median_tflops, scouted)
-        short = [shape for shape in ranked if shape.flops / rate < 0.0004]
+        short = [shape for shape in ranked if shape.flops / rate < _SHORT_RUN_S]
         pairs = zip(short[:8] or ranked, ranked, strict=False)
         return list(dict.fromkeys(shape for pair in pairs for shape in pair))[:12]
 
