@@ -5,8 +5,7 @@ from __future__ import annotations
 import hashlib
 from typing import Any
 
-from mfu_monitor.sinks.wandb.dashboard_layout import SECTIONS
-from mfu_monitor.sinks.wandb.dashboard_layout import Panel
+from mfu_monitor.sinks.wandb.dashboard_layout import SECTIONS, Panel
 from mfu_monitor.sinks.wandb.figures import STEP_KEY
 
 TIMEOUT_S = 10

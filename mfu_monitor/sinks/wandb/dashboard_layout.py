@@ -1,12 +1,11 @@
-"""What the wandb dashboard shows. It needs neither wandb nor a network."""
+"""What the wandb dashboard shows: headline numbers, the curves that the table of metrics names, and runs compared."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from mfu_monitor.sinks.wandb.figures import AT_LEAST
-from mfu_monitor.sinks.wandb.figures import COUNTED
-from mfu_monitor.sinks.wandb.figures import STEP_KEY
+from mfu_monitor.schema.metrics import BY_NAME, METRICS, Metric
+from mfu_monitor.sinks.wandb.figures import AT_LEAST, STEP_KEY
 
 PREFIXES = ("", "train/")  # the Hugging Face Trainer's
 
@@ -20,58 +19,41 @@ class Panel(NamedTuple):
     x: str | None = None
 
 
-def _keys(*names: str) -> tuple[str, ...]:
+def _title(metric: Metric) -> str:
+    return metric.panel or (f"{metric.label} ({metric.unit})" if metric.suffix else metric.label)
+
+
+def _keys(*metrics: Metric) -> tuple[str, ...]:
     """Each figure that is made from the FLOP count comes with its lower bound, which only some runs have."""
     keys = []
-    for key in (f"perf/{name}" for name in names):
-        keys += [key, key + AT_LEAST] if key in COUNTED else [key]
+    for metric in metrics:
+        keys += [metric.key, metric.key + AT_LEAST] if metric.counted else [metric.key]
     return tuple(keys)
 
 
-def _line(title: str, *names: str) -> Panel:
-    return Panel("line", title, tuple(prefix + key for key in _keys(*names) for prefix in PREFIXES), STEP_KEY)
+def _curves() -> dict[str, list[Panel]]:
+    keys: dict[tuple[str, str], list[str]] = {}
+    for metric in METRICS.values():
+        if metric.section:
+            own = [prefix + key for key in _keys(metric) for prefix in PREFIXES]
+            keys.setdefault((metric.section, _title(metric)), []).extend(own)
+    sections: dict[str, list[Panel]] = {}
+    for (section, title), own in keys.items():
+        sections.setdefault(section, []).append(Panel("line", title, tuple(own), STEP_KEY))
+    return sections
 
 
-def _number(title: str, name: str) -> Panel:
-    return Panel("number", title, (f"perf/{name}",))
-
+_MFU, _MAMFU, _TOKENS, _TFLOPS = (BY_NAME[name] for name in ("mfu", "mamfu", "tokens_per_s", "tflops"))
 
 SECTIONS = {
-    "Headline": (
-        _number("MFU", "mfu"),
-        _number("MAMFU", "mamfu"),
-        _number("Tokens/s", "tokens_per_s"),
-        _number("TFLOP/s per device", "tflops"),
-        Panel("bar", "Runs whose MFU is only a lower bound", (f"perf/mfu{AT_LEAST}",)),
-    ),
-    "Utilisation": (
-        _line("MFU", "mfu"),
-        _line("MAMFU", "mamfu"),
-        # The GPU's counters have no panel of their own, which would be empty on most devices.
-        _line(
-            "HFU, and any readings of the GPU's counters", "hfu", "ofu", "dram_active", "flops_contradicted"
-        ),
-    ),
-    "Throughput": (
-        _line("Tokens/s", "tokens_per_s"),
-        _line("Samples/s", "samples_per_s"),
-        _line("TFLOP/s per device", "tflops"),
-    ),
-    "Step time": (
-        _line("Step time (s)", "step_time_s"),
-        _line("Share spent waiting for data", "data_wait_fraction"),
-        _line("Goodput", "goodput"),
-    ),
-    "Device": (
-        _line("Peak memory (GiB)", "peak_memory_gib"),
-        _line("Power (W)", "power_w"),
-        _line("SM clock (MHz)", "sm_clock_mhz"),
-        _line("Throttling", "throttle_power_cap", "throttle_thermal", "throttle_hardware"),
-    ),
-    "Stragglers": (_line("Spread between ranks", "straggler_spread"), _line("Slowest rank", "slowest_rank")),
-    "Runs compared": (
-        Panel("bar", "MFU and MAMFU", _keys("mfu", "mamfu")),
-        Panel("bar", "Tokens/s", ("perf/tokens_per_s",)),
-        Panel("scatter", "MFU against peak memory (GiB)", ("perf/mfu",), "perf/peak_memory_gib"),
-    ),
+    "Headline": [
+        *(Panel("number", _title(metric), (metric.key,)) for metric in (_MFU, _MAMFU, _TOKENS, _TFLOPS)),
+        Panel("bar", "Runs whose MFU is only a lower bound", (_MFU.key + AT_LEAST,)),
+    ],
+    **_curves(),
+    "Runs compared": [
+        Panel("bar", "MFU and MAMFU", _keys(_MFU, _MAMFU)),
+        Panel("bar", _title(_TOKENS), _keys(_TOKENS)),
+        Panel("scatter", "MFU against peak memory (GiB)", (_MFU.key,), BY_NAME["peak_memory_gib"].key),
+    ],
 }

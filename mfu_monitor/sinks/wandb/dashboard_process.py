@@ -12,10 +12,8 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from mfu_monitor.safety.interrupts import ignored
-from mfu_monitor.safety.interrupts import ours
-from mfu_monitor.safety.warn_once import WarnOnce
-from mfu_monitor.safety.warn_once import describe
+from mfu_monitor.safety.interrupts import ignored, ours
+from mfu_monitor.safety.warn_once import WarnOnce, describe
 
 THREAD_NAME = "mfu-monitor dashboard"
 
@@ -36,7 +34,9 @@ def save_in_background(run: Any, name: bool | str, warn_once: WarnOnce) -> None:
     }
     environment = {**os.environ, **{key: value for key, value in given.items() if value}}
     environment.pop("WANDB_SERVICE", None)  # the run's service ends with the run
-    threading.Thread(target=_run, args=(command, environment, warn_once), name=THREAD_NAME, daemon=True).start()
+    threading.Thread(
+        target=_run, args=(command, environment, warn_once), name=THREAD_NAME, daemon=True
+    ).start()
 
 
 def _run(command: list[str], environment: dict[str, str], warn_once: WarnOnce) -> None:

@@ -9,48 +9,36 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from mfu_monitor.schema.metrics import RATES
+from mfu_monitor.schema.metrics import FLAG, METRICS, keys_of
+from mfu_monitor.schema.records import CONFIRMED
 from mfu_monitor.text import percent
 
 STEP_KEY = "perf/step"
 INCOMPLETE = "perf/flops_incomplete"
 CONTRADICTED = "perf/flops_contradicted"
-FLAGS = (INCOMPLETE, CONTRADICTED)
+FLAGS = keys_of(FLAG)
 AT_LEAST = "_at_least"
 TOTAL_FLOPS = "perf/total_flops"
-COUNTED = ("perf/mfu", "perf/mamfu", "perf/hfu", "perf/tflops", "perf/step_flops")
-_SUMMARISED = (
-    *RATES,
-    "ofu",
-    "dram_active",
-    "padding_fraction",
-    "goodput",
-    "straggler_spread",
-    "peak_memory_gib",
-    "energy_kwh",
-    "slowest_rank",
-    "steady_steps",
-    "step_time_p10_s",
-    "step_time_p90_s",
-)
+COUNTED = tuple(key for key, metric in METRICS.items() if metric.counted)
 
 
 def with_bounds(figures: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    """The figures as wandb gets them."""
+    """Adds the keys of any lower bounds, and puts the trainer's prefix before every key."""
     bounds = {key + AT_LEAST: figures[key] for key in COUNTED if key in figures and INCOMPLETE in figures}
     return {prefix + key: value for key, value in {**figures, **bounds}.items()}
 
 
 def run_summary(fields: Mapping[str, Any], flags: Collection[str], prefix: str) -> dict[str, Any]:
-    """With and without the prefix, so that runs of any trainer share the columns of the runs table.
+    """Returns each figure with and without the prefix, so that runs of any trainer share the runs table's columns.
 
     `fields` are a summary record's, and `flags` those of `FLAGS` that any row had.
     """
-    figures = {f"perf/{name}": fields.get(name) for name in _SUMMARISED}
-    figures["perf/step_time_s"] = fields["step_time_median_s"]
+    figures = {key: fields.get(metric.summary_field) for key, metric in METRICS.items()}
+    for name in ("steady_steps", "step_time_p10_s", "step_time_p90_s"):
+        figures[f"perf/{name}"] = fields.get(name)
     if check := fields.get("hardware_check"):
         figures["perf/hardware_check"] = check
-        if check == "confirmed" and CONTRADICTED in flags:
+        if check == CONFIRMED and CONTRADICTED in flags:
             figures[CONTRADICTED] = 0.0  # wandb would keep the 1 of an early row
     if fields["missing"] or INCOMPLETE in flags:
         mfu = "a lower bound" if fields["mfu"] is None else f"at least {percent(fields['mfu'])}"
