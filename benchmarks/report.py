@@ -110,13 +110,10 @@ def main():
         drawn = step_times_drawn(page)
         kept = sum((step, round(seconds * 1000, 6)) in drawn for step, seconds in spikes.items())
         print(f"log     {run['steps']:,} steps of {keys} keys, {log.stat().st_size / 1e6:,.0f} MB")
-        print(
-            f"time    {wall:.1f} s (target: 15); CPU {cpu:.1f} s, {cpu / yardstick:.2f} of json.loads alone"
-        )
-        print(
-            f"memory  {usage.ru_maxrss * (1 if sys.platform == 'darwin' else 1024) / 1e6:.0f} MB (target: 500)"
-        )
-        print(f"page    {page.stat().st_size / 1e6:.1f} MB (target: 10), with {kept} of {len(spikes)} spikes")
+        memory_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        print(f"time    {wall:.1f} s; CPU {cpu:.1f} s, {cpu / yardstick:.2f} of json.loads alone")
+        print(f"memory  {memory_bytes / 1e6:.0f} MB")
+        print(f"page    {page.stat().st_size / 1e6:.1f} MB, with {kept} of {len(spikes)} spikes")
         print(f"MFU     {run['mfu']:.9f}, and {mfu:.9f} from the steps as they were made")
 
 

@@ -1,5 +1,6 @@
 """`mfu-monitor report`."""
 
+import dataclasses
 import re
 import sys
 from pathlib import Path
@@ -35,7 +36,10 @@ def report(
     elif output:
         print(_printable(f"The report is in {output}"))
     else:
-        print(_printable("\n\n".join(_text(run, named=len(runs) > 1) for run in runs)))
+        texts = ["\n".join([str(run.summary), *run.notes]) for run in runs]
+        if len(runs) > 1:
+            texts = [f"== {run.name} ==\n{text}" for run, text in zip(runs, texts, strict=True)]
+        print(_printable("\n\n".join(texts)))
 
 
 def _fields(run: Any) -> dict[str, Any]:
@@ -48,15 +52,10 @@ def _fields(run: Any) -> dict[str, Any]:
         "lower_bound": run.lower_bound,
         "resumed_at": run.resumed_at,
         "notes": run.notes,
-        **to_builtins(run.summary),
-        "batch_size": to_builtins(run.batch_sizes),
+        **dataclasses.asdict(run.summary),
+        "explanation": to_builtins(run.summary.explanation),  # with only the fields that the log has
+        "batch_size": dataclasses.asdict(run.batch_sizes) if run.batch_sizes else None,
     }
-
-
-def _text(run: Any, *, named: bool) -> str:
-    from mfu_monitor.schema.summary import summary_text
-
-    return "\n".join([*[f"== {run.name} =="] * named, summary_text(run.summary), *run.notes])
 
 
 def _printable(text: str) -> str:

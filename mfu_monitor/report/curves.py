@@ -1,20 +1,25 @@
-"""A long series in a few hundred points, with its spikes."""
+"""Draws a long run in a few hundred points: a line through buckets of neighbouring steps, and each bucket's extremes.
+
+The extremes are kept so that a spike shows at its own step and height.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from mfu_monitor.schema.metrics import RATES
-from mfu_monitor.schema.run_log import COUNTERS
+from mfu_monitor.report.steps import Steps
+from mfu_monitor.schema.metrics import LATEST, METRICS
 
-_OF_STEADY_STEPS = (*RATES, *COUNTERS, "step_time_s", "straggler_spread")
-_LEVELS = ("peak_memory_gib", "power_w", "sm_clock_mhz")
-BUCKETS = 600
+BUCKETS = 600  # a run of up to this many steps is drawn step by step
 
-Points = tuple[np.ndarray, np.ndarray]  # steps and values
+
+class Points(NamedTuple):
+    steps: np.ndarray
+    values: np.ndarray
 
 
 class Curve(NamedTuple):
@@ -22,44 +27,44 @@ class Curve(NamedTuple):
     extremes: Points | None  # the lowest and the highest step of each bucket
 
     def thinned(self, buckets: int) -> Curve:
-        """For a page of many runs. The line keeps some of its points, and the extremes keep the spikes."""
+        """Makes it shorter still, for a page of many runs. The extremes keep the spikes."""
         steps, values = self.line
         if len(steps) <= buckets:
             return self
         every = -(-len(steps) // buckets)
-        return Curve((steps[::every], values[::every]), extremes(*(self.extremes or self.line), buckets))
+        return Curve(Points(steps[::every], values[::every]), extremes(self.extremes or self.line, buckets))
 
 
-def _starts(count: int, buckets: int) -> np.ndarray:
-    return np.arange(buckets) * count // buckets
+def _buckets(count: int, buckets: int) -> list[slice]:
+    return [slice(index * count // buckets, (index + 1) * count // buckets) for index in range(buckets)]
 
 
-def extremes(steps: np.ndarray, values: np.ndarray, buckets: int) -> Points:
+def extremes(points: Points, buckets: int) -> Points:
+    steps, values = points
     if len(steps) <= 2 * buckets:
-        return steps, values
-    starts = _starts(len(steps), buckets)
-    parts = zip(starts, np.split(values, starts[1:]), strict=True)
+        return points
+    parts = [(bucket.start, values[bucket]) for bucket in _buckets(len(steps), buckets)]
     kept = np.unique([(start + part.argmin(), start + part.argmax()) for start, part in parts])
-    return steps[kept], values[kept]
+    return Points(steps[kept], values[kept])
 
 
-def curve(steps: np.ndarray, values: np.ndarray, weights: np.ndarray) -> Curve:
-    if len(steps) <= BUCKETS:
-        return Curve((steps, values), None)
-    starts = _starts(len(steps), min(BUCKETS // 2, len(steps) // 4))
-    means = np.add.reduceat(values * weights, starts) / np.add.reduceat(weights, starts)
-    middles = steps[(starts + np.append(starts[1:], len(steps)) - 1) // 2]
-    return Curve((middles, means), extremes(steps, values, BUCKETS // 2))
+def curve(points: Points, places: np.ndarray, figure: Callable[[np.ndarray], float]) -> Curve:
+    """`places` are the points' places in the run, and `figure` makes one value of the steps at some of them."""
+    if len(places) <= BUCKETS:
+        return Curve(points, None)
+    buckets = _buckets(len(places), min(BUCKETS // 2, len(places) // 4))
+    middles = points.steps[[(bucket.start + bucket.stop - 1) // 2 for bucket in buckets]]
+    figures = np.array([figure(places[bucket]) for bucket in buckets])
+    return Curve(Points(middles, figures), extremes(points, BUCKETS // 2))
 
 
-def curves(columns: Mapping[str, np.ndarray], steady: np.ndarray) -> dict[str, Curve]:
-    """A rate is weighted by time, which makes a bucket's figure its summed work over its summed time."""
-    found, seconds = {}, columns["step_time_s"]
-    for name in (*_OF_STEADY_STEPS, *_LEVELS):
-        known = np.isfinite(columns[name]) & (seconds > 0)
-        if name in _OF_STEADY_STEPS:
-            known &= steady
-        if known.any():
-            weights = np.ones(known.sum()) if name == "step_time_s" else seconds[known]
-            found[name] = curve(columns["step"][known], columns[name][known], weights)
+def curves(steps: Steps, steady: np.ndarray) -> dict[str, Curve]:
+    """Rates are drawn for steady steps only, and the state of the device, such as its power, for all."""
+    found = {}
+    for metric in (metric for metric in METRICS.values() if metric.chart):
+        known = np.isfinite(steps[metric.name]) & (steps["step_time_s"] > 0)
+        places = np.flatnonzero(known if metric.aggregate is LATEST else known & steady)
+        if len(places):
+            points = Points(steps["step"][places], steps[metric.name][places])
+            found[metric.name] = curve(points, places, partial(steps.figure, metric))
     return found

@@ -1,16 +1,19 @@
-"""The headline numbers: tiles for one run, and a table for several."""
+"""The headline numbers: tiles for one run, and a table for several.
+
+A figure from an incomplete FLOP count is only a lower bound, and a comparison claims no more than follows from that.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from mfu_monitor.report.runs import Run
+from mfu_monitor.schema.metrics import BY_NAME, FRACTION, HIGHER, METRICS, RATE, Metric
 from mfu_monitor.schema.records import TOO_HIGH, TOO_LOW
-from mfu_monitor.schema.run_log import StoredSummary
+from mfu_monitor.schema.summary import Summary
 from mfu_monitor.text import duration, number, percent
 
-COUNTED = ("mfu", "mamfu", "hfu", "tflops")  # the figures that are made from the FLOP count
 _CONTRADICTIONS = {TOO_HIGH: "too high", TOO_LOW: "too low"}
 
 
@@ -28,115 +31,95 @@ class Cell(NamedTuple):
     fill: float | None = None
 
 
-def _share(fraction: float) -> str:
-    return f"{fraction:.1%}"
-
-
-def _gib(value: float) -> str:
-    return f"{value:.3g} GiB" if value < 1000 else f"{value:,.0f} GiB"
-
-
-def bounded(text: str, summary: StoredSummary) -> str:
-    """For a figure that is made from the FLOP count."""
+def bounded(text: str, summary: Summary) -> str:
+    """Marks a figure that is made from the FLOP count as a lower bound, if it is one."""
     return f"at least {text}" if summary.missing else text
 
 
-def _utilisation(
-    s: StoredSummary, label: str, value: float | None, name: str, peaks: list[tuple[str, float | None]]
-) -> Tile:
+def _against(name: str, peaks: list[tuple[str, float | None]], value: float | None) -> str:
+    """Says which peak a utilisation was divided by, or which is lacking. `peaks` are dtypes and their TFLOP/s."""
     if value is None:
         lacking = [dtype for dtype, tflops in peaks if tflops is None]
-        return Tile(label, None, f"no {' or '.join(lacking)} {name}" if lacking else "see the sources")
-    if len(peaks) == 1 and peaks[0][1]:
-        caption = f"of the {peaks[0][0]} {name}, {number(peaks[0][1])} TFLOP/s"
-    else:
-        caption = f"of the {' and '.join(dict.fromkeys(dtype for dtype, _ in peaks))} {name}s"
-    return Tile(label, bounded(percent(value), s), caption, value)
+        return f"no {' or '.join(lacking)} {name}" if lacking else "see the sources"
+    dtype, tflops = peaks[0] if len(peaks) == 1 else ("", None)
+    if tflops:
+        return f"of the {dtype} {name}, {number(tflops)} TFLOP/s"
+    return f"of the {' and '.join(dict.fromkeys(dtype for dtype, _ in peaks))} {name}s"
 
 
-def tiles(s: StoredSummary) -> list[Tile]:
-    if not s.steady_steps:
-        return []
-    found = [
-        _utilisation(s, "MFU", s.mfu, "peak", [(peak.dtype, peak.theoretical_tflops) for peak in s.peaks]),
-        _utilisation(s, "MAMFU", s.mamfu, "MAMF", [(peak.dtype, peak.mamf_tflops) for peak in s.peaks]),
-    ]
-    if s.ofu is not None:
-        found.append(Tile("OFU", percent(s.ofu), s.hardware_check or "by the GPU's counters"))
+def tiles(s: Summary) -> list[Tile]:
+    speed = f"{number(s.samples_per_s)} samples/s" if s.samples_per_s else ""
+    recomputed = s.hfu is not None and s.hfu != s.mfu
+    captions = {
+        "mfu": _against("peak", [(peak.dtype, peak.theoretical_tflops) for peak in s.peaks], s.mfu),
+        "mamfu": _against("MAMF", [(peak.dtype, peak.mamf_tflops) for peak in s.peaks], s.mamfu),
+        "ofu": s.hardware_check or "by the GPU's counters",
+        "tokens_per_s": f"{percent(s.padding_fraction)} of them padding" if s.padding_fraction else speed,
+        "samples_per_s": "of the whole job",
+        "tflops": f"per device; HFU {bounded(percent(s.hfu or 0), s)}" if recomputed else "per device",
+        "step_time_s": f"median; p90 {duration(s.step_time_p90_s)}" if s.step_time_p90_s else "median",
+        "data_wait_fraction": "of step time",
+    }
     if s.tokens_per_s is not None:
-        caption = f"{number(s.samples_per_s)} samples/s" if s.samples_per_s else ""
-        if s.padding_fraction:
-            caption = f"{percent(s.padding_fraction)} of them padding"
-        found.append(Tile("Tokens/s", number(s.tokens_per_s), caption))
-    elif s.samples_per_s is not None:
-        found.append(Tile("Samples/s", number(s.samples_per_s), "of the whole job"))
-    if s.tflops is not None:
-        recomputed = s.hfu is not None and s.hfu != s.mfu
-        caption = f"per device; HFU {bounded(percent(s.hfu or 0), s)}" if recomputed else "per device"
-        found.append(Tile("TFLOP/s", bounded(number(s.tflops), s), caption))
-    if s.step_time_median_s is not None:
-        caption = "median" + (f"; p90 {duration(s.step_time_p90_s)}" if s.step_time_p90_s else "")
-        found.append(Tile("Step time", duration(s.step_time_median_s), caption))
-    if s.data_wait_fraction is not None:
-        found.append(Tile("Data wait", _share(s.data_wait_fraction), "of step time"))
+        del captions["samples_per_s"]
+    found = []
+    for name, caption in captions.items():
+        metric = BY_NAME[name]
+        if figure := _figure(s, metric):
+            found.append(Tile(metric.label, figure.text, caption, figure.fill))
+        elif _has_bar(metric):  # what a reader looks for first is shown even if it is not known
+            found.append(Tile(metric.label, None, caption))
     return found
 
 
-# The field, how it is shown, and whether runs are ranked by it.
-_COLUMNS: dict[str, tuple[str, Callable[[float], str], bool]] = {
-    "MFU": ("mfu", percent, True),
-    "MAMFU": ("mamfu", percent, True),
-    "OFU": ("ofu", percent, False),
-    "Tokens/s": ("tokens_per_s", number, True),
-    "Samples/s": ("samples_per_s", number, True),
-    "TFLOP/s": ("tflops", number, True),
-    "Step time": ("step_time_median_s", duration, False),
-    "Data wait": ("data_wait_fraction", _share, False),
-    "Memory bandwidth": ("dram_active", percent, False),
-    "Peak memory": ("peak_memory_gib", _gib, False),
-}
-
-
 def comparison(runs: Sequence[Run]) -> dict[str, list[Cell]]:
-    """Columns by their titles. One that no run has is left out."""
-    summaries = [run.summary for run in runs]
+    """Returns the table's columns by their titles. Runs are ranked by the metrics in which higher is better."""
     columns = {}
-    for title, (name, show, ranked) in _COLUMNS.items():
-        if all(getattr(s, name) is None for s in summaries):
+    for metric in (metric for metric in METRICS.values() if metric.compared):
+        figures = [_figure(run.summary, metric) for run in runs]
+        if not any(figures):
             continue
-        if name == "samples_per_s" and all(s.tokens_per_s for s in summaries):
+        if metric.name == "samples_per_s" and all(run.summary.tokens_per_s for run in runs):
             continue
-        figures = [_figure(s, name) for s in summaries]
+        ranked = metric.better is HIGHER
         best = _best(figures) if ranked else None
         cells = []
         for figure in figures:
             if figure is None:
                 cells.append(Cell(None))
                 continue
-            text = f"at least {show(figure.value)}" if figure.is_bound else show(figure.value)
             ratio = _ratio(figure, figures[0]) if ranked and figure is not figures[0] else ""
-            fill = figure.value if name in ("mfu", "mamfu") else None
-            cells.append(Cell(text, figure.contradiction or ratio, figure.value == best, fill))
-        columns[title] = cells
+            cells.append(Cell(figure.text, figure.contradiction or ratio, figure.value == best, figure.fill))
+        columns[metric.label] = cells
     return columns
 
 
 class _Figure(NamedTuple):
     value: float
-    is_bound: bool = False
-    contradiction: str = ""
+    text: str
+    fill: float | None
+    is_bound: bool
+    contradiction: str
 
 
-def _figure(s: StoredSummary, name: str) -> _Figure | None:
-    if (value := getattr(s, name)) is None:
+def _has_bar(metric: Metric) -> bool:
+    return metric.unit == FRACTION and metric.better is HIGHER
+
+
+def _figure(s: Summary, metric: Metric) -> _Figure | None:
+    if (value := getattr(s, metric.summary_field, None)) is None:
         return None
-    if name not in COUNTED:
-        return _Figure(value)
-    return _Figure(value, bool(s.missing), s.hardware_check if s.hardware_check in _CONTRADICTIONS else "")
+    return _Figure(
+        value=value,
+        text=bounded(metric.text(value), s) if metric.counted else metric.text(value),
+        fill=value if _has_bar(metric) else None,
+        is_bound=metric.counted and bool(s.missing),
+        contradiction=s.hardware_check if metric.counted and s.hardware_check in _CONTRADICTIONS else "",
+    )
 
 
 def _best(figures: Sequence[_Figure | None]) -> float | None:
-    """None where another run may really be better: a lower bound can win, but it cannot lose."""
+    """Returns None where another run may really be better: a lower bound can win, but it cannot lose."""
     known = [figure for figure in figures if figure]
     best = max(figure.value for figure in known)
     beaten = [figure for figure in known if figure.value != best]
@@ -155,20 +138,21 @@ def _ratio(figure: _Figure, first: _Figure | None) -> str:
 
 
 def notices(runs: Sequence[Run]) -> dict[str, list[str]]:
-    """What to know before trusting the numbers, each with the names of the runs that it is about."""
+    """Returns what to know before trusting the numbers, each with the names of the runs that it is about."""
     found: dict[str, list[str]] = {}
     if len({run.summary.attention for run in runs}) > 1:
         found["These runs count attention differently, so their MFU, MAMFU and TFLOP/s do not compare."] = []
+    *others, last = (m.label for m in METRICS.values() if m.counted and m.aggregate is RATE)
+    counted = f"{', '.join(others)} and {last}"
     for run in runs:
-        s, texts = run.summary, []
+        s = run.summary
+        texts = []
         if not s.steady_steps:
             texts.append("There are no rates, since the log has no steady step.")
         if s.missing:
-            texts.append(f"MFU, MAMFU, HFU and TFLOP/s are lower bounds. Not counted: {'; '.join(s.missing)}")
+            texts.append(f"{counted} are lower bounds. Not counted: {'; '.join(s.missing)}")
         if how := _CONTRADICTIONS.get(s.hardware_check):
-            texts.append(
-                f"By the GPU's own counters the FLOP count is {how}, and so are MFU, MAMFU, HFU and TFLOP/s."
-            )
+            texts.append(f"By the GPU's own counters the FLOP count is {how}, and so are {counted}.")
         for text in (*texts, *run.notes, *s.warnings):
             found.setdefault(text, []).append(run.name)
     return found

@@ -1,4 +1,4 @@
-"""Runs in, one self-contained HTML page out."""
+"""Renders runs as one HTML page that holds its own scripts and fetches nothing."""
 
 from __future__ import annotations
 

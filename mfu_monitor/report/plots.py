@@ -56,8 +56,12 @@ def x_axis(title: str, **options: Any) -> Json:
     return axis(title=label, showgrid=False, linecolor="#c9cfd8", **options)
 
 
+def y_axis(top: float, suffix: str, **options: Any) -> Json:
+    return axis(ticksuffix=suffix, tickformat="~s" if top >= 1e4 else ",~g", nticks=6, **options)
+
+
 def plain(text: str, width: int = 60) -> str:
-    """Plotly reads tags, entities and %{fields} in its labels."""
+    """Wraps and escapes a label, in which Plotly would read tags, entities and %{fields}."""
     lines = textwrap.wrap(text, width, max_lines=3, placeholder="...")
     return "<br>".join(html.escape(line, quote=False).replace("%", "&#37;") for line in lines)
 

@@ -1,78 +1,39 @@
-"""A run log's lines in, its segments out: one for each time that a run started or resumed."""
+"""Reads a run log into segments. A damaged line is counted and skipped, and a file that is no run log is refused.
+
+Nearly every line is a step, which msgspec decodes in one call. Only a line that fails there is looked at more closely.
+"""
 
 from __future__ import annotations
 
-import codecs
 import io
 import json
 import math
-from array import array
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain
-from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import msgspec
-import numpy as np
 
+from mfu_monitor.report.segments import Segment, Step
+from mfu_monitor.schema.batch_sizes import BatchSizes
 from mfu_monitor.schema.explanation import Explanation
-from mfu_monitor.schema.records import LARGEST
-from mfu_monitor.schema.run_log import (
-    COLUMNS,
-    FILE_NAME,
-    FORMAT,
-    VERSION,
-    BatchSizes,
-    Header,
-    Step,
-    StoredSummary,
-)
+from mfu_monitor.schema.records import LARGEST, Header, RunWarning
+from mfu_monitor.schema.run_log import FILE_NAME, FORMAT, RECORDS, VERSION
+from mfu_monitor.schema.summary import Summary
 
-MAX_LINE_BYTES = 16 * 2**20
+# These two make it quick to refuse a large file of another kind.
+_MAX_LINE_LENGTH = 16 * 2**20
 _LINES_TO_FIND_HEADER = 100
 _STEPS_AT_ONCE = 512  # few enough to stay in the CPU's cache
-_RECORDS = {
-    "header": Header,
-    "step": Step,
-    "summary": StoredSummary,
-    "explain": Explanation,
-    "batch_size": BatchSizes,
-}
-_OTHER_FILES = {
-    (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "it is compressed, so unpack it first",
-    (b"PK\x03\x04",): "it is a zip archive or a checkpoint",
-    (b"<",): "it is HTML or XML",
-    (b"[",): "it is a JSON array or a settings file, and a run log has one JSON object on each line",
-}
+_HEADER_START = '{"type":"header"'
 
 
-class Segment:
-    """A header and what follows it. Steps are kept as columns, at 8 bytes a value."""
-
-    def __init__(self, header: Header) -> None:
-        self.header = header
-        self.summary: StoredSummary | None = None
-        self.explanation: Explanation | None = None
-        self.batch_sizes: BatchSizes | None = None
-        self.last_step: Step | None = None
-        self.damaged_lines = self.first_damaged_line = 0
-        self._columns = {name: array("d") for name in (*COLUMNS, "kind")}
-
-    def add_steps(self, steps: list[Step], kinds: dict[str, int]) -> None:
-        values = np.fromiter(chain.from_iterable(map(attrgetter(*COLUMNS), steps)), float)
-        for name, column in zip(COLUMNS, values.reshape(-1, len(COLUMNS)).T, strict=True):
-            self._columns[name].frombytes(column.tobytes())
-        self._columns["kind"].extend([kinds.setdefault(step.kind, len(kinds)) for step in steps])
-        self.last_step, self.summary = steps[-1], None  # a summary covers only the steps before it
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return np.frombuffer(self._columns[name])
-
-    def take(self, name: str) -> np.ndarray:
-        """Hands a column over, so that a long run is not in memory twice."""
-        return np.frombuffer(self._columns.pop(name))
+def _open(path: Path) -> TextIO:
+    file = path.open("rb")
+    text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="replace")
+    text._CHUNK_SIZE = 2**16  # type: ignore[attr-defined]  # three times as fast as the default size
+    return text
 
 
 class Reader:
@@ -82,35 +43,24 @@ class Reader:
         self._path = path
         self._steps: list[Step] = []
         self._cause = ""  # why this is no run log, should no header turn up
-        with io.BufferedReader(io.FileIO(path), 2**18) as file:  # three times as fast as the default size
-            self._read(self._lines(file))
+        with _open(path) as file:
+            self._read(iter(partial(file.readline, _MAX_LINE_LENGTH), ""))
+        if not self.segments and self._cause:
+            raise ValueError(f"{path} is not a run log: {self._cause}. A run's log is its {FILE_NAME}.")
         if not self.segments:
-            raise self._refusal()
+            raise ValueError(f"{path} is empty. A run writes its log once its first step has ended.")
 
-    def _lines(self, file: io.BufferedReader[Any]) -> Iterator[bytes]:
-        start = file.peek(4)[: 2**14]
-        for signatures, cause in _OTHER_FILES.items():
-            if start.startswith(signatures):
-                self._cause = cause
-        if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell's `>` saves it
-            text = io.TextIOWrapper(file, "utf-16", errors="replace")
-        elif b"\r{" in start:
-            text = io.TextIOWrapper(file, "utf-8", errors="replace")
-        else:
-            return iter(partial(file.readline, MAX_LINE_BYTES), b"")
-        return map(str.encode, iter(partial(text.readline, MAX_LINE_BYTES), ""))
-
-    def _read(self, lines: Iterator[bytes]) -> None:
-        decode, steps = msgspec.json.Decoder(Step).decode, self._steps
+    def _read(self, lines: Iterator[str]) -> None:
+        decode = msgspec.json.Decoder(Step).decode
         for number, line in enumerate(lines, 1):
             try:
-                steps.append(decode(line))
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                self._read_slowly(line, number)
-            if len(steps) >= _STEPS_AT_ONCE or not self.segments:
+                self._steps.append(decode(line))
+            except (msgspec.DecodeError, RecursionError):
+                self._read_other(line, number)
+            if len(self._steps) >= _STEPS_AT_ONCE or not self.segments:
                 self._store_steps()
-                if not self.segments and (number >= _LINES_TO_FIND_HEADER or len(line) >= MAX_LINE_BYTES):
-                    raise self._refusal()
+                if not self.segments and (number >= _LINES_TO_FIND_HEADER or len(line) >= _MAX_LINE_LENGTH):
+                    return
         self._store_steps()
 
     def _store_steps(self) -> None:
@@ -120,33 +70,33 @@ class Reader:
             self._cause = "it has steps but no header before them, so its first line is lost or damaged"
         self._steps.clear()
 
-    def _read_slowly(self, line: bytes, number: int) -> None:
-        """Any line but a well-formed step."""
-        if not line.strip(b" \t\r\n\x1a" + codecs.BOM_UTF8):
+    def _read_other(self, line: str, number: int) -> None:
+        """Reads any line but a well-formed step."""
+        text = line.strip(" \t\n\x1a\ufeff")  # joining files can leave Ctrl-Z or a BOM between them
+        if not text:
             return
-        fields = _parse(line)
-        if fields is None and (start := line.rfind(b'{"type":"header"')) > 0:
-            fields = _parse(line[start:])  # a log that was joined to the torn end of another
+        # A log may have been joined to the torn end of another.
+        fields = _parse(text) or _parse(text[max(text.rfind(_HEADER_START), 0) :])
         if fields is None:
-            self._cause = self._cause or _unreadable(line)
-            if line.endswith(b"\n"):  # or else it is the last, and may still be being written
+            self._cause = self._cause or _why_unreadable(text)
+            if line.endswith("\n"):  # or else it is the last, and may still be being written
                 self._count_damage(number)
             return
-        kind = fields.get("type")
-        if not isinstance(kind, str) or kind not in _RECORDS:
+        kind = Step if fields.get("type") == "step" else RECORDS.get(str(fields.get("type")))
+        if kind is None:
             self._cause = self._cause or "it is JSON, but has no run log's header"
             return
-        if kind == "header" and fields.get("format") != FORMAT:
+        if kind is Header and fields.get("format") != FORMAT:
             self._cause = f"its header has the format {fields.get('format')!r:.60}"
             self._count_damage(number)
             return
-        if kind == "header":
+        if kind is Header:
             self._check_version(fields.get("version"), number)
+            fields.pop("batch_flops_by_dtype", None)  # no report shows it, so damage to it refuses no log
         try:
-            known = {key: value for key, value in fields.items() if value is not None or kind == "explain"}
-            self._add(msgspec.convert(known, _RECORDS[kind], strict=False))
+            self._add(msgspec.convert(fields, kind, strict=False))
         except (msgspec.ValidationError, UnicodeError) as error:
-            if kind == "header":
+            if kind is Header:
                 raise ValueError(f"{self._path}, line {number}: the header is damaged ({error})") from None
             self._count_damage(number)
 
@@ -166,59 +116,64 @@ class Reader:
             self._steps.append(record)
             return
         self._store_steps()
-        if isinstance(record, Header):
-            self.segments.append(Segment(record))
-        elif not self.segments:
-            self._cause = self._cause or "it has no header, so its first line is lost"
-        elif isinstance(record, StoredSummary):
-            self.segments[-1].summary = record
-        elif isinstance(record, Explanation):
-            times = [record.step_time_s, *(part.seconds for part in record.waterfall)]
-            if record.step_time_s < 1 / LARGEST or max(map(abs, times)) > LARGEST:
-                raise msgspec.ValidationError("an explanation's parts are no shares of its step time")
-            self.segments[-1].explanation = record
-        elif isinstance(record, BatchSizes):
-            self.segments[-1].batch_sizes = record
+        match record:
+            case Header():
+                self.segments.append(Segment(record))
+            case _ if not self.segments:
+                self._cause = self._cause or "it has no header, so its first line is lost"
+            case Summary():
+                if record.tflops_by_attention and record.attention not in record.tflops_by_attention:
+                    raise msgspec.ValidationError("a summary lacks the figures of its attention convention")
+                self.segments[-1].summary = record
+            case Explanation():
+                times = [record.step_time_s, *(part.seconds for part in record.waterfall)]
+                if record.step_time_s < 1 / LARGEST or max(map(abs, times)) > LARGEST:
+                    raise msgspec.ValidationError("an explanation's parts are no shares of its step time")
+                self.segments[-1].explanation = record
+            case BatchSizes():
+                self.segments[-1].batch_sizes = record
+            case RunWarning():
+                self.segments[-1].warnings.append(record.message)
 
     def _count_damage(self, number: int) -> None:
-        for segment in self.segments[-1:]:
+        if self.segments:
+            segment = self.segments[-1]
             segment.damaged_lines += 1
             segment.first_damaged_line = segment.first_damaged_line or number
 
-    def _refusal(self) -> ValueError:
-        if not self._cause:
-            return ValueError(f"{self._path} is empty. A run writes its log once its first step has ended.")
-        return ValueError(f"{self._path} is not a run log: {self._cause}. A run's log is its {FILE_NAME}.")
+
+def _known(fields: dict[str, Any]) -> dict[str, Any]:
+    """Null, NaN and infinity mean "not known". Such a field is left out, and so takes its default."""
+    fields = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
+    is_explanation = "waterfall" in fields  # whose fields have no defaults
+    return {key: value for key, value in fields.items() if value is not None or is_explanation}
 
 
-def _finite(text: str) -> float | None:
-    value = float(text)
-    return value if math.isfinite(value) else None
-
-
-def _parse(line: bytes) -> dict[str, Any] | None:
+def _parse(text: str) -> dict[str, Any] | None:
     try:
-        text = line.decode("utf-8-sig", errors="replace")
-        fields = json.loads(text, parse_float=_finite, parse_constant=_finite)
+        fields = json.loads(text, object_hook=_known)
     except (ValueError, RecursionError):
         return None
     return fields if isinstance(fields, dict) else None
 
 
-def _unreadable(line: bytes) -> str:
-    line = line.removeprefix(codecs.BOM_UTF8).strip()
-    if b"\0" in line:
-        return "it is binary"
-    if line.startswith(b'{"type":"header"'):
+def _why_unreadable(text: str) -> str:
+    if not text[:200].expandtabs().isprintable() or "\N{REPLACEMENT CHARACTER}" in text[:200]:
+        return "it is binary, such as a checkpoint, or it is compressed and must be unpacked first"
+    if text.startswith("<"):
+        return "it is HTML or XML"
+    if text.startswith("["):
+        return "it is a JSON array or a settings file, and a run log has one JSON object on each line"
+    if text.startswith(_HEADER_START):
         return "its header is cut short"
-    if line.startswith(b"{"):
+    if text.startswith("{"):
         return "its lines are not one JSON object each"
-    return f"it is not JSON Lines, and starts with {line[:40].decode(errors='replace')!r}"
+    return f"it is not JSON Lines, and starts with {text[:40]!r}"
 
 
 def is_run_log(path: Path) -> bool:
-    """Also one that cannot be read, since it is damaged or from a newer release."""
-    with path.open("rb") as file:
-        start = file.read(2**16).replace(b"\0", b"")
-    is_page = start.lstrip().startswith(b"<")
-    return not is_page and (FORMAT.encode() in start or b'"perf/step_time_s"' in start)
+    """Is also true of a run log that cannot be read, since it is damaged or from a newer release."""
+    with _open(path) as file:
+        start = file.read(2**16)
+    is_page = start.lstrip().startswith("<")
+    return not is_page and (FORMAT in start or '"perf/step_time_s"' in start)

@@ -1,5 +1,6 @@
 """Tells which segments of a run log are parts of one run, and which of their steps were done again.
 
+A segment resumes a run that began at an earlier step on the same hardware, unless their FLOP totals disagree.
 A job that is preempted often has thousands of parts, so no part is compared with all those before it.
 """
 
@@ -11,7 +12,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from mfu_monitor.report.reader import Segment
+from mfu_monitor.report.segments import Segment
 
 
 class _Fit(IntEnum):
@@ -28,7 +29,7 @@ def _start(segment: Segment) -> int:
 
 
 def _joints(segment: Segment) -> tuple[int, int]:
-    """The steps that a segment may follow. Lightning 2.4 repeats the number of the last step before a resume."""
+    """Returns the steps a segment may follow. Lightning 2.4 repeats the number of the last step before a resume."""
     return _start(segment) - 1, _start(segment)
 
 
@@ -40,12 +41,14 @@ class _Parts:
         self._totals: dict[int, set[float]] = defaultdict(set)
 
     def add(self, segment: Segment, joints: np.ndarray) -> None:
-        """`joints` are sorted."""
+        """`joints` are the sorted steps that any segment of the file may follow."""
         self.segments.append(segment)
         steps = segment["step"]
         wanted = joints.take(joints.searchsorted(steps), mode="clip") == steps
         for step, total in zip(steps[wanted], segment["total_flops"][wanted], strict=True):
-            self._totals[int(step)].update([total] if math.isfinite(total) else [])
+            totals = self._totals[int(step)]  # an empty set still tells that the run had this step
+            if math.isfinite(total):
+                totals.add(total)
 
     def fit(self, segment: Segment) -> _Fit:
         old, new = self.segments[0].header, segment.header
@@ -65,7 +68,7 @@ class _Parts:
 
 
 def _resumed(runs: list[_Parts], segment: Segment) -> _Parts | None:
-    """The run that fits best, and of several the newest."""
+    """Returns the run that fits best, and of several the newest."""
     found, best = None, _Fit.NONE
     for run in reversed(runs):
         if (fit := run.fit(segment)) > best:
@@ -91,7 +94,7 @@ def group_by_run(segments: list[Segment]) -> list[list[Segment]]:
 
 
 def last_tries(numbers: list[np.ndarray]) -> np.ndarray:
-    """Given each part's step numbers, the places among them all of those that no later part did again.
+    """Takes each part's step numbers, and returns the places of the steps that no later part did again.
 
     They are in step order: a retry from an older checkpoint leaves later steps before it in the file.
     """

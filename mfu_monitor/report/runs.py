@@ -1,4 +1,8 @@
-"""Run logs in, runs out: the figures and curves of each run, over all of its parts."""
+"""Turns run logs into runs, each with its summary and its curves.
+
+A run that ended in one piece has its summary in the log. For one that was killed or resumed, the summary is worked
+out from the logged steps.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +13,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from mfu_monitor.report.curves import Curve, Points, curves, extremes
-from mfu_monitor.report.reader import Reader, Segment
+from mfu_monitor.report.reader import Reader
 from mfu_monitor.report.resumes import group_by_run, last_tries
-from mfu_monitor.schema.metrics import RATES
-from mfu_monitor.schema.records import CAUSES, CONFIRMED, STEADY, TOO_HIGH, TOO_LOW
-from mfu_monitor.schema.run_log import COLUMNS, COUNTERS, FILE_NAME, BatchSizes, Header, StoredSummary
+from mfu_monitor.report.segments import AVERAGED, COLUMNS, Segment
+from mfu_monitor.report.steps import Steps
+from mfu_monitor.schema.batch_sizes import BatchSizes
+from mfu_monitor.schema.metrics import READING
+from mfu_monitor.schema.records import CAUSES, CONFIRMED, STEADY, TOO_HIGH, TOO_LOW, Header
+from mfu_monitor.schema.run_log import FILE_NAME
+from mfu_monitor.schema.summary import Summary
 
 _LEFT_OUT_BUCKETS = 25
 
@@ -27,10 +34,11 @@ class Run:
     name: str
     path: Path
     header: Header
-    summary: StoredSummary
+    summary: Summary
     batch_sizes: BatchSizes | None
     finished: bool
-    steps: tuple[int, int]  # the first and the last
+    first_step: int
+    last_step: int
     resumed_at: list[int]
     notes: list[str]  # about the log, where the summary's warnings are about the run
     curves: dict[str, Curve]
@@ -66,7 +74,7 @@ def _logs_at(path: Path) -> list[Path]:
 
 
 def _names(logs: Sequence[Path]) -> list[str]:
-    """The shortest ends of the paths that tell them apart."""
+    """Names logs by the shortest ends of the paths that tell them apart."""
     paths = [Path(os.fsencode(os.path.abspath(log)).decode(errors="replace")) for log in logs]
     parts = [(path.parent if path.name == FILE_NAME else path.with_suffix("")).parts for path in paths]
     shortest = 2 if len(logs) == 1 and parts[0][-1].startswith("version_") else 1  # which alone says little
@@ -82,25 +90,25 @@ def _run(name: str, path: Path, group: list[Segment], kinds: Mapping[str, int]) 
     resumed_at = [int(segment["step"][0]) for segment in group[1:]]
     numbers = [segment["step"] for segment in group]
     kept = last_tries(numbers) if resumed_at else slice(None)
-    columns = {key: np.concatenate([own.take(key) for own in group])[kept] for key in (*COLUMNS, "kind")}
-    of_kind = {kind: own for kind, code in kinds.items() if (own := columns["kind"] == code).any()}
-    steady = of_kind.pop(STEADY, np.zeros(len(columns["step"]), bool))
+    steps = Steps({key: np.concatenate([own.take(key) for own in group])[kept] for key in (*COLUMNS, "kind")})
+    of_kind = {kind: own for kind, code in kinds.items() if (own := steps["kind"] == code).any()}
+    steady = of_kind.pop(STEADY, np.zeros(len(steps["step"]), bool))
     summary = last.summary
     if summary is None or resumed_at:
-        summary = StoredSummary(
+        summary = Summary(
             steps=len(steady),
             left_out={kind: int(own.sum()) for kind, own in of_kind.items()},
-            **_steady_figures(columns, steady, last.header),
-            **_whole_run_figures(columns, group),
+            **_steady_figures(steps, steady, last.header),
+            **_whole_run_figures(steps, group),
         )
     missing = summary.missing
-    if not missing and columns["flops_incomplete"].any():
+    if not missing and (steps["flops_incomplete"] > 0).any():
         missing = ("operators that this log does not name",)
     explanation = next((own.explanation for own in reversed(group) if own.explanation), None)
     if explanation and missing:  # the first release did not mark its explanations
         explanation = dataclasses.replace(explanation, flops_incomplete=True)
     notes = _notes(group, resumed_at, sum(map(len, numbers)) - len(steady), numbers)
-    if len(contradicted := columns["step"][columns["flops_contradicted"] > 0]):
+    if len(contradicted := steps["step"][steps["flops_contradicted"] > 0]):
         notes.append(
             f"The GPU's counters contradicted the FLOP count in {len(contradicted):,} of {len(steady):,} steps, "
             f"first at step {contradicted.min():,.0f}."
@@ -109,15 +117,16 @@ def _run(name: str, path: Path, group: list[Segment], kinds: Mapping[str, int]) 
         name=name,
         path=path,
         header=group[0].header,
-        summary=msgspec.structs.replace(summary, missing=missing, explanation=explanation),
+        summary=dataclasses.replace(summary, missing=missing, explanation=explanation),
         batch_sizes=next((own.batch_sizes for own in reversed(group) if own.batch_sizes), None),
         finished=last.summary is not None,
-        steps=(int(columns["step"].min()), int(columns["step"].max())) if len(steady) else (0, 0),
+        first_step=int(steps["step"].min()) if len(steady) else 0,
+        last_step=int(steps["step"].max(initial=0)),
         resumed_at=resumed_at,
         notes=notes,
-        curves=curves(columns, steady),
+        curves=curves(steps, steady),
         left_out={
-            kind: extremes(columns["step"][own], columns["step_time_s"][own], _LEFT_OUT_BUCKETS)
+            kind: extremes(Points(steps["step"][own], steps["step_time_s"][own]), _LEFT_OUT_BUCKETS)
             for kind, own in of_kind.items()
         },
     )
@@ -127,47 +136,43 @@ def _known(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None
 
 
-def _steady_figures(columns: Mapping[str, np.ndarray], steady: np.ndarray, header: Header) -> dict[str, Any]:
-    """A step's rate times its time is its work. As in the monitor, one unknown makes the sum unknown."""
+def _steady_figures(steps: Steps, steady: np.ndarray, header: Header) -> dict[str, Any]:
     figures: dict[str, Any] = {"steady_steps": int(steady.sum()), "attention": header.attention}
     if not steady.any():
         return figures
-    timed = steady & (columns["step_time_s"] > 0)
-    seconds = columns["step_time_s"][timed]
-    for name in RATES:
-        figures[name] = _known((columns[name][timed] * seconds).sum() / seconds.sum())
-    for name in COUNTERS:
-        read = np.isfinite(values := columns[name][timed])
-        figures[name] = _known((values[read] * seconds[read]).sum() / seconds[read].sum())
-    tokens = columns["tokens_per_s"][timed] * seconds
-    figures["padding_fraction"] = _known((columns["padding_fraction"][timed] * tokens).sum() / tokens.sum())
+    timed = np.flatnonzero(steady & (steps["step_time_s"] > 0))
+    rates = steps.rates(timed)
+    for metric in AVERAGED:
+        figures[metric.name] = _known(rates.get(metric.key, math.nan))
+        if metric.aggregate is READING and len(read := timed[np.isfinite(steps[metric.name][timed])]):
+            figures[metric.name] = steps.mean(metric, read)
     for name in ("mfu", "tflops"):
         figures[f"{name}_by_attention"] = {} if figures[name] is None else {header.attention: figures[name]}
-    quantiles = np.quantile(columns["step_time_s"][steady], [0.1, 0.5, 0.9])
+    quantiles = np.quantile(steps["step_time_s"][steady], [0.1, 0.5, 0.9])
     for name, value in zip(("p10", "median", "p90"), quantiles, strict=True):
         figures[f"step_time_{name}_s"] = float(value)
     # These keys are logged only where the ranks' work is added up.
-    whole_job = any(np.isfinite(columns[name][timed]).any() for name in ("samples_per_s", "step_flops"))
-    return figures | {"devices": header.world_size if whole_job else 1} | _stragglers(columns, timed)
+    whole_job = any(np.isfinite(steps[name][timed]).any() for name in ("samples_per_s", "step_flops"))
+    figures["devices"] = header.world_size if whole_job else 1
+    figures["slowest_rank"] = _slowest_rank(steps, timed)
+    return figures
 
 
-def _stragglers(columns: Mapping[str, np.ndarray], steady: np.ndarray) -> dict[str, Any]:
-    compared = steady & np.isfinite(columns["straggler_spread"]) & np.isfinite(columns["slowest_rank"])
-    if not compared.any():
-        return {}
-    seconds = columns["step_time_s"][compared]
-    late_s = columns["straggler_spread"][compared] * seconds
-    ranks, which = np.unique(columns["slowest_rank"][compared], return_inverse=True)
-    slowest = ranks[np.bincount(which, late_s).argmax()]
-    return {"straggler_spread": _known(late_s.sum() / seconds.sum()), "slowest_rank": int(slowest)}
+def _slowest_rank(steps: Steps, places: np.ndarray) -> int | None:
+    """Returns the rank that the others waited for longest in all."""
+    places = places[np.isfinite(steps["straggler_spread"][places] + steps["slowest_rank"][places])]
+    late_s = steps["straggler_spread"][places] * steps["step_time_s"][places]
+    ranks, which = np.unique(steps["slowest_rank"][places], return_inverse=True)
+    return int(ranks[np.bincount(which, late_s).argmax()]) if len(places) else None
 
 
-def _whole_run_figures(columns: Mapping[str, np.ndarray], group: list[Segment]) -> dict[str, Any]:
+def _whole_run_figures(steps: Steps, group: list[Segment]) -> dict[str, Any]:
     summaries = [segment.summary for segment in group if segment.summary]
     described = [segment.summary or segment.header for segment in group]
-    memory = [np.fmax.reduce(columns["peak_memory_gib"], initial=0), *(s.peak_memory_gib for s in summaries)]
+    memory = [np.fmax.reduce(steps["peak_memory_gib"], initial=0), *(s.peak_memory_gib for s in summaries)]
     latest = [segment.summary or segment.last_step for segment in group]
     energy = [own.energy_kwh if own and own.energy_kwh is not None else math.nan for own in latest]
+    warnings = [text for own in group for text in (own.summary.warnings if own.summary else own.warnings)]
     figures: dict[str, Any] = {
         "device": described[-1].device,
         "layout": described[-1].layout,
@@ -175,9 +180,9 @@ def _whole_run_figures(columns: Mapping[str, np.ndarray], group: list[Segment]) 
         "energy_kwh": _known(sum(energy)),
         "flops_source": "; ".join(dict.fromkeys(own.flops_source for own in described if own.flops_source)),
         "missing": tuple(sorted({name for summary in summaries for name in summary.missing})),
-        "hardware_check": _hardware_check(columns, group),
+        "hardware_check": _hardware_check(steps, group),
         "peaks": tuple(dict.fromkeys(peak for own in described for peak in own.peaks)),
-        "warnings": tuple(dict.fromkeys(message for summary in summaries for message in summary.warnings)),
+        "warnings": tuple(dict.fromkeys(warnings)),
     }
     if len(group) == 1 and (step := group[0].last_step):  # the wall time between resumes is not known
         shares = {cause: _known(getattr(step, f"{cause}_fraction")) for cause in CAUSES}
@@ -186,14 +191,14 @@ def _whole_run_figures(columns: Mapping[str, np.ndarray], group: list[Segment]) 
     return figures
 
 
-def _hardware_check(columns: Mapping[str, np.ndarray], group: list[Segment]) -> str:
+def _hardware_check(steps: Steps, group: list[Segment]) -> str:
     """One part can contradict a run's count. To confirm it takes the summaries of all."""
     verdicts = [segment.summary.hardware_check if segment.summary else "" for segment in group]
     if all(verdict == CONFIRMED for verdict in verdicts):
         return CONFIRMED
     if against := [verdict for verdict in verdicts if verdict in (TOO_HIGH, TOO_LOW)]:
         return against[-1]
-    excess = np.nansum((columns["hfu"] - columns["ofu"])[columns["flops_contradicted"] > 0])
+    excess = np.nansum((steps["hfu"] - steps["ofu"])[steps["flops_contradicted"] > 0])
     if not excess:
         return ""
     return TOO_HIGH if excess > 0 else TOO_LOW

@@ -1,4 +1,4 @@
-"""The curves over a run's steps."""
+"""Charts over the steps of one or several runs: one for each metric whose row in the table names a chart."""
 
 from __future__ import annotations
 
@@ -9,22 +9,18 @@ import numpy as np
 
 from mfu_monitor.report import plots
 from mfu_monitor.report.curves import BUCKETS, Curve, Points
-from mfu_monitor.report.headlines import COUNTED
-from mfu_monitor.report.plots import Chart, Json, axis, plain, rounded
+from mfu_monitor.report.plots import Chart, Json, plain, rounded
 from mfu_monitor.report.runs import Run
+from mfu_monitor.schema.metrics import BY_NAME, FRACTION, METRICS, UTILISATION, Metric
 from mfu_monitor.text import duration
 
 _RUNS_IN_FULL = 12  # more share the points of that many
 _FEW_POINTS = 50
 _LEAST_PERCENT = 5  # so that a loss that does not matter does not fill its chart
 _SPIKE = 8  # times the median, from where a linear axis flattens the rest
-
-
-class _Panel(NamedTuple):
-    title: str
-    series: dict[str, str]  # labels by column
-    suffix: str = ""
-    scale: float = 1
+_STEP_TIME = BY_NAME["step_time_s"]
+_UTILISATIONS = ("mfu", "mamfu", "hfu", "ofu")  # for a single run, these share one chart
+_STANDS_IN_FOR = {"tflops": "mfu", "samples_per_s": "tokens_per_s"}  # drawn only if a run lacks the other
 
 
 class _Series(NamedTuple):
@@ -36,75 +32,64 @@ class _Series(NamedTuple):
 
 
 def step_charts(runs: Sequence[Run]) -> list[Chart]:
-    charts = []
-    span = min(run.steps[0] for run in runs), max(run.steps[1] for run in runs)
-    for panel in _panels(runs):
-        if len(runs) == 1:
-            found = runs[0].curves
-            labels = [(key, label) for key, label in panel.series.items() if key in found]
-            series = [
-                _Series(label, found[key], plots.color_of(i), 0, _is_bound(runs[0], key))
-                for i, (key, label) in enumerate(labels)
-            ]
-        else:
-            buckets = BUCKETS * _RUNS_IN_FULL // max(len(runs), _RUNS_IN_FULL)
-            series = [
-                _Series(run.name, run.curves[key].thinned(buckets), plots.color_of(i), i, _is_bound(run, key))
-                for i, run in enumerate(runs)
-                for key in panel.series
-                if key in run.curves
-            ]
-        if series:
-            charts.append(_chart(panel, series, runs, _step_axis(*span)))
-    return charts
+    panels: dict[str, list[Metric]] = {}
+    # What is made from the FLOP count comes first, with the GPU's own check on it.
+    for metric in sorted(METRICS.values(), key=lambda m: not (m.counted or m.name in _UTILISATIONS)):
+        if _is_drawn(metric, runs):
+            shares_chart = len(runs) == 1 and metric.name in _UTILISATIONS
+            panels.setdefault(UTILISATION if shares_chart else metric.chart, []).append(metric)
+    return [_chart(title, metrics, runs) for title, metrics in panels.items()]
 
 
-def _is_bound(run: Run, key: str) -> bool:
-    return run.lower_bound and key in COUNTED
+def _is_drawn(metric: Metric, runs: Sequence[Run]) -> bool:
+    if not any(metric.name in run.curves for run in runs):
+        return False
+    if other := _STANDS_IN_FOR.get(metric.name):
+        return any(other not in run.curves for run in runs if run.summary.steady_steps)
+    return metric.name != "hfu" or any(run.summary.hfu != run.summary.mfu for run in runs)
 
 
-def _panels(runs: Sequence[Run]) -> list[_Panel]:
-    def some_lack(key: str) -> bool:
-        return any(key not in run.curves for run in runs if run.summary.steady_steps)
-
-    shares = {"mfu": "MFU", "mamfu": "MAMFU"}
-    if any(run.summary.hfu != run.summary.mfu for run in runs):
-        shares["hfu"] = "HFU"
-    shares["ofu"] = "OFU"
-    if len(runs) == 1:
-        panels = [_Panel("Utilisation", shares, "%", 100)]
-    else:
-        panels = [_Panel(label, {key: label}, "%", 100) for key, label in shares.items()]
-    if some_lack("mfu"):
-        panels.append(_Panel("TFLOP/s per device", {"tflops": "TFLOP/s"}))
-    panels.append(_Panel("Tokens per second", {"tokens_per_s": "tokens/s"}))
-    if some_lack("tokens_per_s"):
-        panels.append(_Panel("Samples per second", {"samples_per_s": "samples/s"}))
-    slow = any((run.summary.step_time_median_s or 0) >= 1 for run in runs)
+def _series(metrics: list[Metric], runs: Sequence[Run]) -> list[_Series]:
+    """A single run has a colour for each metric, and several have one for each run."""
+    buckets = BUCKETS * _RUNS_IN_FULL // max(len(runs), _RUNS_IN_FULL)
     return [
-        *panels,
-        _Panel("Step time", {"step_time_s": "step time"}, *((" s", 1) if slow else (" ms", 1000))),
-        _Panel("Data wait, of step time", {"data_wait_fraction": "data wait"}, "%", 100),
-        _Panel("Memory bandwidth in use", {"dram_active": "bandwidth"}, "%", 100),
-        _Panel("Peak memory", {"peak_memory_gib": "peak memory"}, " GiB"),
-        _Panel("Power", {"power_w": "power"}, " W"),
-        _Panel("SM clock", {"sm_clock_mhz": "clock"}, " MHz"),
-        _Panel("Spread between ranks, of step time", {"straggler_spread": "spread"}, "%", 100),
+        _Series(
+            name=metric.label if len(runs) == 1 else run.name,
+            curve=run.curves[metric.name].thinned(buckets),
+            color=plots.color_of(place if len(runs) == 1 else index),
+            run=index,
+            is_bound=run.lower_bound and metric.counted,
+        )
+        for index, run in enumerate(runs)
+        for place, metric in enumerate(metrics)
+        if metric.name in run.curves
     ]
 
 
-def _chart(panel: _Panel, series: list[_Series], runs: Sequence[Run], x: Json) -> Chart:
+def _unit(metric: Metric, runs: Sequence[Run]) -> tuple[float, str]:
+    """Returns what a chart multiplies the values by, and what it writes after them."""
+    if metric.unit == FRACTION:
+        return 100, "%"
+    if metric is _STEP_TIME and all((run.summary.step_time_median_s or 0) < 1 for run in runs):
+        return 1000, " ms"
+    return 1, metric.suffix
+
+
+def _chart(title: str, metrics: list[Metric], runs: Sequence[Run]) -> Chart:
+    series = _series(metrics, runs)
+    scale, suffix = _unit(metrics[0], runs)
+
     def trace(own: _Series, points: Points, width: float, remark: str) -> Json:
         bound = "at least " if own.is_bound else ""
         return {
-            "x": points[0].astype(int).tolist(),
-            "y": rounded(points[1] * panel.scale),
+            "x": points.steps.astype(int).tolist(),
+            "y": rounded(points.values * scale),
             "name": plain(own.name),
             "meta": own.run,
-            "mode": "lines+markers" if len(points[0]) <= _FEW_POINTS else "lines",
+            "mode": "lines+markers" if len(points.steps) <= _FEW_POINTS else "lines",
             "line": {"color": own.color, "width": width, "dash": plots.dash_of(own.run)},
             "marker": {"size": 5},
-            "hovertemplate": f"{bound}%{{y:,.5~r}}{panel.suffix} {remark} step %{{x:,}}",
+            "hovertemplate": f"{bound}%{{y:,.5~r}}{suffix} {remark} step %{{x:,}}",
         }
 
     data: list[Json] = [
@@ -112,42 +97,38 @@ def _chart(panel: _Panel, series: list[_Series], runs: Sequence[Run], x: Json) -
     ]
     data += [trace(own, own.curve.line, 1.8, "around" if own.curve.extremes else "at") for own in series]
     top = max(max(own["y"]) for own in data)
-    top = max(top, _LEAST_PERCENT) if panel.title.endswith("of step time") else top
-    y = axis(
-        ticksuffix=panel.suffix, tickformat="~s" if top >= 1e4 else ",~g", range=[0, 1.1 * top or 1], nticks=6
+    top = max(top, _LEAST_PERCENT) if metrics[0].is_loss else top
+    y = plots.y_axis(top, suffix, range=[0, 1.1 * top or 1])
+    key = (
+        [(own.name, own.color) for own in series]
+        if metrics[0].name in _UTILISATIONS and len(runs) == 1
+        else []
     )
-    key = [(own.name, own.color) for own in series] if len(runs) == 1 and len(panel.series) > 1 else []
-    if "step_time_s" in panel.series:
-        if top > _SPIKE * panel.scale * min(np.median(own.curve.line[1]) for own in series):
+    if _STEP_TIME in metrics:
+        if top > _SPIKE * scale * min(np.median(own.curve.line.values) for own in series):
             low = min(min(own["y"]) for own in data)
             y |= {"type": "log", "range": np.log10([0.7 * low, 1.4 * top]).tolist()}
             y["tickvals"] = _log_ticks(low, top)
+            title += " (log scale)"
         if len(runs) == 1 and runs[0].left_out:
-            data += [
-                _left_out(kind, points, panel.scale, 1.07 * top) for kind, points in runs[0].left_out.items()
-            ]
+            data += [_left_out(kind, points, scale, 1.07 * top) for kind, points in runs[0].left_out.items()]
             key = [("steady", series[0].color), ("left out", plots.GREY)]
     resumes = runs[0].resumed_at[-20:] if len(runs) == 1 else []
-    line = {
-        "type": "line",
-        "yref": "paper",
-        "y0": 0,
-        "y1": 1,
-        "line": {"color": plots.GREY, "width": 1, "dash": "dot"},
-    }
+    dotted = {"color": plots.GREY, "width": 1, "dash": "dot"}
+    line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": dotted}
     shapes = [line | {"x0": step, "x1": step} for step in resumes]
-    title = panel.title + (" (log scale)" if "type" in y else "")
     bounds = ", ".join(own.name for own in series if own.is_bound)
     return Chart(
         title=title,
         data=data,
-        layout={"xaxis": x, "yaxis": y, "shapes": shapes},
+        layout={"xaxis": _step_axis(runs), "yaxis": y, "shapes": shapes},
         key=key,
-        remark=bounds and f"Lower bounds, from an incomplete FLOP count: {bounds}",
+        remark=f"Lower bounds, from an incomplete FLOP count: {bounds}" if bounds else "",
     )
 
 
-def _step_axis(first: int, last: int) -> Json:
+def _step_axis(runs: Sequence[Run]) -> Json:
+    first, last = min(run.first_step for run in runs), max(run.last_step for run in runs)
     margin = max(0.02 * (last - first), 0.5)
     return plots.x_axis(
         "step",

@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from mfu_monitor.report import plots
 from mfu_monitor.report.plots import Chart, Json, axis, plain
 from mfu_monitor.report.runs import Run
-from mfu_monitor.schema.explanation import INCOMPLETE, Explanation
+from mfu_monitor.schema.batch_sizes import OK
+from mfu_monitor.schema.explanation import IDEAL, INCOMPLETE, MAMF_GAP, VISIBLE, Explanation
+from mfu_monitor.schema.metrics import BY_NAME, Metric
 from mfu_monitor.text import duration
 
-_VISIBLE = 0.0005  # of the step: less would be drawn as 0.0
-_LOSS, _GIVEN = "#e8b08a", "#c3cad4"
+_LOSS = "#e8b08a"
+_GIVEN = "#c3cad4"  # what no change to the run can gain
+
+
+class _Bar(NamedTuple):
+    label: str
+    left: float  # this and the length are in percent of the step
+    length: float
+    color: str
+    text: str
+    seconds: float
 
 
 def waterfall(explanation: Explanation) -> Chart | None:
@@ -19,49 +31,47 @@ def waterfall(explanation: Explanation) -> Chart | None:
     whole = explanation.step_time_s
     if not explanation.waterfall:
         return None
-    ideal = sum(part.seconds for part in explanation.waterfall if part.name == "ideal")
-    losses = [p for p in explanation.waterfall if p.name != "ideal" and abs(p.seconds) >= _VISIBLE * whole]
+    ideal = sum(part.seconds for part in explanation.waterfall if part.name == IDEAL)
+    losses = [p for p in explanation.waterfall if p.name != IDEAL and abs(p.seconds) >= VISIBLE * whole]
     has_mfu = explanation.mfu is not None and ideal > 0
-    avoidable = [part for part in losses if part.name != "mamf_gap"]
+    avoidable = [part for part in losses if part.name != MAMF_GAP]
     worst = max(avoidable, key=lambda part: part.seconds, default=None)
-    # Each bar: its label, its left end and its length in percent, its colour, its text and its time.
-    bars = [("Theoretical peak" if has_mfu else "Whole step", 0.0, 100.0, _GIVEN, "100%", whole)]
+    bars = [_Bar("Theoretical peak" if has_mfu else "Whole step", 0.0, 100.0, _GIVEN, "100%", whole)]
     level = 100.0
     for part in losses:
         share = 100 * part.seconds / whole
         color = plots.GREEN if share < 0 else plots.RED if part is worst else _LOSS
         color = color if part in avoidable else _GIVEN
         text = f"{-share:+.1f}".replace("-", "\N{MINUS SIGN}") if has_mfu else f"{share:.1f}%"
-        bars.append((part.label, min(level, level - share), abs(share), color, text, part.seconds))
+        bars.append(_Bar(part.label, min(level, level - share), abs(share), color, text, part.seconds))
         level -= share
     if ideal > 0:
         share = 100 * ideal / whole
-        label = next(part.label for part in explanation.waterfall if part.name == "ideal")
+        label = next(part.label for part in explanation.waterfall if part.name == IDEAL)
         text = f"at least {share:.1f}%" if explanation.flops_incomplete else f"{share:.1f}%"
         bars.append(
-            ("MFU in these steps" if has_mfu else label, 0, share, plots.BLUE, f"<b>{text}</b>", ideal)
+            _Bar("MFU in these steps" if has_mfu else label, 0, share, plots.BLUE, f"<b>{text}</b>", ideal)
         )
-    labels, bases, lengths, colors, texts, seconds = map(list, zip(*bars, strict=True))
-    labels = [label[:1].upper() + label[1:] for label in labels]
+    labels = [bar.label[:1].upper() + bar.label[1:] for bar in bars]
     rows = list(range(len(bars)))
     trace = {
         "type": "bar",
         "orientation": "h",
         "y": rows,
-        "x": lengths,
-        "base": bases,
-        "marker": {"color": colors},
-        "text": texts,
+        "x": [bar.length for bar in bars],
+        "base": [bar.left for bar in bars],
+        "marker": {"color": [bar.color for bar in bars]},
+        "text": [bar.text for bar in bars],
         "textposition": "outside",
         "textfont": {"color": plots.INK, "size": 13},
         "constraintext": "none",
         "cliponaxis": False,
-        "hovertext": [f"{plain(label)}: {_signed(own)}" for label, own in zip(labels, seconds, strict=True)],
+        "hovertext": [f"{plain(label)}: {_signed(bar)}" for label, bar in zip(labels, bars, strict=True)],
         "hoverinfo": "text",
     }
-    right = max(base + length for base, length in zip(bases, lengths, strict=True))
+    span = [min(bar.left for bar in bars), max(bar.left + bar.length for bar in bars)]
     layout = {
-        "xaxis": axis(range=[min(bases), right], ticksuffix="%", dtick=25, tickangle=0, fixedrange=True),
+        "xaxis": axis(range=span, ticksuffix="%", dtick=25, tickangle=0, fixedrange=True),
         "yaxis": axis(
             tickvals=rows,
             ticktext=[plain(label, 34) for label in labels],
@@ -79,19 +89,16 @@ def waterfall(explanation: Explanation) -> Chart | None:
     return Chart(title=title, data=[trace], layout=layout, height=30 + 33 * len(bars), remark=remark)
 
 
-def _signed(seconds: float) -> str:
-    return duration(seconds) + " of a step" if seconds >= 0 else duration(-seconds) + " gained"
+def _signed(bar: _Bar) -> str:
+    return f"{duration(bar.seconds)} of a step" if bar.seconds >= 0 else f"{duration(-bar.seconds)} gained"
 
 
 def batch_size_charts(runs: Sequence[Run]) -> list[Chart]:
     trials = [trial for run in runs if run.batch_sizes for trial in run.batch_sizes.trials]
-    if all(trial.tokens_per_s for trial in trials if trial.samples_per_s):
-        speed = ("Tokens per second", "tokens_per_s", "")
-    else:
-        speed = ("Samples per second", "samples_per_s", "")
+    has_tokens = all(trial.tokens_per_s for trial in trials if trial.samples_per_s)
     charts = []
-    for title, name, suffix in (speed, ("Peak memory", "peak_memory_gib", " GiB")):
-        data = [trace for index, run in enumerate(runs) for trace in _trials(run, index, name, suffix)]
+    for metric in (BY_NAME["tokens_per_s" if has_tokens else "samples_per_s"], BY_NAME["peak_memory_gib"]):
+        data = [trace for index, run in enumerate(runs) for trace in _trials(run, index, metric)]
         if not any(trace["x"] for trace in data):
             continue
         if len(runs) > 1:  # the labels would overlap, and the text above the charts has the sizes
@@ -103,28 +110,29 @@ def batch_size_charts(runs: Sequence[Run]) -> list[Chart]:
                 ticks.append(size)
         x = plots.x_axis("batch size", type="log", tickvals=ticks, tickformat="d")
         top = max(value for trace in data for value in trace["y"])
-        y = axis(range=[0, 1.2 * top], ticksuffix=suffix, tickformat="~s" if top >= 1e4 else ",~g", nticks=6)
-        charts.append(Chart(title=title, data=data, layout={"xaxis": x, "yaxis": y}, height=240))
+        y = plots.y_axis(top, metric.suffix, range=[0, 1.2 * top])
+        charts.append(Chart(title=metric.chart, data=data, layout={"xaxis": x, "yaxis": y}, height=240))
     return charts
 
 
-def _trials(run: Run, index: int, name: str, suffix: str) -> list[Json]:
+def _trials(run: Run, index: int, metric: Metric) -> list[Json]:
     if run.batch_sizes is None:
         return []
-    ran = [trial for trial in run.batch_sizes.trials if getattr(trial, name) is not None]
-    failed = [trial for trial in run.batch_sizes.trials if trial.status != "ok"]
+    ran = [trial for trial in run.batch_sizes.trials if getattr(trial, metric.name) is not None]
+    failed = [trial for trial in run.batch_sizes.trials if trial.status != OK]
     chosen = [trial.batch_size == run.batch_sizes.batch_size for trial in ran]
-    color, shared = plots.color_of(index), {"name": plain(run.name), "meta": index, "cliponaxis": False}
+    color = plots.color_of(index)
+    shared = {"name": plain(run.name), "meta": index, "cliponaxis": False}
     curve = {
         "x": [trial.batch_size for trial in ran],
-        "y": [getattr(trial, name) for trial in ran],
+        "y": [getattr(trial, metric.name) for trial in ran],
         "mode": "lines+markers+text",
-        "text": [f"chosen: {run.batch_sizes.batch_size}" * own for own in chosen],
+        "text": [f"chosen: {run.batch_sizes.batch_size}" if own else "" for own in chosen],
         "textposition": "top left",
         "textfont": {"color": color},
         "line": {"color": color, "width": 1.8, "dash": plots.dash_of(index)},
         "marker": {"size": [13 if own else 7 for own in chosen], "opacity": 1},
-        "hovertemplate": f"%{{y:,.5~r}}{suffix} at batch size %{{x}}",
+        "hovertemplate": f"%{{y:,.5~r}}{metric.suffix} at batch size %{{x}}",
     }
     crosses = {
         "x": [trial.batch_size for trial in failed],
@@ -134,4 +142,6 @@ def _trials(run: Run, index: int, name: str, suffix: str) -> list[Json]:
         "hovertext": [f"{trial.batch_size}: {plain(trial.status)}" for trial in failed],
         "hoverinfo": "text+name",
     }
-    return [shared | curve, *[shared | crosses] * bool(failed)] if ran else []
+    if not ran:
+        return []
+    return [shared | curve, shared | crosses] if failed else [shared | curve]

@@ -53,9 +53,9 @@ class Metric:
         return self.unit == FRACTION and self.better is LOWER
 
     @property
-    def symbol(self) -> str:
-        """The unit where the label does not tell it, as after a number on an axis."""
-        return self.unit if self.unit in ("s", "GiB", "W", "MHz", "kWh") else ""
+    def suffix(self) -> str:
+        """What follows a number, where the label does not tell the unit."""
+        return f" {self.unit}" if self.unit in ("s", "GiB", "W", "MHz", "kWh") else ""
 
     def text(self, value: float) -> str:
         if self.unit == FRACTION:
@@ -63,7 +63,7 @@ class Metric:
         if self.unit == "s":
             return duration(value)
         digits = f"{value:.3g}" if self.unit == "GiB" and value < 1000 else number(value)
-        return f"{digits} {self.symbol}".rstrip()
+        return digits + self.suffix
 
 
 FRACTION = "fraction"  # 1 is 100%

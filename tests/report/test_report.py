@@ -1,7 +1,6 @@
 """Reading run logs back: the figures, resumes, damage, and files that are something else."""
 
 import cProfile
-import dataclasses
 import gzip
 import json
 import pstats
@@ -15,9 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mfu_monitor import MFUCallback, Monitor
-from mfu_monitor.report.curves import BUCKETS, curve
+from mfu_monitor.report.curves import BUCKETS, Points, curve
 from mfu_monitor.report.runs import read_runs
-from mfu_monitor.schema import run_log
 from mfu_monitor.schema.records import DevicePeak
 from mfu_monitor.schema.summary import Summary
 from tests.support.helpers import FIXTURES, PEAKS, Tiny, cli, fit, ids, python, read_log, tiny_net
@@ -39,9 +37,9 @@ def test_a_version_1_log_opens_without_torch():
     assert "33.4%" in Path("page.html").read_text(encoding="utf-8")
 
 
-def test_the_stored_records_have_the_fields_of_the_live_ones():
-    for stored, live in ((run_log.StoredSummary, Summary), (run_log.Peak, DevicePeak)):
-        assert set(stored.__struct_fields__) >= {field.name for field in dataclasses.fields(live)}
+def test_stored_records_are_read_into_the_classes_of_the_live_ones():
+    (run,) = read_runs([V1])
+    assert type(run.summary) is Summary and {type(peak) for peak in run.summary.peaks} == {DevicePeak}
 
 
 def test_a_real_run_prints_as_it_did_and_its_steps_alone_give_the_same_figures(capsys, clock):
@@ -153,6 +151,21 @@ def test_a_resumed_run_is_confirmed_only_if_every_part_is(capsys, first, verdict
     assert run["hardware_check"] == verdict
 
 
+def test_a_killed_run_shows_the_warnings_that_were_logged_as_they_happened(capsys):
+    first, second = ({"type": "warning", "message": text, "time": 1.5} for text in ("too hot", "too slow"))
+    log = write(header(), first, step(0), second, step(1))
+    (run,) = reported(capsys, log)
+    assert (run["warnings"], run["finished"], run["steps"]) == (["too hot", "too slow"], False, 2)
+    assert "warning      too slow" in cli(capsys, "report", log)[1]
+    cli(capsys, "report", log, "--output", "page.html")
+    assert "<li>too hot</li>" in Path("page.html").read_text(encoding="utf-8")
+
+    end = {"type": "summary", "warnings": ["too slow"]}
+    (ended,) = reported(capsys, write(header(), step(0), second, end))
+    (resumed,) = reported(capsys, write(header(), step(0), first, second, header(), step(1), second, end))
+    assert (ended["warnings"], resumed["warnings"]) == (["too slow"], ["too hot", "too slow"])
+
+
 def test_a_resume_replaces_the_steps_that_it_did_again(capsys):
     log = write(
         header(),
@@ -257,6 +270,11 @@ def test_a_log_as_people_save_it_reads_the_same(capsys, save):
     assert cli(capsys, "report", "saved.jsonl") == cli(capsys, "report", V1)
 
 
+def test_joined_logs_may_each_have_a_byte_order_mark(capsys):
+    Path("joined.jsonl").write_bytes(V1.read_text().encode("utf-8-sig") * 2)
+    assert [(run["steps"], run["notes"]) for run in reported(capsys, "joined.jsonl")] == [(4, [])] * 2
+
+
 def test_a_log_joined_to_the_torn_end_of_another(capsys):
     runs = reported(capsys, write(header(), step(0), '{"type":"st', header(), *steps(0, 2)))
     assert [run["steps"] for run in runs] == [1, 2]
@@ -310,7 +328,7 @@ def test_a_long_curve_is_short_and_keeps_its_spikes(count, data):
     high, low = data.draw(st.lists(st.integers(0, count - 1), min_size=2, max_size=2, unique=True))
     values = 1 + np.random.default_rng(count).random(count)
     values[high], values[low] = 50, 0.5
-    whole = curve(np.arange(count), values, np.ones(count))
+    whole = curve(Points(np.arange(count), values), np.arange(count), lambda places: values[places].mean())
     for found, most in ((whole, BUCKETS), (whole.thinned(20), 40)):
         assert {(high, 50), (low, 0.5)} <= set(zip(*found.extremes, strict=True))
         assert len(found.line[0]) <= most and len(found.extremes[0]) <= most

@@ -15,7 +15,7 @@ from mfu_monitor.report.page import MAX_RUNS
 from mfu_monitor.schema.batch_sizes import Trial
 from mfu_monitor.schema.explanation import Advice, Explanation, Kernel, Matmul, Part
 from mfu_monitor.tuning.batch_size.search import BatchSizeResult
-from tests.support.helpers import cli
+from tests.support.helpers import cli, python
 from tests.support.run_logs import PEAK, V1, header, step, steps, write
 
 MARKUP = "<b>x</b>&amp;%{y}"
@@ -129,6 +129,30 @@ def test_one_run_has_its_numbers_sources_waterfall_advice_and_curves(capsys):
         ([4, 8], [10, 16]),
         ([16], [0]),
     ]
+
+
+_WITH_A_NEW_METRIC = """
+from mfu_monitor.schema.metrics import DEVICE, METRICS, NEITHER, READING, Metric
+
+fan = Metric("fan_w", "Fan", "W", READING, NEITHER, "", chart="Fan power", section=DEVICE)
+METRICS[fan.key] = fan
+
+from pathlib import Path
+from mfu_monitor.report.files import write_report
+from mfu_monitor.report.runs import read_runs
+from mfu_monitor.sinks.wandb.dashboard_layout import SECTIONS
+
+write_report(read_runs([Path("run.jsonl")]), Path("page.html"))
+print(SECTIONS[DEVICE][-1].title, *SECTIONS[DEVICE][-1].keys)
+"""
+
+
+def test_a_new_row_in_the_table_of_metrics_gets_its_chart_and_its_panel():
+    write(header(), *steps(0, 3, fan_w=7.0))
+    done = python("-c", _WITH_A_NEW_METRIC)
+    assert done.stdout == "Fan (W) perf/fan_w train/perf/fan_w\n", done.stderr
+    chart = charts_of(Path("page.html").read_text(encoding="utf-8"))["Fan power"]
+    assert (chart["data"][0]["y"], chart["layout"]["yaxis"]["ticksuffix"]) == ([7] * 3, " W")
 
 
 def test_what_is_not_known_is_not_drawn(capsys):

@@ -1,0 +1,82 @@
+"""A run log in memory: one segment for each time that a run started or resumed, with its steps as columns.
+
+Which keys of a step are read, and which are kept for every step, follows from the table of metrics.
+"""
+
+from __future__ import annotations
+
+from array import array
+from dataclasses import fields
+from itertools import chain
+from math import nan
+from operator import attrgetter
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+
+from mfu_monitor.schema.batch_sizes import BatchSizes
+from mfu_monitor.schema.explanation import Explanation
+from mfu_monitor.schema.metrics import FLAG, FRACTION, LATEST, METRICS, Metric
+from mfu_monitor.schema.records import Amount, Header, Share
+from mfu_monitor.schema.summary import Summary
+
+_IN_SUMMARY = {field.name for field in fields(Summary)}
+AVERAGED = [m for m in METRICS.values() if m.name in _IN_SUMMARY and m.aggregate is not LATEST]
+_USED_BY_NAME = ("step_flops", "total_flops", "slowest_rank")  # to join resumes, and to find the straggler
+# A column takes 8 bytes a step, so a metric has one only if the report needs more than its latest value.
+_KEPT = [
+    m for m in METRICS.values() if m.chart or m.aggregate is FLAG or m in AVERAGED or m.name in _USED_BY_NAME
+]
+COLUMNS = ("step", *(metric.name for metric in _KEPT))
+# The other keys of a line are skipped, which is much faster than parsing them.
+_READ = [m for m in METRICS.values() if m in _KEPT or m.name in _IN_SUMMARY or m.unit == FRACTION]
+
+
+def _step_field(metric: Metric) -> tuple[str, Any, Any]:
+    may_be_remainder = metric.is_loss or (metric.unit == FRACTION and metric.aggregate is LATEST)
+    default = msgspec.NODEFAULT if metric.name == "step_time_s" else nan
+    return metric.name, Share if may_be_remainder else Amount, msgspec.field(default=default, name=metric.key)
+
+
+Step: Any = msgspec.defstruct(
+    "Step",
+    [
+        ("type", Literal["step"]),
+        ("kind", str),
+        ("step", Annotated[int, msgspec.Meta(ge=0, le=2**53)]),
+        *map(_step_field, _READ),
+    ],
+    kw_only=True,
+    gc=False,
+)
+
+
+class Segment:
+    """A header and the records that follow it."""
+
+    def __init__(self, header: Header) -> None:
+        self.header = header
+        self.summary: Summary | None = None
+        self.explanation: Explanation | None = None
+        self.batch_sizes: BatchSizes | None = None
+        self.warnings: list[str] = []
+        self.last_step: Step | None = None
+        self.damaged_lines = self.first_damaged_line = 0
+        self._columns = {name: array("d") for name in (*COLUMNS, "kind")}
+
+    def add_steps(self, steps: list[Step], kinds: dict[str, int]) -> None:
+        """`kinds` numbers the kinds of step for the column "kind", and gains any that are new."""
+        values = np.fromiter(chain.from_iterable(map(attrgetter(*COLUMNS), steps)), float)
+        for name, column in zip(COLUMNS, values.reshape(-1, len(COLUMNS)).T, strict=True):
+            self._columns[name].frombytes(column.tobytes())
+        self._columns["kind"].extend([kinds.setdefault(step.kind, len(kinds)) for step in steps])
+        self.last_step = steps[-1]
+        self.summary = None  # a summary covers only the steps before it
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return np.frombuffer(self._columns[name])
+
+    def take(self, name: str) -> np.ndarray:
+        """Hands a column over, so that a long run is not in memory twice."""
+        return np.frombuffer(self._columns.pop(name))

@@ -1,0 +1,49 @@
+"""The logged steps of one run, and one figure for any number of them, by the same arithmetic as in the live run."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+import numpy as np
+from msgspec.structs import astuple
+
+from mfu_monitor.core.mfu import rates
+from mfu_monitor.core.rows import mean_over_time, work_of
+from mfu_monitor.report.segments import COLUMNS
+from mfu_monitor.schema.metrics import METRICS, PER_STEP, RATE, Metric
+from mfu_monitor.schema.records import Work
+
+_FROM_WORK = [m for m in METRICS.values() if m.aggregate in (RATE, PER_STEP) and m.name in COLUMNS]
+_STEPS_AT_ONCE = 2**16  # bounds the memory that adding up a long run takes
+
+
+class Steps:
+    """Has a column for each of `COLUMNS`. A place is an index into them."""
+
+    def __init__(self, columns: dict[str, np.ndarray]) -> None:
+        self._columns = columns
+        self._rates: dict[bytes, dict[str, float]] = {}  # by places, since most curves have the same buckets
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._columns[name]
+
+    def _work(self, places: np.ndarray) -> Work:
+        each = work_of({metric.key: self[metric.name][places] for metric in _FROM_WORK})
+        return Work(*(float(own.sum()) if isinstance(own, np.ndarray) else own for own in astuple(each)))
+
+    def rates(self, places: np.ndarray) -> dict[str, float]:
+        """As in the monitor, one step that lacks a rate leaves that rate out."""
+        blocks = (places[start : start + _STEPS_AT_ONCE] for start in range(0, len(places), _STEPS_AT_ONCE))
+        return rates(reduce(Work.plus, map(self._work, blocks)), steps=len(places)) if len(places) else {}
+
+    def mean(self, metric: Metric, places: np.ndarray) -> float:
+        return mean_over_time(self[metric.name][places], self["step_time_s"][places])
+
+    def figure(self, metric: Metric, places: np.ndarray) -> float:
+        """Makes one value of steps that all have this metric."""
+        if metric.aggregate in (RATE, PER_STEP):
+            if (key := places.tobytes()) not in self._rates:
+                self._rates[key] = self.rates(places)
+            if metric.key in self._rates[key]:
+                return self._rates[key][metric.key]
+        return self.mean(metric, places)
