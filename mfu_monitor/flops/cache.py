@@ -57,7 +57,8 @@ class _Kind:
         known = self._predicted.get(dims) or (None if self.varies else self._watched.get(dims))
         if known or self._fit is None:
             return known
-        fit, latest = self._fit, self._samples[-1][1]
+        fit = self._fit
+        latest = self._samples[-1][1]
         if self.varies:
             label = f"an average of {len(self._samples)} watched batches, as work differs at equal shapes"
             kind = LabelKind.AVERAGE

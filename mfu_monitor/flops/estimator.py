@@ -63,7 +63,10 @@ class Estimator:
         precision: str,
         group: TensorGroup,
     ) -> None:
-        self._model, self._device, self._options, self._warn_once = model, device, options, warn_once
+        self._model = model
+        self._device = device
+        self._options = options
+        self._warn_once = warn_once
         self._group = group
         self._methods = methods_for(options.estimator)
         self._cache = CountCache(options.attention)

@@ -1,6 +1,7 @@
 """Fits the FLOP count to the batch's shape, so that not every new shape has to be watched.
 
-Matmul, attention and most convolution work is a low-degree polynomial of the sizes that vary.
+Matmul, attention and most convolution work is a low-degree polynomial of the sizes that vary. Dynamic padding needs
+about 8 to 15 watched shapes. Work that is no polynomial, as with padding to whole chunks, is watched at each new shape.
 """
 
 from __future__ import annotations
@@ -16,8 +17,8 @@ from mfu_monitor.flops.count import Count, Part
 Dims = tuple[int, ...]
 Sample = tuple[Dims, Count]
 
-CONFIRMED_WITHIN = 0.0025
-_EXACT = 1e-7
+CONFIRMED_WITHIN = 0.0025  # a fit is used once it predicts each watched shape from the others this well
+_EXACT = 1e-7  # an error this small is only rounding
 _MAX_VARIABLES = 32
 
 
@@ -35,11 +36,11 @@ class Fit:
     weights: np.ndarray
 
     def predict(self, dims: Dims, *, loosely: bool = False) -> dict[Part, float] | None:
-        """None where the watched shapes do not settle the answer."""
+        """The count of a shape, or None where the watched shapes do not settle it."""
         sizes = np.array(dims, dtype=float)
         # Only an exact polynomial is trusted beyond the watched sizes, and not far: code may switch paths.
-        reach = np.where(self.low < self.high, 2.0 if loosely or self.error < _EXACT else 1.0, 1.0)
-        if (sizes * reach < self.low).any() or (sizes > self.high * reach).any():
+        margin = np.where(self.low < self.high, 2.0 if loosely or self.error < _EXACT else 1.0, 1.0)
+        if (sizes * margin < self.low).any() or (sizes > self.high * margin).any():
             return None
         if (sizes != sizes[self.twins]).any():
             return None
@@ -48,7 +49,8 @@ class Fit:
         terms = self._terms_at(sizes)
         if np.linalg.norm(terms - terms @ self.span.T @ self.span) > 1e-7 * np.linalg.norm(terms):
             return None
-        values, nearest = terms @ self.weights, sizes.clip(self.low, self.high)
+        values = terms @ self.weights
+        nearest = sizes.clip(self.low, self.high)
         # A count that has not moved with a size may only be between two steps of it.
         if (
             not loosely
@@ -72,7 +74,7 @@ def _up_to(variables: int, degree: int) -> list[tuple[int, ...]]:
 
 
 def _candidates(variables: int) -> Iterator[list[tuple[int, ...]]]:
-    """Exponent tables, from the simplest."""
+    """The polynomials to try, each as the exponents of its terms, from the simplest."""
     yield _up_to(variables, 1)
     if not 0 < variables <= 5:
         return
@@ -117,24 +119,15 @@ def best_fit(samples: Sequence[Sample], attention: str) -> Fit | None:
         basis, _ = _decompose(terms)
         if len(samples) - basis.shape[1] < 2:
             continue
+        # Leave-one-out without refitting: a residual over (1 - its leverage) is the miss without that sample.
         slack = 1 - (basis**2).sum(axis=1)
         confirmed = slack > 1e-9  # the others alone would have given this sample's count
         misses = (totals - basis @ (basis.T @ totals))[confirmed] / slack[confirmed]
         error = float(np.max(np.abs(misses) / np.maximum(totals[confirmed], 1)))
         if best is None or error < best.error / 2:
             weights = np.linalg.lstsq(terms, values, rcond=1e-10)[0]
-            best = Fit(
-                error,
-                columns,
-                twins,
-                low,
-                high,
-                step,
-                powers,
-                _decompose(terms[confirmed])[1],
-                parts,
-                weights,
-            )
+            _, span = _decompose(terms[confirmed])
+            best = Fit(error, columns, twins, low, high, step, powers, span, parts, weights)
         if best.error < _EXACT:
             break
     return best

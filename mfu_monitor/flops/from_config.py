@@ -1,4 +1,4 @@
-"""Applies the config formulas to a live model and its batches."""
+"""Applies the config formulas to a live model and its batches, once it is clear that the config describes the model."""
 
 from __future__ import annotations
 

@@ -13,7 +13,8 @@ from mfu_monitor.flops.fit import Dims
 
 MAX_SHAPES = 512
 _LABEL = "an average of the watched batches with the same autograd graph, as work differs at equal shapes"
-_MAX_PREDICTIONS, _MAX_PREDICTIONS_EACH = 8, 2
+_MAX_PREDICTIONS = 8  # batches that are watched because a rare graph is expected again
+_MAX_PREDICTIONS_EACH = 2  # of those, for one size of graph
 _VOTERS, _MAJORITY = 8, 5  # shapes that decide whether one size of graph is common to all
 
 

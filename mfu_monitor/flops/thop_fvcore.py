@@ -1,4 +1,8 @@
-"""thop and fvcore, as a last resort. They count multiply-adds of a forward pass, and only some of them."""
+"""Counts with thop or fvcore, as a last resort.
+
+Both run a module's forward pass again and count its multiply-adds, though only some of them. So the count is marked
+approximate, and what they say they skipped is named as a gap.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +45,8 @@ class _Bound(nn.Module):
 
     def __init__(self, call: _ModuleCall) -> None:
         super().__init__()
-        self.inner, self._call = unwrap_compiled(call.module), call
+        self.inner = unwrap_compiled(call.module)
+        self._call = call
 
     def forward(self, _: torch.Tensor) -> tuple[torch.Tensor, ...]:
         args, kwargs = map_leaves((self._call.args, self._call.kwargs), torch.Tensor, torch.clone)
@@ -92,13 +97,15 @@ class ThopFvcoreBatch:
     """Notes the batch's outermost module calls, then has the library repeat them in isolation."""
 
     def __init__(self, model: nn.Module, library: str) -> None:
-        self._model, self._library = model, library
+        self._model = model
+        self._library = library
         self._calls: list[_ModuleCall] = []
         self._hooks: list[RemovableHandle] = []
         self._depth = 0
         self._paused = False
         self._missed_function = False
-        self._patches, self._thread = Patches(), threading.get_ident()
+        self._patches = Patches()
+        self._thread = threading.get_ident()
 
     def start(self) -> None:
         self._patches.on_remove(self._unhook)

@@ -19,7 +19,8 @@ from mfu_monitor.tuning.batch_size.preserve import Saved, preserved, warn_of_one
 from mfu_monitor.tuning.batch_size.search import BatchSizeResult, Settings, search
 from mfu_monitor.tuning.batch_size.trials import Runner, Steps
 
-CHECKPOINT_KEY, CHECKPOINT_VERSION = "mfu_monitor_batch_size", 1
+CHECKPOINT_KEY = "mfu_monitor_batch_size"
+CHECKPOINT_VERSION = 1
 _SAFE_STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy"}
 _UNSAFE_SUBCLASSES = {"DeepSpeedStrategy", "SingleDeviceXLAStrategy", "XLAStrategy"}
 
@@ -58,7 +59,9 @@ class BatchSizeSearch(internals.EitherCallback):
             raise TypeError(
                 f"worst_case must be a function of the batch size that returns a batch, not {worst_case!r}"
             )
-        self._global, self._worst_case, self._attribute = global_batch_size, worst_case, attribute
+        self._global = global_batch_size
+        self._worst_case = worst_case
+        self._attribute = attribute
         self._size: int | None = None
         self.result: BatchSizeResult | None = None
 
@@ -127,7 +130,8 @@ class BatchSizeSearch(internals.EitherCallback):
 
     def _search(self, trainer: Any, module: Any) -> BatchSizeResult:
         distributed.refuse_unsafe(list(module.modules()))
-        device, scaler = trainer.strategy.root_device, getattr(trainer.precision_plugin, "scaler", None)
+        device = trainer.strategy.root_device
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
         objects = [module, *([scaler] if scaler else [])]
         others = [getattr(trainer.datamodule, "__dict__", {}), *trainer.callbacks]
         try:
@@ -154,7 +158,8 @@ class BatchSizeSearch(internals.EitherCallback):
         return result
 
     def _steps(self, data: TrialData, step: Callable[[Any], Any], size: int) -> Steps:
-        turns, worst_case = data.batches(size), self._worst_case
+        turns = data.batches(size)
+        worst_case = self._worst_case
         return Steps(lambda: step(next(turns)), (lambda: step(worst_case(size))) if worst_case else None)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:

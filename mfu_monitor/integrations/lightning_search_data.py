@@ -6,6 +6,7 @@ import copy
 import inspect
 import itertools
 import re
+import sys
 from collections.abc import Iterator, Sized
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -33,7 +34,9 @@ _START_ANEW = (
 class TrialData:
     def __init__(self, trainer: Any, attribute: str, min_size: int) -> None:
         """Refuses a loader that does not follow the attribute or cannot be read twice. Leaves `min_size` set."""
-        self._trainer, self._attribute, self._min_size = trainer, attribute, min_size
+        self._trainer = trainer
+        self._attribute = attribute
+        self._min_size = min_size
         self._shapes_before: list[tuple[int, ...]] = []
         self._changed_on_host = internals.works_before_transfer(trainer)
         other, self._loaders = (self._loader(size).flattened for size in (min_size + 1, min_size))
@@ -48,7 +51,7 @@ class TrialData:
                     f"and the search's trials would use it up. {_START_ANEW}"
                 )
         datasets = [getattr(loader, "dataset", None) for loader in self._loaders]
-        self.length = max(len(dataset) if isinstance(dataset, Sized) else 2**62 for dataset in datasets)
+        self.length = max(len(dataset) if isinstance(dataset, Sized) else sys.maxsize for dataset in datasets)
         self._is_stream = any(dataset is None or isinstance(dataset, IterableDataset) for dataset in datasets)
 
     @contextmanager
@@ -76,7 +79,7 @@ class TrialData:
             )
 
     def batches(self, size: int) -> Iterator[Any]:
-        """A few, over and over. Each is a copy, since a step may change its batch."""
+        """Gives a few batches of this size, over and over. Each is a copy, since a step may change its batch."""
         fetched = self._fetch(size, _BATCHES_PER_TRIAL + 1)
         if not fetched or (len(fetched) == 1 and batches.inspect(fetched[0])[0].samples < size):
             raise OutOfDataError

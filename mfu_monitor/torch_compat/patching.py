@@ -55,7 +55,8 @@ class _Link:
     """One patch of one attribute. `below` is what the attribute was before: the original, or an older patch."""
 
     def __init__(self, owner: Any, name: str, call: Callable[..., Any] | None, patches: Patches) -> None:
-        self.owner, self.name = owner, name
+        self.owner = owner
+        self.name = name
         self.call = call
         self.patches: Patches | None = patches  # kept alive, for a fork to find
         self.was_own = name in vars(owner)

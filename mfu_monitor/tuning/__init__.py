@@ -1,1 +1,1 @@
-"""Searches that measure the hardware."""
+"""Searches that try settings on a real training step, and put everything back afterwards."""

@@ -20,7 +20,8 @@ def progress_bar(
     It is drawn only on updates, since a drawing thread would take the GIL from the calls being timed.
     With `rapid`, updates that follow closely on another are dropped.
     """
-    console, shown_at = Console(stderr=True), -math.inf
+    console = Console(stderr=True)
+    shown_at = -math.inf
     columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     drawn = enabled and console.is_terminal
 

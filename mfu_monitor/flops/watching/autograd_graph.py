@@ -1,4 +1,4 @@
-"""What a step's autograd graph tells before backward runs."""
+"""Tells from the autograd graph, before backward runs, which nodes will run and what will get a gradient."""
 
 from __future__ import annotations
 
@@ -24,9 +24,8 @@ def edges(roots: tuple[Any, ...]) -> Iterator[tuple[Any, Any, int]]:
         (getattr(root, "grad_fn", None) or getattr(root, "node", None), root.output_nr) for root in roots
     ]
     depths: dict[Any, int] = {}
-    pending: list[
-        tuple[int, int, Any]
-    ] = []  # the latest first, so that a node's depth is final when it is taken
+    # The latest first, so that a node's depth is final when it is taken.
+    pending: list[tuple[int, int, Any]] = []
     child, depth = None, 0
     while True:
         for node, index in starts if child is None else child.next_functions:
@@ -44,7 +43,7 @@ def edges(roots: tuple[Any, ...]) -> Iterator[tuple[Any, Any, int]]:
 
 
 def source_of(value: Any) -> Source:
-    """Of a tensor, a gradient edge or a node."""
+    """The `Source` of a tensor, a gradient edge or a node."""
     if isinstance(value, torch.Tensor):
         return ("leaf", id(value)) if value.grad_fn is None else source_of(value.grad_fn)
     node = getattr(value, "node", value)
@@ -53,17 +52,18 @@ def source_of(value: Any) -> Source:
 
 def path_of(backward: autograd.Backward) -> tuple[list[tuple[Any, Any, int]], set[Source] | None]:
     """The edges to the nodes that will run, and what gets a gradient. None stands for everything."""
-    found = list(edges(backward.roots))
+    all_edges = list(edges(backward.roots))
     if not backward.inputs:
-        return found, None
+        return all_edges, None
     children: dict[Any, list[Any]] = defaultdict(list)
-    for child, node, _ in found:
-        children[node] += [] if child is None else [child]
+    for child, node, _ in all_edges:
+        if child is not None:
+            children[node].append(child)
     wanted = set(map(source_of, backward.inputs))
-    pending = [child for node in children if source_of(node) in wanted for child in children[node]]
+    pending = [child for node, after in children.items() if source_of(node) in wanted for child in after]
     running = set()
     while pending:
         if (node := pending.pop()) not in running:
             running.add(node)
             pending += children[node]
-    return [edge for edge in found if edge[1] in running], wanted | set(map(source_of, running))
+    return [edge for edge in all_edges if edge[1] in running], wanted | set(map(source_of, running))

@@ -24,9 +24,8 @@ class ExplicitAttention:
         self._read_masks = read_masks
         self._scores: Entry | None = None
         self._size = (0, 0)  # rows and keys of the latest product
-        self._allowed: torch.Tensor | None = (
-            None  # by all masks so far, which are not kept: they may be large
-        )
+        # The pairs that all masks so far allow. The masks themselves are not kept: they may be large.
+        self._allowed: torch.Tensor | None = None
         self._is_unknown = False  # a mask could not be read
         self._kept: float | None = None  # set between the softmax and the second product
 
@@ -40,11 +39,12 @@ class ExplicitAttention:
         )
 
     def see_product(self, entry: Entry, args: tuple[Any, ...], out: Any) -> None:
-        """To be called for every counted operator of a forward pass, in order."""
+        """Call this for every counted operator of a forward pass, in order."""
         batched = entry.operator in ("aten::bmm", "aten::baddbmm") and not out.is_nested
         if batched and self._kept is not None and self._is_scores(args[0]):
             entry.kept = self._kept
-        self._kept, self._allowed, self._is_unknown = None, None, False
+        self._kept = self._allowed = None
+        self._is_unknown = False
         self._scores = entry if batched else None
         if batched:
             self._size = (math.prod(out.shape[:-1]), out.shape[-1])

@@ -119,7 +119,8 @@ def isolated(
 
     stand_ins: dict[int, torch.Tensor] = {}  # tied weights stay tied
     devices = {device} if device else set()
-    generators, swapped = [], []
+    generators = []
+    swapped = []
     try:
         for module in modules:
             if this_thread_only:

@@ -1,4 +1,4 @@
-"""A gradient belongs to its forward's module, and in explicit attention it has its forward's mask."""
+"""Links each product in backward to its forward, whose module and attention mask it takes over."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from mfu_monitor.torch_compat import autograd
 
 
 class Origins:
-    """The autograd node tells a gradient's forward. It is asked only where that matters, and only so often."""
+    """The running node tells a gradient's forward. It is asked only where that matters: see `MOST_NODES`."""
 
     def __init__(self) -> None:
         self._by_node: dict[int, Entry] = {}

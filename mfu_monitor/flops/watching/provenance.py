@@ -53,7 +53,7 @@ class Provenance:
             self._contents.pop(id(storage), None)
 
     def follow(self, func: Any, name: str, args: Any, kwargs: Any, out: Any) -> None:
-        """To be called for each operator inside the call."""
+        """Call this for each operator inside the call."""
         if name in _EMPTY or name in _ZEROS:
             self._mark(out, _Content.UNSEEN if name in _EMPTY else _Content.CONSTANT)
         elif name == "aten::lift_fresh":  # `torch.tensor` or `from_numpy`

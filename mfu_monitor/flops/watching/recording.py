@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,7 +13,7 @@ from mfu_monitor.flops.watching.autograd_graph import Source, source_of
 from mfu_monitor.flops.watching.objects import map_leaves, with_submodules
 from mfu_monitor.torch_compat import autograd, dynamo, internals
 
-_SMALL = 1 << 12
+_SMALL = 1 << 12  # elements; code may branch on the values of a tensor or a list this small
 _PLAIN = {bool, int, float, str, type(None)}
 
 
@@ -54,22 +54,25 @@ def argument_of(tensor: torch.Tensor) -> Argument:
     return Argument(*layout, tensor.requires_grad, values, source_of(tensor))
 
 
+class _Output(NamedTuple):
+    shape: tuple[int, ...]
+    position: int  # among the node's outputs of that shape
+    alike: int  # how many of those there are
+
+
 class Pass:
     """A backward pass through the call. `wanted` is what it gives a gradient, if not everything."""
 
     def __init__(self, wanted: set[Source] | None) -> None:
         self.wanted = wanted
-        self._with_gradient: dict[tuple[int, int], tuple[tuple[int, ...], int, int]] = {}
+        self._with_gradient: dict[tuple[int, int], _Output] = {}  # by the node's number and the index
 
     def note_gradient(self, node: Any, index: int) -> None:
-        """The real backward reached this output of a node that was made inside the call."""
+        """Notes that the real backward reached this output of a node that was made inside the call."""
         shapes = autograd.output_shapes(node)
-        edge = autograd.node_number(node), index
-        self._with_gradient[edge] = (
-            shapes[index],
-            shapes[:index].count(shapes[index]),
-            shapes.count(shapes[index]),
-        )
+        shape = shapes[index]
+        output = _Output(shape, position=shapes[:index].count(shape), alike=shapes.count(shape))
+        self._with_gradient[autograd.node_number(node), index] = output
 
     def used(self, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
         """Those outputs that the loss depends on, matched by shape and order. In doubt, all."""

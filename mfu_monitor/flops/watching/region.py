@@ -12,6 +12,9 @@ from mfu_monitor.flops.watching.recording import Recording
 from mfu_monitor.schema.records import BACKWARD, FORWARD, RECOMPUTE
 from mfu_monitor.torch_compat import dynamo
 
+_OTHER_PATH = 1.05  # a forward pass that was seen to be this much larger is not the one that was replayed
+_ROUNDING = 0.02  # a smaller excess over the replay is not taken for recomputation
+
 
 @dataclass
 class Region:
@@ -34,9 +37,14 @@ class Region:
     def trained(self) -> bool:
         return self.runs_backward or self.backward_passes > 0
 
+    def forbid_replay(self, obstacle: str) -> None:
+        self.recording = None
+        self.obstacle = obstacle
+
     def watched(self, *, trust_seen: bool) -> Trace:
+        """The replay's trace, unless there is none or watching saw clearly more."""
         seen, replayed = self.seen, self.replayed
-        if replayed is None or (trust_seen and seen.flops(FORWARD) > 1.05 * replayed.flops(FORWARD)):
+        if replayed is None or (trust_seen and seen.flops(FORWARD) > _OTHER_PATH * replayed.flops(FORWARD)):
             if self._may_hide_work():
                 seen.gaps.add(self._gap())
             return seen
@@ -45,13 +53,13 @@ class Region:
         # The compiler may choose to recompute more than the code asks for.
         counted = trace.flops(FORWARD, BACKWARD, RECOMPUTE)
         excess = seen.flops(FORWARD, BACKWARD, RECOMPUTE) - counted
-        if trust_seen and trace.entries and excess > 0.02 * counted:
+        if trust_seen and trace.entries and excess > _ROUNDING * counted:
             heaviest = max(trace.entries, key=lambda entry: entry.flops)
             trace.entries.append(dataclasses.replace(heaviest, phase=RECOMPUTE, flops=excess, kept=1.0))
         return trace
 
     def unwatched(self) -> Trace:
-        """For a torch on which the mode stays out of compiled code, so that the replay is all there is."""
+        """The trace on a torch that keeps the mode out of compiled code, so that the replay is all there is."""
         if self.replayed is None:
             return Trace(gaps={self._gap()})
         trace = self._as_run(self.replayed)
@@ -74,6 +82,6 @@ class Region:
 
     def _may_hide_work(self) -> bool:
         """Whether watching alone may have missed kernels, or taken recomputation for gradients."""
-        most = 2.02 * max(self.backward_passes, 1) * self.seen.flops(FORWARD, RECOMPUTE)
+        most = (2 + _ROUNDING) * max(self.backward_passes, 1) * self.seen.flops(FORWARD, RECOMPUTE)
         recomputes = self.seen.flops(BACKWARD) > most
         return self.hides_kernels or recomputes or dynamo.template_kernels_loaded()

@@ -10,15 +10,14 @@ from mfu_monitor.torch_compat.internals import storage_ids
 
 
 class Repeats:
-    """For one call of such a function.
+    """Follows one call of such a function, forward and backward.
 
     A repeat is laid out like a matmul of the function's forward, and takes nothing that was made from a gradient.
     """
 
     def __init__(self) -> None:
-        self._forward: dict[
-            tuple[Any, ...], set[int | None]
-        ] = {}  # the storages of the right operands, by layout
+        # The storages of the right operands, by the matmul's layout.
+        self._forward: dict[tuple[Any, ...], set[int | None]] = {}
         self._gradients: set[int | None] | None = None  # until backward begins
 
     def begin_backward(self, gradients: Any) -> bool:
@@ -27,7 +26,7 @@ class Repeats:
         return bool(self._forward) and None not in self._gradients
 
     def follow(self, arguments: Any, out: Any) -> None:
-        """To be called for each operator."""
+        """Call this for each operator."""
         if self._gradients is None:
             return
         made = storage_ids(out) - {None}
@@ -37,7 +36,7 @@ class Repeats:
             self._gradients -= made  # a new storage may have a freed one's id
 
     def see(self, left: torch.Tensor, right: torch.Tensor) -> bool:
-        """To be called for each matmul. Returns whether it is a repeat."""
+        """Call this for each matmul. Returns whether it is a repeat."""
         layout = tuple(left.shape), tuple(right.shape), left.stride(), right.stride()
         if self._gradients is None:
             self._forward.setdefault(layout, set()).update(storage_ids(right))

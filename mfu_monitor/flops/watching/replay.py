@@ -31,6 +31,7 @@ from mfu_monitor.flops.watching.recording import (
     UnsafeReplayError,
     argument_of,
 )
+from mfu_monitor.flops.watching.tally import Tally
 from mfu_monitor.flops.watching.watcher import CONTROL_FLOW, Watcher
 from mfu_monitor.torch_compat import autograd, internals, modes
 from mfu_monitor.torch_compat.dispatch import PassiveMode
@@ -130,7 +131,7 @@ class _StandIns:
         return self._leaf(argument, built).clone() if argument.requires_grad else built
 
     def rewind(self, state: ModuleState) -> None:
-        """To the time of the call. `isolated` puts the present state back."""
+        """Sets a module back to how it was at the call. `isolated` puts the present state back."""
         vars(state.module).update(state.settings)
         for name, weight in list(state.module.named_parameters(recurse=False)):
             trained = state.trained.get(name, weight.requires_grad)
@@ -146,7 +147,9 @@ class _OthersOutput:
     """A standard output that drops what this thread prints for a second time."""
 
     def __init__(self) -> None:
-        self._real, self._dropped, self._thread = sys.stdout, io.StringIO(), threading.get_ident()
+        self._real = sys.stdout
+        self._dropped = io.StringIO()
+        self._thread = threading.get_ident()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._dropped if autograd.works_for(self._thread) else self._real, name)
@@ -163,7 +166,7 @@ def replaying(
     def replay(recording: Recording) -> Trace:
         for state in recording.states:
             stand_ins.rewind(state)
-        watcher = Watcher(device, read_masks=read_masks, fake=True)
+        watcher = Watcher(Tally(device, read_masks, fake=True))
         autocast = torch.autocast(
             device.type, recording.autocast, recording.autocast is not None, cache_enabled=False
         )

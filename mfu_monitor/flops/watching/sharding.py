@@ -51,7 +51,7 @@ class Shards:
         self._storages = WeakIdKeyDictionary()
 
     def see_distributed(self, inputs: Any) -> None:
-        """The arguments of an operator that a tensor subclass is about to take apart."""
+        """Marks the shards among the arguments of an operator that a tensor subclass is about to take apart."""
         for tensor in internals.tensors_in(inputs):
             if (local := internals.local_shard(tensor)) is not None:
                 kinds = zip(tensor.placements, tensor.device_mesh.shape, strict=True)  # type: ignore[attr-defined]

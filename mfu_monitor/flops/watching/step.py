@@ -1,4 +1,8 @@
-"""Counts one batch as it runs: eager operators by watching, compiled calls by a replay afterwards."""
+"""Counts one batch as it runs: eager operators by watching, compiled calls by a replay afterwards.
+
+Inductor's own kernels and CUDA graphs pass no dispatch mode, and compiled recomputation looks like backward. So each
+compiled call is recorded as a `Region`, and the numbers of its autograd nodes tell which backward work is its own.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +24,7 @@ from mfu_monitor.flops.watching.hidden.triton import follow_launches
 from mfu_monitor.flops.watching.recording import Pass, Recording
 from mfu_monitor.flops.watching.region import Region
 from mfu_monitor.flops.watching.replay import replaying
+from mfu_monitor.flops.watching.tally import Tally
 from mfu_monitor.flops.watching.watcher import Watcher
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import describe
@@ -36,7 +41,8 @@ class UnseenError(RuntimeError):
     def __init__(self, region: Region) -> None:
         obstacle = f", and a replay failed: {region.obstacle}" if region.obstacle else ""
         super().__init__(f"torch {torch.__version__} cannot watch compiled code{obstacle}")
-        self.autocast, self.trained = region.autocast, region.trained
+        self.autocast = region.autocast
+        self.trained = region.trained
 
 
 class WatchedBatch:
@@ -48,21 +54,26 @@ class WatchedBatch:
         read_masks: bool = True,
         module_names: Mapping[int, str] | None = None,
     ) -> None:
-        self._model, self._device, self._read_masks = model, device, read_masks
-        self._watcher = Watcher(device, read_masks=read_masks, divert=self._divert, module_names=module_names)
-        self._tally = self._watcher.tally
+        self._model = model
+        self._device = device or torch.device("cpu")
+        self._tally = Tally(
+            device, read_masks, compiled_trace=self._compiled_trace, module_names=module_names
+        )
+        self._watcher = Watcher(self._tally)
         self._regions: list[Region] = []
         self._open: Region | None = None
         self._adopted: dict[int, Region] = {}  # nodes made during a region's backward
-        self._is_too_deep = False  # to look at its nodes
+        self._is_too_deep = False  # the autograd graph, whose nodes must then not be held
         self._graphs_before = internals.graphs_compiled()
-        self._patches, self._thread = Patches(), threading.get_ident()
-        self._blind = not internals.can_watch_compiled()
+        self._patches = Patches()
+        self._thread = threading.get_ident()
+        self._blind = not internals.can_watch_compiled()  # so that a replay is all there is
         self.replay_s = 0.0
 
     def start(self) -> None:
-        """`stop` must follow, also if this raises."""
-        watcher, patches = self._watcher, self._patches
+        """Begins to watch. `stop` must follow, also if this raises."""
+        watcher = self._watcher
+        patches = self._patches
         dynamo.on_compiled_call(patches, self._enter_region)
         autograd.on_backward(patches, lambda backward: self._tally.safely(self._see_backward, backward))
         modes.attach(watcher, patches)
@@ -99,7 +110,8 @@ class WatchedBatch:
         region = self._record(call)
 
         def leave() -> None:
-            region.end_node, self._open = autograd.next_node_number(), None
+            region.end_node = autograd.next_node_number()
+            self._open = None
 
         call.on_exit(leave)
         self._open = region
@@ -113,9 +125,8 @@ class WatchedBatch:
             if len(self._regions) >= autograd.MOST_NODES:
                 region.obstacle = "the step has too many compiled calls"
             elif region.phase != OPTIMIZER:
-                device = self._device or torch.device("cpu")
-                region.autocast = internals.autocast_dtype(device)
-                region.recording = Recording(call, self._model, device)
+                region.autocast = internals.autocast_dtype(self._device)
+                region.recording = Recording(call, self._model, self._device)
         except ours() as error:
             region.obstacle = describe(error)
         return region
@@ -128,19 +139,19 @@ class WatchedBatch:
         return self._adopted.get(number)
 
     def _running_region(self) -> Region | None:
-        """The one whose backward is running."""
+        """The compiled call whose backward is running."""
         if not self._regions:
             return None
         node = self._tally.running_function() if self._is_too_deep else autograd.running_node()
         return self._region_of(node) if node else None
 
-    def _divert(self) -> Trace | None:
+    def _compiled_trace(self) -> Trace | None:
         region = self._open or self._running_region()
         return region.seen if region else None
 
     def _see_backward(self, backward: autograd.Backward) -> None:
         if self._open is not None:  # a second run of it would step the optimizer or clear gradients
-            self._open.recording, self._open.obstacle = None, "it runs backward itself"
+            self._open.forbid_replay("it runs backward itself")
             self._open.runs_backward = True
         elif self._regions:
             try:
@@ -148,7 +159,7 @@ class WatchedBatch:
             except TooDeepError:
                 self._is_too_deep = True
                 for region in self._regions:
-                    region.recording, region.obstacle = None, "the step's autograd graph is too deep"
+                    region.forbid_replay("the step's autograd graph is too deep")
                     region.backward_passes += 1
 
     def _follow(self, backward: autograd.Backward) -> None:
@@ -168,12 +179,12 @@ class WatchedBatch:
         for region, through in reached.values():
             region.backward_passes += 1
             if backward.creates_graph:  # the next pass enters it in the middle
-                region.recording, region.obstacle = None, "its gradient is differentiated again"
+                region.forbid_replay("its gradient is differentiated again")
             elif region.recording:
                 region.recording.passes.append(through)
 
     def result(self, *, replay: bool = True) -> Trace:
-        """To be called after `stop`. Raises what went wrong while watching."""
+        """The batch's trace, once `stop` was called. Raises what went wrong while watching."""
         if self._tally.error:
             raise self._tally.error
         trace = self._tally.trace
@@ -202,9 +213,7 @@ class WatchedBatch:
     def _replay(self, regions: list[Region]) -> None:
         recordings = [region.recording for region in regions if region.recording]
         try:
-            with replaying(
-                self._model, recordings, self._device or torch.device("cpu"), self._read_masks
-            ) as run:
+            with replaying(self._model, recordings, self._device, self._tally.read_masks) as run:
                 for region, recording in zip(regions, recordings, strict=True):
                     try:
                         region.replayed = run(recording)

@@ -51,31 +51,26 @@ class _PerThread(threading.local):
         self.scopes: list[Scope] = []
 
 
+@dataclass(eq=False)
 class Tally:
-    """It takes the arguments of `Watcher`."""
-
-    def __init__(
-        self,
-        device: torch.device | None,
-        read_masks: bool,
-        fake: bool,
-        divert: Callable[[], Trace | None],
-        module_names: Mapping[int, str] | None,
-    ) -> None:
-        self.trace = Trace()
-        self.device, self.read_masks, self.fake = device, read_masks, fake
-        self.paused = False
-        self.error: Exception | None = None
-        self.capture: Trace | None = None  # of the CUDA graph that is being recorded
-        self.compiled_trace, self._module_names = divert, module_names
-        self._thread = _PerThread()
+    device: torch.device | None  # work on any other is not this device's work; None counts all
+    read_masks: bool = True  # which waits for the device
+    fake: bool = False  # whether fake tensors count; in a real step they are only a compiler's
+    # Gives the trace of the compiled call that the running operator belongs to, if any.
+    compiled_trace: Callable[[], Trace | None] = lambda: None
+    module_names: Mapping[int, str] | None = None  # by `id`, for a breakdown by module
+    trace: Trace = field(default_factory=Trace)
+    paused: bool = False
+    error: Exception | None = None
+    capture: Trace | None = None  # of the CUDA graph that is being recorded
+    _thread: _PerThread = field(default_factory=_PerThread)
 
     @property
     def is_counting(self) -> bool:
         return self.error is None and not self.paused
 
     def safely(self, action: Callable[..., T], *args: Any) -> T | None:
-        """A failure of ours ends the counting, and never reaches the step."""
+        """Runs a part of the counting. A failure in it ends the counting, and never reaches the step."""
         try:
             return action(*args) if self.is_counting else None
         except ours() as error:
@@ -99,7 +94,7 @@ class Tally:
         return next((scope.node for scope in reversed(self._thread.scopes) if scope.node is not None), None)
 
     def saw_written(self, tensors: Any) -> None:
-        """By something that is accounted for, though no operator of torch's."""
+        """Notes that these were written by something that is accounted for, though no operator of torch's."""
         if self.scope and self.scope.provenance:
             self.scope.provenance.wrote(tensors)
 
@@ -110,7 +105,7 @@ class Tally:
         )
 
     def is_diverted(self) -> bool:
-        """Inside compiled code or the recording of a CUDA graph, where no value may be read."""
+        """Whether compiled code is running or a CUDA graph is being recorded, so that no value may be read."""
         return self.capture is not None or self.compiled_trace() is not None
 
     def target(self) -> Trace:
@@ -122,6 +117,7 @@ class Tally:
         return self.fake or not internals.has_fakes(tensors)
 
     def is_here(self, operand: torch.Tensor | None) -> bool:
+        """Whether work on this operand is our device's. Another accelerator's is noted as a gap."""
         if self.device is None or operand is None or operand.device == self.device:
             return True
         if operand.device.type != "cpu":
@@ -134,7 +130,7 @@ class Tally:
             self.target().gaps.add(Gap(kind, work))
 
     def apply(self, name: str, formula: Formula, call: Call, phase: str) -> list[Entry]:
-        """The call's work, and then any recomputation inside it."""
+        """Applies the formula. Returns an entry for the call's work, and then one for any recomputation in it."""
         operand = registry.multiplied(internals.tensors_in((call.args, call.kwargs)))
         if not self.is_here(operand):
             return []
@@ -152,12 +148,11 @@ class Tally:
         real = 4 if operand is not None and operand.is_complex() else 1  # multiply-adds in a complex one
         entry = Entry(name, phase, precision, real * cost.flops, 1 if cost.kept is None else cost.kept)
         entry.executed = cost.executed
-        if (
-            precision == "fp32" and "mm" not in name
-        ):  # Winograd's convolution and fused attention take short cuts
+        # Winograd's convolution and fused attention take short cuts.
+        if precision == "fp32" and "mm" not in name:
             entry.executed = cost.executed._replace(least=0.0)
-        if self._module_names is not None and phase != BACKWARD:
-            entry.module = self._module_names.get(id(call_stack.current_module()), "")
+        if self.module_names is not None and phase != BACKWARD:
+            entry.module = self.module_names.get(id(call_stack.current_module()), "")
         again = dataclasses.replace(entry, phase=RECOMPUTE, flops=cost.recomputed, executed=Executed())
         return [each for each in (entry, again) if each.flops]
 

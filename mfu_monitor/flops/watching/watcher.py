@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -32,7 +32,7 @@ CONTROL_FLOW = {
 }
 # Where their two matrices begin.
 _MATMULS = {"aten::mm": 0, "aten::_scaled_mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::baddbmm": 1}
-_FEW = 8
+_FEW = 8  # tensors in a list that an operator is given; a longer one counts towards `Watcher.joined`
 # Whether a custom operator was seen to multiply matrices, by its name. A replay does not run it, and looks it up.
 _MULTIPLIES: dict[str, bool] = {}
 
@@ -41,34 +41,17 @@ class _Kind(NamedTuple):
     name: str
     operator: Operator
     formula: Formula | None
-    suspect: bool  # heavy, perhaps, and without a formula
+    suspect: bool  # it has no formula, and may be heavy
 
 
 class Watcher(PassiveMode):
-    """
-    Args:
-        device: Work on any other device is not this device's work. None counts all.
-        read_masks: Whether to read attention masks, which waits for the device.
-        fake: Whether fake tensors count. In a real step they are only a compiler's.
-        divert: Gives the trace of the compiled call that the running operator belongs to, if any.
-        module_names: By `id`, for a breakdown by module.
-    """
-
-    def __init__(
-        self,
-        device: torch.device | None,
-        *,
-        read_masks: bool = True,
-        fake: bool = False,
-        divert: Callable[[], Trace | None] = lambda: None,
-        module_names: Mapping[int, str] | None = None,
-    ) -> None:
+    def __init__(self, tally: Tally) -> None:
         super().__init__()
-        self.tally = Tally(device, read_masks, fake, divert, module_names)
+        self.tally = tally
         self.exemptions = Exemptions(self)
         self.joined = 0  # autograd nodes in long lists, as when the steps of a recurrence are stacked
         self._kinds: dict[Any, _Kind] = {}
-        self._explicit = explicit_attention.ExplicitAttention(read_masks)
+        self._explicit = explicit_attention.ExplicitAttention(tally.read_masks)
         self._shards = Shards()
         self._origins = Origins()
 
@@ -114,7 +97,8 @@ class Watcher(PassiveMode):
 
     def _look_inside(self, func: Any, kind: _Kind, args: Any, kwargs: Any) -> Any:
         """What a custom operator calls tells whether it needs a formula, whatever its name."""
-        tally, written = self.tally, internals.written_tensors(func, args, kwargs)
+        tally = self.tally
+        written = internals.written_tensors(func, args, kwargs)
         scope = Scope(kind.name, Provenance((args, kwargs), to_fill=written), trace=Trace())
         try:
             tally.open(scope)
@@ -125,7 +109,8 @@ class Watcher(PassiveMode):
         return out
 
     def _judge(self, scope: Scope, args: Any, kwargs: Any, results: Any) -> None:
-        tensors, inside = internals.tensors_in((args, kwargs)), scope.trace or Trace()
+        tensors = internals.tensors_in((args, kwargs))
+        inside = scope.trace or Trace()
         is_opaque = self.tally.is_unexplained(scope, results) and registry.is_heavy(scope.name, tensors)
         _MULTIPLIES[scope.name] = bool(is_opaque or inside.entries or inside.gaps)
         self.tally.saw_written((tensors, results))
@@ -151,13 +136,15 @@ class Watcher(PassiveMode):
             scope.follow(func, kind.name, args, kwargs, out)
 
     def _count(self, func: Any, kind: _Kind, args: Any, kwargs: Any, out: Any, is_split: bool) -> None:
-        tally, tensors = self.tally, internals.tensors_in((args, kwargs))
+        tally = self.tally
+        tensors = internals.tensors_in((args, kwargs))
         if not tensors or not tally.counts(tensors):
             return
         if kind.formula is None:
             self._name_if_heavy(kind.name, tensors)
             return
-        phase, is_eager = call_stack.current_phase(), not tally.is_diverted()
+        phase = call_stack.current_phase()
+        is_eager = not tally.is_diverted()
         call = Call(args, kwargs, internals.bind(func, args, kwargs), out, is_eager, tally.read_masks)
         entries = tally.apply(kind.name, kind.formula, call, phase)
         for entry in entries:
@@ -165,7 +152,8 @@ class Watcher(PassiveMode):
         tally.add(entries)
         if not entries or phase == OPTIMIZER or (tally.scope and tally.scope.trace):
             return
-        entry, scope = entries[0], tally.scope
+        entry = entries[0]
+        scope = tally.scope
         if kind.name in _MATMULS and _all_dense(args):
             left, right = args[_MATMULS[kind.name] :][:2]
             entry.sizes = (*left.shape, right.shape[1]) if left.ndim == 2 else ()

@@ -18,7 +18,7 @@ class DataEnd:
         self._earlier: set[float] = set()
 
     def passed(self, size: int, counts: set[float]) -> bool:
-        """`counts` are the samples in each batch of this size."""
+        """Whether this size is beyond the data, given the numbers of samples in its batches."""
         earlier, self._earlier = self._earlier, self._earlier | counts
         # A count that never changes with the size is some other dimension. One that varies has lost samples.
         if len(counts) != 1 or not earlier - counts:

@@ -42,7 +42,7 @@ def _refusal(cause: str) -> str:
 
 @contextmanager
 def no_python_collectives() -> Iterator[None]:
-    """For every step, as it costs them nothing: catches what communicates only now and then."""
+    """Refuses collectives that Python calls. It costs nothing, so it can catch those that only some steps run."""
 
     def refuse(original: Any, /, *_: Any, **__: Any) -> None:
         raise ValueError(_refusal(f"a step calls {original.__name__}"))
@@ -54,7 +54,7 @@ def no_python_collectives() -> Iterator[None]:
 
 
 class NoCollectives(PassiveMode):
-    """For the first step: stops any collective before it starts, those of DDP's C++ too."""
+    """Refuses any collective before it starts, those of DDP's C++ too. It is slow, so only the first step has it."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = internals.operator_name(func)

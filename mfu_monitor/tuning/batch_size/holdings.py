@@ -31,7 +31,8 @@ _OF_THE_RUN = (
     *_DATA,
 )
 _DEPTH = 12  # from the nearest module; an object and its __dict__ count one each
-_MAX_ITEMS, _MAX_DATA_ITEMS = 100_000, 1000  # the items of a longer container are not looked into
+_MAX_ITEMS = 100_000  # the items of a longer container are not looked into
+_MAX_DATA_ITEMS = 1000  # the same in data
 _MAX_DATA_OBJECTS = 3000  # nor, in data, those of any sequence once this many objects are found
 
 

@@ -1,4 +1,8 @@
-"""Which size to try next, and which to answer. It runs nothing, so equal trials give every rank equal choices."""
+"""Chooses which size to try next, and which to answer. It runs nothing, so equal trials give every rank equal choices.
+
+Sizes grow until memory is predicted to run out, a trial does run out, or throughput levels off. After running out it
+bisects. Then it looks on both sides of the fastest size, preferring multiples of 8. The answer has always really run.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,8 @@ from collections.abc import Sequence
 from mfu_monitor.schema.batch_sizes import OK, OUT_OF_DATA, OUT_OF_MEMORY, Trial
 
 MAX_TRIALS = 20
-NEAR_BEST, GOOD_ENOUGH = 0.99, 0.95
+NEAR_BEST = 0.99  # the answer is the smallest size with this share of the best throughput
+GOOD_ENOUGH = 0.95  # and the smallest with this share is reported beside it
 _SMALL = 32  # up to here, sizes between the multiples of 8 matter
 _PLATEAU = 3  # doublings without a gain
 
@@ -25,7 +30,8 @@ class Plan:
         self.trials: dict[int, Trial] = {}
         self.limit: str | None = None  # what ended the growth
         self.fixed_memory = 0.0  # a fraction that is known not to grow with the size
-        self._sizes, self._may_overflow = sizes, may_overflow
+        self._sizes = sizes
+        self._may_overflow = may_overflow
         self._exact = objective == "largest"
         self._fullest = 1.0 if self._exact and may_overflow else 1 - headroom
         self._headroom = headroom
@@ -39,6 +45,7 @@ class Plan:
 
     @property
     def _roomy(self) -> list[int]:
+        """The sizes that ran and left the headroom free."""
         return [size for size in self.ran if (self.trials[size].memory_fraction or 0) <= self._fullest]
 
     @property
@@ -122,7 +129,7 @@ class Plan:
         """Memory is close to linear in the batch size."""
         points = [(size, self.trials[size].memory_fraction or 0.0) for size in self.ran]
         size, used = points[-1]
-        # Neighbouring sizes differ by less than the allocator's rounding, so reach further back.
+        # Neighbouring sizes differ by less than the allocator's rounding, so look further back.
         far = (
             [point for point in points if point[0] <= 0.75 * size] or points[:-1] or [(0, self.fixed_memory)]
         )
@@ -138,8 +145,10 @@ class Plan:
 
     def _refine(self) -> int | None:
         """Look on both sides of the fastest size, then for the smallest that is as good."""
-        sizes, best = self.eligible, self._best_speed()
-        top, ceiling = sizes[-1], self._ceiling
+        sizes = self.eligible
+        best = self._best_speed()
+        top = sizes[-1]
+        ceiling = self._ceiling
         if ceiling > 1.03 * top and NEAR_BEST * max(map(self._speed, self._roomy)) > best:
             beyond = min(self._roomy[-1], math.floor(ceiling) + 1)
             if size := self._between(top, beyond, ceiling, any_size=top < 2 * _SMALL):

@@ -181,7 +181,8 @@ class _SavedTensor:
         self._hooks = {id(table): dict(table) for table in tensor_hooks(tensor)}
 
     def restore(self) -> None:
-        tensor, alias = self._tensor, self._alias
+        tensor = self._tensor
+        alias = self._alias
         if alias is None:
             tensor.data.copy_(self._values)
         else:

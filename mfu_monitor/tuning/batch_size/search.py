@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,7 +19,7 @@ from mfu_monitor.options import check_choice, check_positive
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import describe, warn
 from mfu_monitor.schema.batch_sizes import OK, OUT_OF_DATA, BatchSizes, Trial
-from mfu_monitor.text import number, percent
+from mfu_monitor.text import number, percent, table
 from mfu_monitor.torch_compat.distributed import unsynchronised
 from mfu_monitor.torch_compat.dynamo import fresh_compiler_afterwards
 from mfu_monitor.tuning.batch_size import distributed
@@ -59,30 +59,32 @@ class Settings:
         return range(self.min_size, self.max_size + 1)
 
 
+class _Column(NamedTuple):
+    header: str
+    field: str
+    show: Callable[[float], str]
+
+    def cell(self, trial: Trial) -> str:
+        value = getattr(trial, self.field)
+        return "-" if value is None else self.show(value)
+
+
+_COLUMNS = (
+    _Column("samples/s", "samples_per_s", number),
+    _Column("tokens/s", "tokens_per_s", number),
+    _Column("MFU", "mfu", percent),
+    _Column("MAMFU", "mamfu", percent),
+    _Column("peak GiB", "peak_memory_gib", "{:.2f}".format),
+)
+
+
 @dataclass(frozen=True, kw_only=True)
 class BatchSizeResult(BatchSizes):
     def table(self) -> tuple[list[str], list[list[str]]]:
-        """Headers and cells. A column that no trial has is left out."""
-        columns: dict[str, tuple[str, Callable[[float], str]]] = {
-            "samples/s": ("samples_per_s", number),
-            "tokens/s": ("tokens_per_s", number),
-            "MFU": ("mfu", percent),
-            "MAMFU": ("mamfu", percent),
-            "peak GiB": ("peak_memory_gib", "{:.2f}".format),
-        }
-        columns = {k: v for k, v in columns.items() if any(getattr(t, v[0]) is not None for t in self.trials)}
-        rows = [
-            [
-                str(trial.batch_size),
-                *(
-                    "-" if getattr(trial, name) is None else show(getattr(trial, name))
-                    for name, show in columns.values()
-                ),
-                self._remark(trial),
-            ]
-            for trial in self.trials
-        ]
-        return ["batch", *columns, ""], rows
+        """Returns the headers and the rows of the trials. A column that no trial has is left out."""
+        columns = [c for c in _COLUMNS if any(getattr(trial, c.field) is not None for trial in self.trials)]
+        rows = [[str(t.batch_size), *(c.cell(t) for c in columns), self._remark(t)] for t in self.trials]
+        return ["batch", *(column.header for column in columns), ""], rows
 
     def _remark(self, trial: Trial) -> str:
         if trial.batch_size == self.batch_size:
@@ -97,8 +99,7 @@ class BatchSizeResult(BatchSizes):
 
     def __str__(self) -> str:
         headers, rows = self.table()
-        lines = ("".join(f"{cell:>11}" for cell in row[:-1]) + f"  {row[-1]}" for row in [headers, *rows])
-        return "\n".join([f"mfu-monitor: {self.conclusion()}", *map(str.rstrip, lines)])
+        return "\n".join([f"mfu-monitor: {self.conclusion()}", *table([headers, *rows], left=0, indent="  ")])
 
 
 def find_batch_size(
@@ -140,24 +141,24 @@ def find_batch_size(
     modules = with_submodules(objects)
     distributed.refuse_unsafe(modules)
     weight = next((p for module in modules for p in module.parameters(recurse=False)), None)
-    found = find_device(weight.device if device is None and weight is not None else device)
+    device = find_device(weight.device if device is None and weight is not None else device)
 
     def prepare(size: int) -> Steps:
         saved.schedulers.restore()
         return Steps(partial(run_step, size), partial(worst_case, size) if worst_case else None)
 
     try:
-        with unsynchronised(modules), preserved(objects, found) as saved:
+        with unsynchronised(modules), preserved(objects, device) as saved:
             roots = [item for item in objects if isinstance(item, nn.Module)]
-            runner = Runner(prepare, roots, found, saved.tidy, finds_data_end=True)
-            result = search(runner, settings, settings.sizes, found, progress)
+            runner = Runner(prepare, roots, device, saved.tidy, finds_data_end=True)
+            result = search(runner, settings, settings.sizes, device, progress)
         remember(roots, result)
         warn_of_one_shot(saved)
         if runner.trained and not objects:
             warn("the trials ran backward, and nothing was put back. Pass preserve=[model, optimizer].")
         return result
     finally:
-        release_cached_memory(found)
+        release_cached_memory(device)
 
 
 def search(
@@ -168,7 +169,8 @@ def search(
     progress: Progress | None = None,
 ) -> BatchSizeResult:
     plan = Plan(sizes, settings.objective, settings.headroom, may_overflow=device.type != "cpu")
-    started, stopped_by = time.monotonic(), None
+    started = time.monotonic()
+    stopped_by = None
     with selected(device), fresh_compiler_afterwards():
         while (size := plan.next_size()) is not None:
             trial, seconds = _run_on_all_ranks(runner, size, settings, started)

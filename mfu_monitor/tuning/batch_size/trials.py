@@ -1,4 +1,8 @@
-"""Runs and measures one batch size."""
+"""Runs and measures one batch size.
+
+The first step is watched for its FLOPs. The next ones warm up until the optimizer has its state and nothing compiles.
+Then whole steps are timed. A size that runs out of memory is a result, and the next trial starts clean.
+"""
 
 from __future__ import annotations
 
@@ -34,8 +38,8 @@ from mfu_monitor.torch_compat.modes import watching
 from mfu_monitor.tuning.batch_size.data_end import DataEnd
 from mfu_monitor.tuning.batch_size.distributed import NoCollectives, no_python_collectives
 
-TIMED_S = 0.25
-MIN_TIMED, MAX_TIMED = 2, 25
+TIMED_S = 0.25  # each size is timed for about this long
+MIN_TIMED, MAX_TIMED = 2, 25  # steps
 _MAX_COMPILING_STEPS = 8
 
 
@@ -68,13 +72,15 @@ class Runner:
         self.shapes_varied = self.trained = False
         self.fixed_memory = 0.0  # on a CPU, a fraction that does not grow with the size
         self.first_failure: Exception | None = None  # if the very first size ran out of memory
-        self._prepare, self._device, self._tidy = prepare, device, tidy
+        self._prepare = prepare
+        self._device = device
+        self._tidy = tidy
         self._model = nn.ModuleList(modules)
         self._ideal_time = IdealTime(device, Options(), WarnOnce(quiet=True))
         self._data_end = DataEnd(self._samples_at) if finds_data_end else None
         self._stepped: set[int] = set()  # the sizes of which a step has succeeded
         self._cold = True  # the optimizer has no state yet
-        self._checked = rank_and_world_size()[1] == 1
+        self._checked = rank_and_world_size()[1] == 1  # that a step runs no collective
 
     def run(self, size: int, *, with_fragmentation: bool) -> Trial:
         if self._data_end and size > self._data_end.rows:
@@ -118,14 +124,16 @@ class Runner:
             with ignored():  # it may have returned anything
                 seen.append(batches.inspect(batch)[0])
 
-        memory, resident = PeakMemory(self._device), resident_bytes()
+        memory = PeakMemory(self._device)
+        resident = resident_bytes()
         with memory.sampling():
             steps = self._prepare(size)
             count, seconds = self._warm_up(step)
             if steps.worst:
                 steps.worst()
         for _ in range(_MAX_COMPILING_STEPS):
-            graphs, untimed = graphs_compiled(), len(seen)
+            graphs = graphs_compiled()
+            untimed = len(seen)
             repeats = max(MIN_TIMED, min(MAX_TIMED, math.ceil(TIMED_S / max(seconds, 1e-6))))
             timing = benchmark(step, device=self._device, warmup=0, repeats=repeats, flush_cache=False)
             seconds = timing.median
@@ -148,7 +156,7 @@ class Runner:
         work = replace(self._ideal_time.work_of(count), samples=size, tokens=tokens, seconds=seconds)
         figures = rates(work)
         # Only the first batch was counted.
-        scale = tokens / seen[0].tokens if varied and tokens > 0 < seen[0].tokens else 1
+        scale = tokens / seen[0].tokens if varied and tokens > 0 and seen[0].tokens > 0 else 1
         return Trial(
             batch_size=size,
             step_time_s=seconds,
@@ -161,9 +169,10 @@ class Runner:
         )
 
     def _warm_up(self, step: Callable[[], None]) -> tuple[Count | None, float]:
-        """The first step's count, unless it is incomplete, and the last one's time."""
+        """Returns the first step's count, unless it is incomplete, and the last step's time."""
         watch = WatchedBatch(self._model, self._device, read_masks=False)
-        graphs, start = graphs_compiled(), time.perf_counter()
+        graphs = graphs_compiled()
+        start = time.perf_counter()
         with contextlib.nullcontext() if self._checked else watching(NoCollectives()):
             try:
                 watch.start()
@@ -171,17 +180,22 @@ class Runner:
             finally:
                 watch.stop()
         synchronize(self._device)
-        seconds, count = time.perf_counter() - start, None
+        seconds = time.perf_counter() - start
+        count = None
         try:
             trace = watch.result()
-            count, self.trained = count_of(trace, ""), self.trained or trace.flops(BACKWARD) > 0
+            count = count_of(trace, "")
+            self.trained |= trace.flops(BACKWARD) > 0
         except ours() as error:  # MFU is an extra here
             self.trained |= isinstance(error, UnseenError) and error.trained
-        # CUDA graphs are recorded in the second step after a compile.
-        for _ in range(2 if graphs != graphs_compiled() else self._cold):
+        more_steps = 1 if self._cold else 0
+        if graphs != graphs_compiled():
+            more_steps = 2  # CUDA graphs are recorded in the second step after a compile
+        for _ in range(more_steps):
             start = time.perf_counter()
             step()
             synchronize(self._device)
             seconds = time.perf_counter() - start
-        self._cold, self._checked = False, True
+        self._cold = False
+        self._checked = True
         return count if count and not count.missing else None, seconds

@@ -1,4 +1,4 @@
-"""A CUDA graph's kernels pass the dispatcher when it is recorded, and run when it is replayed."""
+"""Counts CUDA graphs. Their kernels pass the dispatcher once, when recorded, and that trace is added at each replay."""
 
 from __future__ import annotations
 

@@ -43,7 +43,8 @@ class _Running:
 
 class Functions:
     def __init__(self, watcher: Watcher, patches: Patches) -> None:
-        self._watcher, self._tally = watcher, watcher.tally
+        self._watcher = watcher
+        self._tally = watcher.tally
         self._formulas: dict[type, FunctionFormulas | None] = {}
         self._key = object()  # under which a node keeps what its forward left for its backward
         self._next_forward = Patches()
@@ -64,7 +65,8 @@ class Functions:
 
     @untraced
     def _run(self, begin: Callable[..., _Running], original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        running, out = self._begin(begin, args, kwargs), None
+        running = self._begin(begin, args, kwargs)
+        out = None
         if running is None:
             return original(*args, **kwargs)
         try:
@@ -97,16 +99,19 @@ class Functions:
         args = tuple(dropwhile(lambda arg: arg is node or arg is function, args))
         if function not in self._formulas:
             self._formulas[function] = registry.find_for_function(function)
-        formulas, scope = self._formulas[function], _scope(function, (args, kwargs))
+        formulas = self._formulas[function]
+        scope = _scope(function, (args, kwargs))
         if formulas is None:
             return _Running(scope, node, for_backward=scope.repeats)
         takes_context = function.setup_context is torch.autograd.Function.setup_context
         names = list(inspect.signature(forward).parameters)[1 if takes_context else 0 :]
-        call, name = self._call(names, args, kwargs), function.__name__
+        call = self._call(names, args, kwargs)
+        name = function.__name__
         running = _Running(Scope(scope.name, has_formula=True), node, arguments=(args, kwargs))
         tensors = internals.tensors_in((args, kwargs))
         with torch.set_grad_enabled(grad_enabled):  # as the caller had it
-            phase, trains = call_stack.current_phase(), internals.tracks_gradient(tensors)
+            phase = call_stack.current_phase()
+            trains = internals.tracks_gradient(tensors)
         if self._tally.counts(tensors):
             running.entries = self._tally.apply(name, formulas.forward, call, phase)
             running.for_backward = []
@@ -117,12 +122,14 @@ class Functions:
         return running
 
     def _begin_backward(self, args: Any, kwargs: Any) -> _Running:
-        node, gradients = args[0], args[1:]
-        scope, left = _scope(autograd.function_of(node), gradients), node.metadata.get(self._key)
+        node, *gradients = args
+        scope = _scope(autograd.function_of(node), gradients)
+        left = node.metadata.get(self._key)
         if isinstance(left, list):
             scope = Scope(scope.name, node=node, has_formula=True)
             return _Running(scope, entries=[dataclasses.replace(entry) for entry in left])
-        scope.node, scope.repeats = node, left if left and left.begin_backward(gradients) else None
+        scope.node = node
+        scope.repeats = left if left and left.begin_backward(gradients) else None
         return _Running(scope)
 
     def _begin_plain(self, plain: PlainFunction, function: Any, args: Any, kwargs: Any) -> _Running:
@@ -137,19 +144,21 @@ class Functions:
         return Call(args, kwargs, named, None, not self._tally.is_diverted(), self._tally.read_masks)
 
     def _settle(self, running: _Running, out: Any) -> None:
-        tally, scope = self._tally, running.scope
+        tally = self._tally
+        scope = running.scope
         if tally.is_unexplained(scope, out) and tally.is_here(registry.multiplied(internals.tensors_in(out))):
             tally.miss(GapKind.NO_FORMULA, scope.name)
         tally.saw_written((running.arguments, out))
         if isinstance(running.for_backward, list):
-            self._complete([*running.entries, *running.for_backward], running)
+            self._correct_precision([*running.entries, *running.for_backward], running)
         tally.add(running.entries)
         if running.for_backward is not None:
             running.node.metadata[self._key] = running.for_backward
 
-    def _complete(self, entries: list[Entry], running: _Running) -> None:
-        """A function casts its arguments itself, so fp32 ones do not tell what it multiplies."""
-        scope, operand = running.scope, registry.multiplied(internals.tensors_in(running.arguments))
+    def _correct_precision(self, entries: list[Entry], running: _Running) -> None:
+        """Corrects the entries' precision. A function casts its arguments itself, so fp32 ones do not tell it."""
+        scope = running.scope
+        operand = registry.multiplied(internals.tensors_in(running.arguments))
         autocast = None if operand is None else internals.autocast_dtype(operand.device)
         products = sorted(scope.trace.entries if scope.trace else [], key=lambda entry: -entry.flops)
         evidence = [  # the best first

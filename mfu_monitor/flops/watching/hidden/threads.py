@@ -1,4 +1,4 @@
-"""A dispatch mode belongs to one thread, so a forward pass on another is not counted. This notices one."""
+"""Notices a forward pass on another thread. A dispatch mode belongs to one thread, so that work is not counted."""
 
 from __future__ import annotations
 
@@ -20,8 +20,10 @@ class OtherThreads:
     """Listens for calls of modules, except while any compiled call runs."""
 
     def __init__(self, tally: Tally, patches: Patches) -> None:
-        self._tally, self._thread = tally, threading.get_ident()
-        self._listener, self._lock = Patches(), threading.RLock()
+        self._tally = tally
+        self._thread = threading.get_ident()
+        self._listener = Patches()
+        self._lock = threading.RLock()
         self._absences = 1
         patches.on_remove(self._leave)
         dynamo.on_compiled_call(patches, self._see_compiled)

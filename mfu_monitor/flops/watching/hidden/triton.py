@@ -36,17 +36,18 @@ def follow_launches(watcher: Watcher, patches: Patches) -> None:
 
 
 def product_precisions(code: str) -> list[str]:
-    """Of each matrix product in a kernel's intermediate code."""
-    found = []
+    """The precision of each matrix product in a kernel's intermediate code."""
+    precisions = []
     for line in _PRODUCT.findall(code):
         operand = _OPERAND.search(line)
         precision = _PRECISIONS[operand[1]] if operand else "int8"
-        found.append("tf32" if precision == "fp32" and "tf32" in line else precision)
-    return found
+        precisions.append("tf32" if precision == "fp32" and "tf32" in line else precision)
+    return precisions
 
 
 def _note(watcher: Watcher, name: str, precisions: list[str], args: Any) -> None:
-    tally, scope = watcher.tally, watcher.tally.scope
+    tally = watcher.tally
+    scope = watcher.tally.scope
     if scope:
         scope.triton_precisions += filter(None, precisions)
     if not watcher.is_on():  # inside something that has a formula, or on another thread
@@ -59,7 +60,7 @@ def _note(watcher: Watcher, name: str, precisions: list[str], args: Any) -> None
 
 
 def skip_launches(watcher: Watcher, patches: Patches) -> None:
-    """For a replay, whose tensors have no memory for a kernel to work on. Its source must tell what it does."""
+    """Keeps kernels from running in a replay, whose tensors have no memory. Their source tells what they do."""
     interface = getattr(sys.modules.get("triton.runtime.jit"), "KernelInterface", None)
     thread = threading.get_ident()
 
