@@ -156,7 +156,7 @@ def test_without_a_replay_the_config_formula_takes_over():
 
 
 @pytest.mark.parametrize("wrap", [module, in_place])
-def test_and_without_a_config_a_peer(wrap):
+def test_and_without_a_config_thop(wrap):
     with pytest.warns(MonitorWarning, match='cannot watch compiled code.*estimator="thop" takes over'):
         rows, summary = train(wrap, reads_a_value=True)
     assert rows.values("perf/step_flops") == [9 * LAYER] * 2 and "approximate" in summary.flops_source
