@@ -1,160 +1,242 @@
-"""What monitoring costs: step time with no callback, MFUCallback and Lightning's ThroughputMonitor.
+"""What monitoring costs a step: MFUCallback beside no callback, an earlier commit and ThroughputMonitor.
 
-    python benchmarks/overhead.py                 # GPT-2 small, batch 8 x 1024, bf16, on the GPU
-    python benchmarks/overhead.py --tiny          # a quick check of the script, on any machine
+    python benchmarks/overhead.py host-bound weights    # on any machine
+    python benchmarks/overhead.py gpt2                  # GPT-2 small, batch 16 x 1024, bf16, on a GPU
 
-The variants take turns, in rotating order, and each logs every step to a CSVLogger. A run's step time is a
-synchronised wall clock over all its steps after the warm-up.
+Each case is one `fit`, in which the variants take many short turns in shuffled order, so that a drifting clock or
+temperature meets them all alike. A turn starts a new callback, lets it warm up, and times its steady steps:
+
+- Step time is a wall clock between two device synchronisations.
+- Host time is what the callback's hooks take, aggregation and the run log included, less the logger's own time.
+
+Each ratio is the median over the rounds, with its 95% bootstrap interval.
 """
 
 import argparse
 import contextlib
+import importlib
 import io
+import itertools
 import logging
-import statistics
+import random
+import subprocess
+import sys
+import tarfile
 import tempfile
-import time
 import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from time import perf_counter
+from typing import NamedTuple
 
 import lightning
+import numpy as np
 import torch
 from lightning.pytorch.callbacks import ThroughputMonitor
 from lightning.pytorch.loggers import CSVLogger
-from torch.utils.data import DataLoader
+from torch import nn
 
 from mfu_monitor import MFUCallback
-from mfu_monitor.workloads.demo import LanguageModel
+from mfu_monitor.text import table
 from mfu_monitor.workloads.gpt import GPT, GPT2_SIZES, GPTConfig
-from mfu_monitor.workloads.text import ByteWindows, library_source
 
-WARM_UP = 10
-CUDA = torch.cuda.is_available()
-
-
-class WallClock(lightning.Callback):
-    def __init__(self, steps):
-        self.steps, self.marks = steps, []
-
-    def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
-        if batch_idx + 1 in (WARM_UP, WARM_UP + self.steps):
-            if CUDA:
-                torch.cuda.synchronize()
-            self.marks.append(time.perf_counter())
-
-    def on_train_end(self, trainer, pl_module):
-        # Spares each run the copy of the weights and the optimizer's state to the host and back.
-        trainer.optimizers[0].state.clear()
-        pl_module.cpu = lambda: pl_module
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+NONE, OURS, EARLIER, LIGHTNINGS = "no callback", "MFUCallback", "earlier commit", "ThroughputMonitor"
 
 
-class TimedLogger(CSVLogger):
-    def __init__(self, folder):
-        super().__init__(folder, flush_logs_every_n_steps=50)
-        self.seconds, self.step_times = 0.0, {}
-
-    def log_metrics(self, metrics, step=None):
-        start = time.perf_counter()
-        super().log_metrics(metrics, step)
-        if "perf/step_time_s" in metrics:
-            self.step_times[step] = metrics["perf/step_time_s"]
-        self.seconds += time.perf_counter() - start
+class Case(NamedTuple):
+    networks: Callable[[], dict[str, nn.Module]]
+    batch: tuple[int, int]
+    warm_up: int
+    steps: int  # timed in each turn
 
 
-class TimedCallback(MFUCallback):
-    """Times our two hooks of each step, less the time that they spend inside the logger."""
+class Chain(nn.Module):
+    """1,000 small matmuls, whatever the number of weights, so that only that number differs."""
 
-    def __init__(self):
+    def __init__(self, matrices):
         super().__init__()
-        self.host_times = []
+        self.weights = nn.ParameterList(nn.init.orthogonal_(torch.empty(8, 8)) for _ in range(matrices))
+        self.order = list(self.weights) * (1000 // matrices)
 
-    def on_train_batch_start(self, *args):
-        start = time.perf_counter()
-        super().on_train_batch_start(*args)
-        self.host_times.append(time.perf_counter() - start)
-
-    def on_train_batch_end(self, trainer, *args):
-        logger = trainer.logger
-        logged, start = logger.seconds, time.perf_counter()
-        super().on_train_batch_end(trainer, *args)
-        self.host_times[-1] += time.perf_counter() - start - (logger.seconds - logged)
+    def forward(self, input_ids, labels):
+        x = input_ids.float()
+        for weight in self.order:
+            x = x @ weight
+        return x.mean()
 
 
-VARIANTS = {
-    "none": list,
-    "MFUCallback": lambda: [TimedCallback()],
-    "ThroughputMonitor": lambda: [ThroughputMonitor(batch_size_fn=lambda batch: len(batch["input_ids"]))],
+TINY = GPTConfig(layers=1, width=64, heads=2, vocab=256, context=32)
+# On a CPU, commit 91c18ce logs its first 100 steps one by one, which is slower than its later way.
+SMALL_WARM_UP = 110 if DEVICE == "cpu" else 10
+CASES = {
+    "gpt2": Case(lambda: {"GPT-2 small": GPT(GPT2_SIZES["124M"])}, (16, 1024), 5, 12),
+    "host-bound": Case(lambda: {"a tiny GPT": GPT(TINY)}, (2, 32), SMALL_WARM_UP, 250),
+    "weights": Case(lambda: {f"{n:,} matrices": Chain(n) for n in (10, 1000)}, (2, 8), SMALL_WARM_UP, 100),
 }
 
 
-def run(variant, network, data, steps):
-    """Seconds per step, and for MFUCallback its host times and its logged time over the wall clock's."""
-    clock, callbacks = WallClock(steps), VARIANTS[variant]()
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        logger = TimedLogger(folder)
-        trainer = lightning.Trainer(
-            devices=1,
-            precision="bf16-mixed" if CUDA else "32-true",
-            max_epochs=1,
-            callbacks=[clock, *callbacks],
-            logger=logger,
-            log_every_n_steps=1,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
+class Module(lightning.LightningModule):
+    flops_per_batch = None
+
+    def __init__(self, networks):
+        super().__init__()
+        self.networks, self.network = networks, next(iter(networks.values()))
+
+    def training_step(self, batch, batch_idx):
+        return self.network(**batch)
+
+    def configure_optimizers(self):
+        weights = [weight for network in self.networks.values() for weight in network.parameters()]
+        return torch.optim.AdamW(weights, lr=1e-5, fused=True)
+
+
+class TimedLogger(CSVLogger):
+    seconds = 0.0
+
+    def log_metrics(self, metrics, step=None):
+        start = perf_counter()
+        super().log_metrics(metrics, step)
+        self.seconds += perf_counter() - start
+
+
+class Turns(lightning.Callback):
+    """Passes the hooks on to the variant whose turn it is."""
+
+    def __init__(self, case, turns, variants, logger):
+        self.step_s, self.host_s = defaultdict(list), defaultdict(list)
+        self._case, self._turns, self._variants, self._logger = case, iter(turns), variants, logger
+        self._step, self._in_hooks_s = 0, 0.0
+
+    def on_train_batch_start(self, trainer, module, *args):
+        if self._step == 0:
+            self._turn = network, variant = next(self._turns)
+            module.network = module.networks[network]
+            module.flops_per_batch = 1e12 if variant == LIGHTNINGS else None
+            self._callback = self._variants[variant]()
+            self._callback.setup(trainer, module, "fit")
+            self._callback.on_train_start(trainer, module)
+        hook, start = self._callback.on_train_batch_start, perf_counter()
+        hook(trainer, module, *args)
+        self._in_hooks_s += perf_counter() - start
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        hook, start = self._callback.on_train_batch_end, perf_counter()
+        hook(trainer, module, outputs, batch, batch_idx)
+        self._in_hooks_s += perf_counter() - start
+        self._step += 1
+        if self._step == self._case.warm_up:
+            self._began = self._read_clocks(trainer, module)
+        elif self._step == self._case.warm_up + self._case.steps:
+            wall_s, host_s = (self._read_clocks(trainer, module) - self._began) / self._case.steps
+            self.step_s[self._turn].append(wall_s)
+            self.host_s[self._turn].append(host_s)
+            self._callback.on_train_end(trainer, module)
+            self._step = 0
+
+    def _read_clocks(self, trainer, module):
+        torch.get_device_module(DEVICE).synchronize()
+        start = perf_counter()
+        if self._turn[1] in (OURS, EARLIER):  # this hook makes it aggregate the steps that are still waiting
+            self._callback.on_validation_batch_end(trainer, module)
+        end = perf_counter()
+        self._in_hooks_s += end - start
+        return np.array([end, self._in_hooks_s - self._logger.seconds])
+
+
+def earlier_callback(commit, folder):
+    """The package as it was, under another name, so that both versions can run in one process."""
+    source = Path(commit)
+    if not source.is_dir():
+        archive = subprocess.check_output(
+            ["git", "archive", commit, "mfu_monitor"], cwd=Path(__file__).parents[1]
         )
-        module = LanguageModel(network)
-        if variant == "ThroughputMonitor":
-            module.flops_per_batch = 1e12
-        if not ARGS.log_loss:
-            module.log = lambda *args, **kwargs: None
-        trainer.fit(module, DataLoader(data, 8, pin_memory=CUDA))
-    wall = clock.marks[1] - clock.marks[0]
-    if variant != "MFUCallback":
-        return wall / steps, [], None
-    logged = sum(logger.step_times[step] for step in range(WARM_UP, WARM_UP + steps))
-    return wall / steps, callbacks[0].host_times[WARM_UP:], logged / wall
+        source = folder / "source"
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(source)
+    for path in (source / "mfu_monitor").rglob("*"):
+        if path.suffix in (".py", ".json"):
+            copy = folder / "earlier_monitor" / path.relative_to(source / "mfu_monitor")
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(path.read_bytes().replace(b"mfu_monitor", b"earlier_monitor"))
+    sys.path.append(str(folder))
+    return importlib.import_module("earlier_monitor").MFUCallback
+
+
+def measure(case, variants, rounds, folder):
+    networks = {name: network.to(DEVICE) for name, network in case.networks().items()}
+    one_round, order = list(itertools.product(networks, variants)), random.Random(0)
+    turns = [turn for _ in range(rounds + 1) for turn in order.sample(one_round, len(one_round))]
+    logger = TimedLogger(folder, flush_logs_every_n_steps=50)
+    driver = Turns(case, turns, variants, logger)
+    trainer = lightning.Trainer(
+        devices=1,
+        precision="bf16-mixed" if DEVICE == "cuda" else "32-true",
+        max_steps=len(turns) * (case.warm_up + case.steps),
+        callbacks=[driver],
+        logger=logger,
+        log_every_n_steps=1,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    batch = {key: torch.randint(256, case.batch, device=DEVICE) for key in ("input_ids", "labels")}
+    with contextlib.redirect_stdout(io.StringIO()):
+        trainer.fit(Module(networks), itertools.repeat(batch))
+    # The first round brings the device to its working temperature.
+    return [{turn: np.array(s[1:]) for turn, s in times.items()} for times in (driver.step_s, driver.host_s)]
+
+
+def ratio(ours, theirs, show):
+    ratios = ours / theirs
+    medians = np.median(np.random.default_rng(0).choice(ratios, (2000, len(ratios))), axis=1)
+    low, high = np.quantile(medians, [0.025, 0.975])
+    return f"{show(np.median(ratios))} ({show(low)} to {show(high)})"
+
+
+def report(step_s, host_s, variants):
+    networks = sorted({network for network, _ in step_s}, key=len)
+    rows = [("", "", "step", "against no callback", "mean host time")]
+    for network, variant in itertools.product(networks, variants):
+        steps, host = step_s[network, variant], host_s[network, variant]
+        slower = ratio(steps, step_s[network, NONE], lambda value: f"{value - 1:+.3%}")
+        step, mean = f"{np.median(steps) * 1e3:.3f} ms", f"{host.mean() * 1e6:.1f} us"
+        rows.append((network, variant, step, "" if variant == NONE else slower, mean))
+    print("\n".join(table(rows, left=2)))
+    plain = "{:.2f}".format
+    for network in networks:
+        shown = ratio(host_s[network, OURS], host_s[network, EARLIER], plain)
+        print(f"{network}: our host time over the earlier commit's: {shown}")
+    for few, many in itertools.pairwise(networks):
+        print(
+            f"our host time with {many} over that with {few}: {ratio(host_s[many, OURS], host_s[few, OURS], plain)}"
+        )
 
 
 def main():
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="lightning")
-    config = (
-        GPTConfig(layers=1, width=64, heads=2, vocab=256, context=32) if ARGS.tiny else GPT2_SIZES["124M"]
-    )
-    data = ByteWindows(library_source(), config.context, 8 * (WARM_UP + ARGS.steps))
-    network = torch.compile(GPT(config)) if ARGS.compile else GPT(config)
-    names = list(VARIANTS)
-    results = {name: [] for name in names}
-    run("none", network, data, ARGS.steps)  # brings the card to its working temperature
-    for turn in range(ARGS.rounds):
-        for name in names[turn % 3 :] + names[: turn % 3]:
-            results[name].append(run(name, network, data, ARGS.steps))
-
-    device = torch.cuda.get_device_name() if CUDA else "CPU"
-    print(f"{device}, torch {torch.__version__}, {ARGS.rounds} rounds of {ARGS.steps} steps")
-    for name, runs in results.items():
-        ratios = [ours[0] / base[0] - 1 for ours, base in zip(runs, results["none"], strict=True)]
-        low, _, high = statistics.quantiles(ratios)
-        print(
-            f"{name:<18} {statistics.median(r[0] for r in runs) * 1000:7.3f} ms"
-            f"  {statistics.median(ratios):+.2%} (quartiles {low:+.2%} and {high:+.2%})"
-        )
-    host = [seconds * 1e6 for _, times, _ in results["MFUCallback"] for seconds in times]
-    print(
-        f"our host time a step: median {statistics.median(host):.0f} us, mean {statistics.fmean(host):.0f} us"
-    )
-    worst = max((agreement - 1 for *_, agreement in results["MFUCallback"]), key=abs)
-    print(f"logged time against the wall clock, worst round: {worst:+.3%}")
-
-
-if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--rounds", type=int, default=12)
-    parser.add_argument("--steps", type=int, default=50)
-    parser.add_argument("--tiny", action="store_true")
-    parser.add_argument("--compile", action="store_true")
-    parser.add_argument("--log-loss", action="store_true", help="log the loss too, which syncs every step")
-    ARGS = parser.parse_args()
+    parser.add_argument("cases", nargs="+", choices=CASES)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--earlier", default="91c18ce", help="a commit, or a folder with its checkout")
+    args = parser.parse_args()
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    print(torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU", "torch", torch.__version__)
+    with tempfile.TemporaryDirectory() as folder:
+        variants = {
+            NONE: lightning.Callback,
+            OURS: MFUCallback,
+            EARLIER: earlier_callback(args.earlier, Path(folder)),
+            LIGHTNINGS: lambda: ThroughputMonitor(batch_size_fn=lambda batch: len(batch["input_ids"])),
+        }
+        for name in args.cases:
+            print(f"\n{name}: {args.rounds} rounds of {CASES[name].steps} steps", flush=True)
+            report(*measure(CASES[name], variants, args.rounds, folder), variants)
+
+
+if __name__ == "__main__":
     main()

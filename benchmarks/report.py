@@ -17,7 +17,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from mfu_monitor.sinks.run_log import RunLogWriter, header_record
+from mfu_monitor.safety.warn_once import WarnOnce
+from mfu_monitor.schema.records import DevicePeak, Header, Row
+from mfu_monitor.sinks.run_log import RunLogSink
 
 DEVICES, TOKENS, FLOPS, PEAK, MAMF = 8, 131_072, 1.12e14, 989.4e12, 794.5e12
 
@@ -62,16 +64,13 @@ def write_log(path, steps, spikes):
     noise, steady_seconds = random.Random(0).random, 0.0
     peak = {"dtype": "bf16", "theoretical_tflops": PEAK / 1e12, "mamf_tflops": MAMF / 1e12}
     peak |= {"theoretical_source": "made up", "mamf_source": "made up"}
-    writer = RunLogWriter(path)
-    writer.write("header", header_record({"device": "made-up GPU", "world_size": DEVICES, "peaks": [peak]}))
+    log = RunLogSink(path, WarnOnce())
+    log.note(Header(device="made-up GPU", world_size=DEVICES, peaks=(DevicePeak(**peak),)))
     for step in range(steps):
         seconds = spikes.get(step, 0.034 + 0.002 * noise())
         steady_seconds += seconds if step >= 2 else 0
-        writer.write_step(step, "steady" if step >= 2 else "warm-up", step_metrics(step, seconds, noise))
-        if step % 1000 == 0:
-            writer.flush()
-    writer.flush()
-    writer.close()
+        log.write([Row(step, step_metrics(step, seconds, noise), "steady" if step >= 2 else "warm-up")])
+    log.close()
     return (steps - 2) * FLOPS / DEVICES / PEAK / steady_seconds
 
 

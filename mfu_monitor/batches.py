@@ -1,4 +1,7 @@
-"""Reads samples, tokens, padding and shape from a batch, however it is packed."""
+"""Reads samples, tokens, padding and shape from a batch, however it is packed.
+
+Each batch is only taken apart into its leaves. What they mean is worked out once for each set of names and shapes.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +18,6 @@ from torch.nn.utils.rnn import PackedSequence
 
 from mfu_monitor.safety.interrupts import ours
 
-Path = tuple[Any, ...]
-Leaf = tuple[Path, Any, tuple[int, ...]]  # where it is, its dtype, its shape
-
 UNSEEN = object()  # stands for a batch that the step fetches itself
 MAX_DEPTH = 5
 _TOKENS = re.compile(r"(^|_)(input_ids|token_ids|tokens|input_tokens)$")
@@ -30,23 +30,54 @@ _ID_DTYPES = ("int64", "int32", "int16", "uint16", "uint32")
 _SCALARS = (str, bytes, int, float, type(None))
 
 
-class BatchInfo(NamedTuple):
+class Leaf(NamedTuple):
+    """An array of a batch, or a list that stands for one and has no dtype."""
+
+    path: tuple[Any, ...]
+    dtype: Any
+    shape: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return next(
+            (key.lower() for key in reversed(self.path) if isinstance(key, str) and key != _RAGGED), ""
+        )
+
+    @property
+    def elements(self) -> int:
+        return self.shape[1] if self.path[-1:] == (_RAGGED,) else math.prod(self.shape)
+
+
+_RAGGED = "ragged"  # ends the path of a leaf whose shape is (rows, elements in all of them)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class BatchInfo:
     """Counts are NaN where the batch does not tell them."""
 
     samples: float
     tokens: float
     token_shapes: tuple[tuple[int, ...], ...]
     masks: tuple[int, ...]  # which leaves are padding masks
+    boundaries: int | None  # which leaf marks packed documents, and may be padded with empty ones
+    has_values_to_count: bool  # in either of those
     structure: str  # all that must be equal for two batches to be the same kind
     dims: tuple[int, ...]  # every size of every array
     opaque: bool  # it has no array whose shape would tell the work, only text, say
-    boundaries: int | None = None  # which leaf marks packed documents, and may be padded with empty ones
 
 
-def _collect(value: Any, path: Path, leaves: list[Leaf], arrays: list[Any]) -> None:
-    if isinstance(value, torch.Tensor):
+def _collect(value: Any, path: tuple[Any, ...], leaves: list[tuple[Any, ...]], arrays: list[Any]) -> None:
+    """This runs at every batch, so a leaf is still a plain tuple, and the commonest batch is the first case."""
+    if type(value) is dict and len(path) < MAX_DEPTH:
+        for key, item in value.items():
+            if type(item) is torch.Tensor and not item.is_nested:
+                leaves.append(((*path, key), item.dtype, item.shape))
+                arrays.append(item)
+            else:
+                _collect(item, (*path, key), leaves, arrays)
+    elif isinstance(value, torch.Tensor):
         if value.is_nested:
-            leaves.append(((*path, "ragged"), value.dtype, (value.size(0), value.numel())))
+            leaves.append(((*path, _RAGGED), value.dtype, (value.size(0), value.numel())))
         else:
             leaves.append((path, value.dtype, value.shape))
         arrays.append(value)
@@ -55,11 +86,10 @@ def _collect(value: Any, path: Path, leaves: list[Leaf], arrays: list[Any]) -> N
         arrays.append(value)
     elif isinstance(value, _SCALARS) or len(path) >= MAX_DEPTH:
         return
-    elif type(value) is dict or isinstance(value, Mapping):
-        for key, item in value.items():
-            _collect(item, (*path, key), leaves, arrays)
+    elif isinstance(value, Mapping):
+        _collect(dict(value.items()), path, leaves, arrays)
     elif isinstance(value, PackedSequence):
-        leaves.append(((*path, "ragged"), value.data.dtype, (int(value.batch_sizes[0]), value.data.numel())))
+        leaves.append(((*path, _RAGGED), value.data.dtype, (int(value.batch_sizes[0]), value.data.numel())))
         arrays.append(value.data)
     elif isinstance(value, tuple | list):
         if path and value and isinstance(value[0], _SCALARS):  # strings, or values that were not collated
@@ -81,17 +111,13 @@ def _collect(value: Any, path: Path, leaves: list[Leaf], arrays: list[Any]) -> N
         _collect({k: v for k, v in vars(value).items() if not k.startswith("_")}, path, leaves, arrays)
 
 
-def _name(leaf: Leaf) -> str:
-    return next((key.lower() for key in reversed(leaf[0]) if isinstance(key, str) and key != "ragged"), "")
-
-
 def _is_ids(leaf: Leaf) -> bool:
-    return str(leaf[1]).removeprefix("torch.") in _ID_DTYPES
+    return str(leaf.dtype).removeprefix("torch.") in _ID_DTYPES
 
 
 def _main_input(leaves: tuple[Leaf, ...]) -> Leaf | None:
-    inputs = [leaf for leaf in leaves if leaf[2] and not _NOT_INPUT.search(_name(leaf))]
-    candidates = [leaf for leaf in inputs if len(leaf[2]) > 1] or inputs or [x for x in leaves if x[2]]
+    inputs = [leaf for leaf in leaves if leaf.shape and not _NOT_INPUT.search(leaf.name)]
+    candidates = [leaf for leaf in inputs if len(leaf.shape) > 1] or inputs or [x for x in leaves if x.shape]
     return candidates[0] if candidates else None
 
 
@@ -99,31 +125,31 @@ def _token_leaves(leaves: tuple[Leaf, ...], main: Leaf | None) -> list[Leaf]:
     named = [
         leaf
         for leaf in leaves
-        if _TOKENS.search(_name(leaf))
-        and not re.search("decoder|label|target|num_", _name(leaf))
-        and "int" in str(leaf[1])
-        and leaf[2]
+        if _TOKENS.search(leaf.name)
+        and not re.search("decoder|label|target|num_", leaf.name)
+        and "int" in str(leaf.dtype)
+        and leaf.shape
     ]
     if named:  # beside `input_ids` itself, a field such as `prompt_input_ids` is a part of it
-        return [leaf for leaf in named if _name(leaf) == "input_ids"] or named
+        return [leaf for leaf in named if leaf.name == "input_ids"] or named
     # Without a telling name, only a main input of [rows, length] integers is text. Class labels are neither.
-    is_text = main and len(main[2]) == 2 and _is_ids(main)
-    if main and is_text and not _NOT_TEXT.search(_name(main)) and not _NOT_INPUT.search(_name(main)):
+    is_text = main and len(main.shape) == 2 and _is_ids(main)
+    if main and is_text and not _NOT_TEXT.search(main.name) and not _NOT_INPUT.search(main.name):
         return [main]
     return []
 
 
 def _samples(leaves: tuple[Leaf, ...], main: Leaf | None, tokens: list[Leaf]) -> float:
-    by_name = {_name(leaf): leaf for leaf in leaves}
+    by_name = {leaf.name: leaf for leaf in leaves}
     for boundaries in ("ptr", "cu_seqlens", "cu_seq_lens_q"):  # graphs or documents, packed end to end
-        if boundaries in by_name and len(by_name[boundaries][2]) == 1:
-            return by_name[boundaries][2][0] - 1
+        if boundaries in by_name and len(by_name[boundaries].shape) == 1:
+            return by_name[boundaries].shape[0] - 1
     if tokens:
-        twins = [leaf for leaf in tokens if _name(leaf) == _name(tokens[0])]  # one for each combined loader
-        return sum(shape[0] if len(shape) > 1 else 1 for _, _, shape in twins)
+        twins = [leaf for leaf in tokens if leaf.name == tokens[0].name]  # one for each combined loader
+        return sum(leaf.shape[0] if len(leaf.shape) > 1 else 1 for leaf in twins)
     if main is None:
         return math.nan
-    return _listed_samples(leaves, main) or main[2][0]
+    return _listed_samples(leaves, main) or main.shape[0]
 
 
 def _listed_samples(leaves: tuple[Leaf, ...], main: Leaf) -> int:
@@ -131,60 +157,70 @@ def _listed_samples(leaves: tuple[Leaf, ...], main: Leaf) -> int:
     path, dtype, shape = main
     if not path or not isinstance(path[-1], int):
         return 0
-    items = [leaf for leaf in leaves if leaf[0][:-1] == path[:-1]]
-    if any((leaf[1], len(leaf[2])) != (dtype, len(shape)) for leaf in items):
+    items = [leaf for leaf in leaves if leaf.path[:-1] == path[:-1]]
+    if any((leaf.dtype, len(leaf.shape)) != (dtype, len(shape)) for leaf in items):
         return 0
-    varies = [len(set(sizes)) > 1 for sizes in zip(*(leaf[2] for leaf in items), strict=True)]
+    varies = [len(set(sizes)) > 1 for sizes in zip(*(leaf.shape for leaf in items), strict=True)]
     if len(path) == 1:  # more often the batch's fields, which share their first size
         are_images = len(shape) == 3 and shape[0] == 3 and varies == [False, True, True]
         return len(items) if are_images or (len(items) > 3 and varies[0] and not any(varies[1:])) else 0
-    rows = {leaf[2][0] for leaf in leaves if leaf[2] and leaf[0][:-1] != path[:-1]}
+    rows = {leaf.shape[0] for leaf in leaves if leaf.shape and leaf.path[:-1] != path[:-1]}
     has_own_rows = varies[0] or (len(items) in rows and shape[0] not in rows)
     is_image = len(shape) == 3 and shape[0] in (1, 3)
-    return len(items) if is_image or has_own_rows or _TOKENS.search(_name(main)) else 0
+    return len(items) if is_image or has_own_rows or _TOKENS.search(main.name) else 0
 
 
 @lru_cache(maxsize=1024)
-def _understand(leaves: tuple[Leaf, ...]) -> BatchInfo:
+def _understand(found: tuple[tuple[Any, ...], ...]) -> BatchInfo:
+    leaves = tuple(Leaf(path, dtype, tuple(shape)) for path, dtype, shape in found)
     main = _main_input(leaves)
     tokens = _token_leaves(leaves, main)
-    shapes = [tuple(shape) for _, _, shape in tokens]
-    count = sum(shape[1] if path[-1:] == ("ragged",) else math.prod(shape) for path, _, shape in tokens)
-    masks = [
+    shapes = tuple(leaf.shape for leaf in tokens)
+    masks = tuple(
         index
         for index, leaf in enumerate(leaves)
-        if tuple(leaf[2]) in shapes and _MASK.search(_name(leaf)) and "decoder" not in _name(leaf)
-    ]
+        if leaf.shape in shapes and _MASK.search(leaf.name) and "decoder" not in leaf.name
+    )
+    masks = masks if len(masks) == len(tokens) else ()
+    packed = (i for i, leaf in enumerate(leaves) if leaf.name == "cu_seq_lens_q" and len(leaf.shape) == 1)
+    boundaries = next(packed, None)
     return BatchInfo(
         samples=float(_samples(leaves, main, tokens)),
-        tokens=float(count) if tokens else math.nan,
-        token_shapes=tuple(shapes),
-        masks=tuple(masks) if len(masks) == len(tokens) else (),
-        structure=str([(path, dtype, len(shape)) for path, dtype, shape in leaves]),
-        dims=tuple(int(size) for _, _, shape in leaves for size in shape),
-        opaque=bool(leaves) and all(dtype is None for _, dtype, _ in leaves),
-        boundaries=next(
-            (i for i, leaf in enumerate(leaves) if _name(leaf) == "cu_seq_lens_q" and len(leaf[2]) == 1), None
-        ),
+        tokens=float(sum(leaf.elements for leaf in tokens)) if tokens else math.nan,
+        token_shapes=shapes,
+        masks=masks,
+        boundaries=boundaries,
+        has_values_to_count=bool(masks) or boundaries is not None,
+        structure=str([(leaf.path, leaf.dtype, len(leaf.shape)) for leaf in leaves]),
+        dims=tuple(int(size) for leaf in leaves for size in leaf.shape),
+        opaque=bool(leaves) and all(leaf.dtype is None for leaf in leaves),
     )
 
 
 def inspect(batch: Any) -> tuple[BatchInfo, list[Any]]:
-    """What a batch holds, and its padding masks. No value is read, so the device is not waited for."""
-    leaves: list[Leaf] = []
+    """What a batch holds, and its arrays. No value is read, so the device is not waited for."""
+    leaves: list[tuple[Any, ...]] = []
     arrays: list[Any] = []
     _collect(batch, (), leaves, arrays)
-    info = _understand(tuple(leaves))
-    return info, [arrays[index] for index in info.masks]
+    return _understand(tuple(leaves)), arrays
 
 
-def count_samples(batch: Any, info: BatchInfo) -> Any:
-    """A number, or a host tensor like that of `count_unpadded`."""
-    if info.boundaries is None:
-        return info.samples
-    arrays: list[Any] = []
-    _collect(batch, (), [], arrays)
-    return count_unpadded([torch.as_tensor(arrays[info.boundaries]).diff()])
+def count_values(info: BatchInfo, arrays: list[Any]) -> tuple[Any, Any]:
+    """The samples and the tokens that are no padding.
+
+    Each is a number, or a host tensor that holds it once the device has reached the next mark.
+    """
+    samples: Any = info.samples
+    if info.boundaries is not None:
+        samples = _count_nonzero(torch.as_tensor(arrays[info.boundaries]).diff())
+    return samples, _count_nonzero(*[arrays[index] for index in info.masks]) if info.masks else math.nan
+
+
+def _count_nonzero(first: Any, *others: Any) -> torch.Tensor:
+    total = torch.count_nonzero(first if isinstance(first, torch.Tensor) else torch.as_tensor(first))
+    for array in others:
+        total = total + torch.count_nonzero(torch.as_tensor(array))
+    return total if total.is_cpu else total.to("cpu", non_blocking=True)
 
 
 def sequences_per_example(batch: Any, examples: int) -> int:
@@ -195,10 +231,3 @@ def sequences_per_example(batch: Any, examples: int) -> int:
         return 1
     stacked = info.token_shapes and info.boundaries is None and info.samples % examples == 0
     return int(info.samples // examples) if stacked else 1
-
-
-def count_unpadded(masks: list[Any]) -> Any:
-    """A host tensor that holds the number once the device has reached the next mark."""
-    counts = [torch.count_nonzero(torch.as_tensor(mask)) for mask in masks]
-    total = sum(counts[1:], counts[0])
-    return total.to("cpu", non_blocking=True)

@@ -1,31 +1,177 @@
-"""`Monitor`: the meter for a training loop of your own."""
+"""`Monitor`, for a training loop of your own, and `build_meter`, which wires every run's observers and sinks."""
 
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from mfu_monitor.core.aggregator import Aggregator
+from mfu_monitor.core.cached_search import recall
+from mfu_monitor.core.ideal_time import IdealTime
+from mfu_monitor.core.job import Job
 from mfu_monitor.core.meter import Meter
+from mfu_monitor.core.protocols import Hooks, Observer, Sink
+from mfu_monitor.core.provenance import Provenance
+from mfu_monitor.core.publisher import Publisher
 from mfu_monitor.core.session import Session
+from mfu_monitor.core.steady import SteadyState
 from mfu_monitor.core.totals import Totals
 from mfu_monitor.core.updates import Updates
-from mfu_monitor.options import Options, Parallelism, PerBatch, RunLog, check_choice, check_positive
+from mfu_monitor.core.wall_time import WallTime
+from mfu_monitor.distributed.job import DistributedJob
+from mfu_monitor.distributed.rank_state import RankState
+from mfu_monitor.distributed.stragglers import StragglerProbe
+from mfu_monitor.flops.estimator import Estimator
+from mfu_monitor.flops.watching.sharding import TensorGroup
+from mfu_monitor.observers.above_peak import AbovePeak
+from mfu_monitor.observers.hardware_check import HardwareCheck
+from mfu_monitor.observers.nvtx import NvtxRanges
+from mfu_monitor.observers.slowdown import Slowdown
+from mfu_monitor.observers.telemetry import Telemetry
+from mfu_monitor.options import (
+    Options,
+    arguments_of,
+    check_choice,
+    check_positive,
+)
+from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce
 from mfu_monitor.schema.records import CHECKPOINT, OTHER, STARTUP, VALIDATION
 from mfu_monitor.schema.run_log import FILE_NAME
 from mfu_monitor.schema.summary import Summary
-from mfu_monitor.sinks.wandb.sink import WandbSink
-from mfu_monitor.timing.clock import now
+from mfu_monitor.sinks.buffered import LogFunction, LoggerSink
+from mfu_monitor.sinks.run_log import RunLogSink
+from mfu_monitor.sinks.wandb.sink import WandbSink, WandbTarget
+from mfu_monitor.timing.clock import clock_for, now
+from mfu_monitor.timing.timeline import Timeline
 from mfu_monitor.torch_compat.distributed import on_join, rank_and_world_size
 from mfu_monitor.torch_compat.patching import Patches, weakly
 
-MAX_ACCUMULATION = 1024
+MAX_ACCUMULATION = 1024  # after this many batches without any update, a loop is taken to have none
+
+
+def build_meter(
+    model: nn.Module,
+    device: torch.device,
+    options: Options,
+    warn_once: WarnOnce,
+    *,
+    loggers: Mapping[str, LogFunction],
+    wandb: WandbTarget | None,
+    run_log: Path | None,
+    totals: Totals,
+    total_steps: int | None,
+    started: float | None,
+    wrapper: nn.Module | None = None,
+    precision: str | None = None,
+) -> Meter:
+    """
+    Args:
+        loggers: By their names in a warning.
+        total_steps: The number that the step after the last would have.
+        started: When start-up began, by `timing.clock.now`.
+        wrapper: What wraps the model for parallel training, if the model is not the outermost module.
+        precision: What the matmuls are expected to run in, if the weights' dtype does not tell.
+    """
+    started = now() if started is None else started
+    clock = clock_for(device)
+    ideal_time = IdealTime(device, options, warn_once)
+    precision = ideal_time.prepare_for(model, precision)
+
+    job, tensor_group = Job(), TensorGroup()
+    observers: list[Observer] = []
+    _, world_size = rank_and_world_size()
+    if world_size > 1:
+        rank_state = RankState(model, model if wrapper is None else wrapper, device, options, warn_once)
+        job = DistributedJob(rank_state, device, str(ideal_time.identity), warn_once)
+        tensor_group = rank_state.tensor_group
+        observers.append(rank_state)
+        if (
+            rank_state.layout and rank_state.layout.pipeline == 1
+        ):  # stages are meant to run at different times
+            observers.append(StragglerProbe(model, device, clock))
+    provenance = Provenance(options, warn_once, ideal_time, job)
+
+    sinks: list[Sink] = []
+    if run_log:
+        sinks.append(RunLogSink(run_log, warn_once))
+    if wandb:  # before the loggers, one of which may pass the same rows on to wandb
+        sinks.append(WandbSink(wandb, options, warn_once))
+    sinks += [LoggerSink(name, log, options, warn_once) for name, log in loggers.items()]
+    publisher = Publisher(sinks if job.rank == 0 else [], provenance.header, warn_once)
+    if search := recall(model):
+        publisher.note(search)
+
+    observers.append(Telemetry(device, warn_once, is_whole_job=world_size == 1))
+    observers.append(AbovePeak(options, warn_once, provenance))
+    observers.append(Slowdown(warn_once))
+    if job.rank == 0 and HardwareCheck.applies(device, ideal_time.identity):
+        observers.append(HardwareCheck(device, ideal_time.identity, warn_once))
+    if options.nvtx and device.type == "cuda":
+        observers.append(NvtxRanges())
+    elif options.nvtx:
+        warn_once("nvtx", f"NVTX ranges need a CUDA device, and training is on {device}")
+    if options.explain:
+        from mfu_monitor.explain.explainer import Explainer  # only for those who ask
+
+        observers.append(Explainer(device, options, warn_once, publisher.note))
+
+    estimator = Estimator(model, device, options, warn_once, precision, tensor_group)
+    wall_time = WallTime(total_steps)
+    wall_time.add_outside(((STARTUP, now() - started),))
+    timeline, hooks = Timeline(clock), Hooks(observers)
+    aggregator = Aggregator(
+        timeline=timeline,
+        hooks=hooks,
+        job=job,
+        publisher=publisher,
+        provenance=provenance,
+        totals=totals,
+        steady=SteadyState(options.attention),
+        wall_time=wall_time,
+    )
+    return Meter(
+        options,
+        warn_once,
+        timeline=timeline,
+        estimator=estimator,
+        ideal_time=ideal_time,
+        hooks=hooks,
+        job=job,
+        aggregator=aggregator,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _LoopOptions(Options):
+    """
+    Args:
+        model: The model that is trained. Its parameters tell which device to follow.
+        log: Called as `log(metrics, step)` for each logged step, up to half a second late.
+        total_steps: The run's length in optimizer steps, for the time that is left.
+        run_log: Path of the JSON Lines record. A plain loop has no log folder, so by default there is none.
+    """
+
+    model: nn.Module = field(kw_only=False)
+    log: Callable[[dict[str, float], int], object] | None = None
+    total_steps: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not {type(self.model).__name__}")
+        if self.log is not None and not callable(self.log):
+            raise TypeError(f"log must be a function of (metrics, step), not {self.log!r}")
+        if self.total_steps is not None:
+            check_positive("total_steps", self.total_steps, whole=True)
+        super().__post_init__()
 
 
 class Monitor:
@@ -37,59 +183,18 @@ class Monitor:
                     ...  # forward, backward, optimizer
         print(monitor.summary())
 
-    Args:
-        model: The model that is trained. Its parameters tell which device to follow.
-        log: Called as `log(metrics, step)` for each logged step, possibly a little late.
-        total_steps: The run's length in optimizer steps, for the time that is left.
-        run_log: Path of the JSON Lines record. A plain loop has no log folder, so by default there is none.
-
-    The other arguments are those of `MFUCallback`.
+    It also takes the arguments of `MFUCallback`.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        *,
-        flops_per_batch: PerBatch | None = None,
-        tokens_per_batch: PerBatch | None = None,
-        estimator: str = "auto",
-        attention: str = "full",
-        peak_tflops: float | None = None,
-        mamf_tflops: float | None = None,
-        log_every_n_steps: int = 1,
-        run_log: RunLog = None,
-        nvtx: bool = False,
-        explain: bool = False,
-        dashboard: bool | str = False,
-        parallelism: Parallelism = None,
-        log: Callable[[dict[str, float], int], object] | None = None,
-        total_steps: int | None = None,
-    ) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-        if log is not None and not callable(log):
-            raise TypeError(f"log must be a function of (metrics, step), not {log!r}")
-        if total_steps is not None:
-            check_positive("total_steps", total_steps, whole=True)
-        self._options = Options(
-            flops_per_batch=flops_per_batch,
-            tokens_per_batch=tokens_per_batch,
-            estimator=estimator,
-            attention=attention,
-            peak_tflops=peak_tflops,
-            mamf_tflops=mamf_tflops,
-            log_every_n_steps=log_every_n_steps,
-            run_log=run_log,
-            nvtx=nvtx,
-            explain=explain,
-            dashboard=dashboard,
-            parallelism=parallelism,
-        )
-        self._model, self._log, self._total_steps = model, log, total_steps
-        self._totals, self._started = Totals(), now()
+    @arguments_of(_LoopOptions)
+    def __init__(self, options: _LoopOptions) -> None:
+        self._options = options
+        self._totals = Totals()
+        self._started = now()
         self._session = Session()
         self._updates: Updates | None = None
         self._rank = 0
+        self._thread: int | None = None  # which runs the loop
         self._undo = ExitStack()
         self._latest: dict[str, float] = {}
         self._guessed = False  # whether the batches that wait for a step's end were taken for accumulation
@@ -97,29 +202,31 @@ class Monitor:
         self._in_step = self._stepped = self._closed = self._opened_by_pause = False
 
     def _build(self, warn_once: WarnOnce) -> Meter:
-        tensor = next(itertools.chain(self._model.parameters(), self._model.buffers()), None)
-        run_log = self._options.run_log
-        self._updates = Updates(self._model)
+        options, model = self._options, self._options.model
+        tensor = next(itertools.chain(model.parameters(), model.buffers()), None)
+        self._thread = threading.get_ident()
+        self._updates = Updates(model)
         self._undo.callback(self._updates.close)
         self._rank, ranks = rank_and_world_size()  # kept, as the state may outlive the process group
         if ranks > 1:
             on_join(self._undo.enter_context(Patches()), weakly(self._join))
-        return Meter(
-            self._model,
+        return build_meter(
+            model,
             torch.device("cpu") if tensor is None else tensor.device,
-            self._options,
+            options,
             warn_once,
-            sinks={"wandb": WandbSink(self._options, warn_once), "the log function": self._publish},
-            run_log=self._options.run_log_path(Path(FILE_NAME) if run_log is True else None),
+            loggers={"the log function": self._publish},
+            wandb=WandbTarget(),
+            run_log=options.run_log_path(Path(FILE_NAME) if options.run_log is True else None),
             totals=self._totals,
-            total_steps=self._total_steps,
+            total_steps=options.total_steps,
             started=self._started,
         )
 
     def _publish(self, metrics: dict[str, float], step: int) -> None:
         self._latest = metrics
-        if self._log:
-            self._log(metrics.copy(), step)
+        if self._options.log:
+            self._options.log(metrics.copy(), step)
 
     def _settle(self, meter: Meter) -> None:
         """Ends a step whose optimizer ran after its last block, or in one that then raised an error."""
@@ -149,9 +256,7 @@ class Monitor:
         self._open()
         if self._opened_by_pause:  # on this rank only, perhaps, while the others open here
             self._opened_by_pause = False
-            with self._session as meter:
-                if meter:
-                    meter.opens_here()
+            self._session.call(Meter.opens_here)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -168,19 +273,13 @@ class Monitor:
         """
         if self._in_step:
             raise RuntimeError("monitor.step() blocks cannot be nested")
-        self.__enter__()
+        if self._closed or self._opened_by_pause or not self._stepped:
+            self.__enter__()
         try:
-            with self._session as meter:
-                if meter and self._updates:
-                    self._settle(meter)
-                    self._in_step, self._failed = True, False
-                    self._updates.start_batch()
-                    meter.start_batch(batch)
+            self._start_batch(batch)
             self._in_step = self._stepped = True
             yield
-            with self._session as meter:
-                if meter and self._updates:
-                    self._end_batch(meter, self._updates, accumulating)
+            self._end_batch(accumulating)
         except BaseException:  # also a signal handler's, from our own lines
             with self._session as meter:
                 if meter:
@@ -190,17 +289,33 @@ class Monitor:
         finally:
             self._in_step = False
 
-    def _end_batch(self, meter: Meter, updates: Updates, accumulating: bool | None) -> None:
-        meter.end_batch()
-        self._guessed = not updates.happened(after_batch=True) and accumulating is None
-        if not (accumulating or self._guessed):
-            meter.end_step()
-        elif self._guessed and meter.batches_in_step > MAX_ACCUMULATION and not updates.ever:
-            meter.end_step(batch_by_batch=True)
+    def _start_batch(self, batch: Any) -> None:
+        try:
+            if (meter := self._session.meter) and self._updates:
+                if self._guessed or self._failed:
+                    self._settle(meter)
+                self._in_step = True
+                self._failed = False
+                self._updates.start_batch()
+                meter.start_batch(batch)
+        except ours() as error:
+            self._session.fail(error)
+
+    def _end_batch(self, accumulating: bool | None) -> None:
+        try:
+            if (meter := self._session.meter) and self._updates:
+                meter.end_batch()
+                self._guessed = not self._updates.happened(after_batch=True) and accumulating is None
+                if not (accumulating or self._guessed):
+                    meter.end_step()
+                elif self._guessed and len(meter.batches) > MAX_ACCUMULATION and not self._updates.ever:
+                    meter.end_step(batch_by_batch=True)
+        except ours() as error:
+            self._session.fail(error)
 
     @contextmanager
     def paused(self, cause: str = OTHER) -> Iterator[None]:
-        """Keeps time out of the steps, and books it as "validation", "checkpoint" or "other"."""
+        """Keeps time out of the steps, and counts it as "validation", "checkpoint" or "other"."""
         check_choice("cause", cause, (VALIDATION, CHECKPOINT, OTHER))
         self._opened_by_pause |= not self._session.opened
         self._open()
@@ -211,13 +326,13 @@ class Monitor:
         try:
             yield
         finally:
-            with self._session as meter:
-                if meter:
-                    meter.resume()
+            self._session.call(Meter.resume)
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The latest logged `perf/` values. They can be up to half a second behind the loop."""
+        """The latest logged `perf/` values, of a step that the device has finished. It is not waited for."""
+        if not self._in_step and threading.get_ident() == self._thread:
+            self._session.call(Meter.poll)
         return self._latest
 
     def summary(self) -> Summary:
@@ -238,9 +353,7 @@ class Monitor:
         if self._stepped:
             raise RuntimeError("load_state_dict must be called before the first step")
         self._totals.load(state, rank_and_world_size()[0])
-        with self._session as meter:
-            if meter:
-                meter.skip_gap(STARTUP)  # reading a checkpoint is no wait for data
+        self._session.call(Meter.skip_gap, STARTUP)  # reading a checkpoint is no wait for data
 
     def close(self) -> None:
         """Log what is still on its way, and end the run log. Leaving the `with` block does this."""

@@ -1,8 +1,9 @@
-"""The arguments that every monitor takes, checked when it is built."""
+"""The arguments that every monitor takes, checked when it is built. `Options` is their only declaration."""
 
 from __future__ import annotations
 
 import importlib.util
+import inspect
 import math
 import numbers
 import os
@@ -10,8 +11,9 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, get_type_hints
 
+P = ParamSpec("P")
 PerBatch = float | Callable[[Any], float]
 RunLog = str | os.PathLike[str] | bool | None
 
@@ -21,7 +23,7 @@ CONVENTIONS = ("full", "masked")
 
 
 def check_positive(name: str, value: Any, *, whole: bool = False, hint: str = "") -> None:
-    wanted = f"{name} must be a positive {'whole ' * whole}number{hint}, not {value!r}"
+    wanted = f"{name} must be a positive {'whole number' if whole else 'number'}{hint}, not {value!r}"
     if isinstance(value, bool) or not isinstance(value, numbers.Integral if whole else numbers.Real):
         raise TypeError(wanted)
     if not 0 < float(value) < math.inf:
@@ -94,6 +96,23 @@ def group_sizes(parallelism: Parallelism) -> dict[str, int]:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """
+    Args:
+        flops_per_batch: Forward and backward FLOPs of one micro-batch of one replica: a number, or a function
+            of the batch. By default the module's attribute of that name, or else they are counted.
+        tokens_per_batch: Tokens in one micro-batch of one replica: a number, or a function of the batch.
+        estimator: How FLOPs are counted: "auto", "operators", "formula", "thop" or "fvcore".
+        attention: "full" counts every query-key pair, as PaLM does; "masked" only those that the mask keeps.
+        peak_tflops: One device's theoretical dense peak, for whatever dtype the step runs in.
+        mamf_tflops: One device's maximum achievable matmul rate, likewise.
+        log_every_n_steps: Our own interval, whatever the Trainer's is. Values cover the whole interval.
+        run_log: Path of the JSON Lines record, by default in the trainer's log folder. False for none.
+        nvtx: Put each batch in an NVTX range, for Nsight.
+        explain: Profile a few steady steps, and say where the step time goes and what to change.
+        dashboard: Save a wandb workspace for the run's project. A string is the view's name.
+        parallelism: A DeviceMesh or group sizes, such as {"context": 2}, for a layout that cannot be seen.
+    """
+
     flops_per_batch: PerBatch | None = None
     tokens_per_batch: PerBatch | None = None
     estimator: str = "auto"
@@ -146,3 +165,31 @@ class Options:
             if self.run_log is None or self.run_log is True
             else Path(os.path.expanduser(self.run_log))
         )
+
+
+def arguments_of(options: Callable[P, Options]) -> Callable[[Any], Callable[Concatenate[Any, P], None]]:
+    """Turns `__init__(self, options)` into one that takes the fields of this class, and is documented by it.
+
+    `help`, type checkers and LightningCLI then see each argument by its name.
+    """
+
+    def decorate(init: Any) -> Any:
+        hints, signature = get_type_hints(options), inspect.signature(options)
+
+        def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+            try:
+                signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"{type(self).__name__}() {error}") from None
+            init(self, options(*args, **kwargs))
+
+        own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        fields = [field.replace(annotation=hints[name]) for name, field in signature.parameters.items()]
+        vars(__init__)["__signature__"] = signature.replace(parameters=[own, *fields])
+        __init__.__annotations__ = {**hints, "return": None}
+        __init__.__doc__ = options.__doc__
+        __init__.__module__ = init.__module__
+        __init__.__qualname__ = init.__qualname__
+        return __init__
+
+    return decorate

@@ -66,6 +66,12 @@ def clock(monkeypatch):
 
 
 @pytest.fixture
+def slow_steps(monkeypatch):
+    """Each step takes longer than the meter's poll interval, so it is logged as it ends."""
+    monkeypatch.setattr("mfu_monitor.core.meter.POLL_INTERVAL_S", 0)
+
+
+@pytest.fixture
 def pretend_device(monkeypatch, home):
     """Train on the CPU, but look the peaks up under another device's name."""
 

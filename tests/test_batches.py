@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence
 from transformers import BatchEncoding
 
-from mfu_monitor.batches import count_unpadded, inspect, sequences_per_example
+from mfu_monitor.batches import count_values, inspect, sequences_per_example
 from tests.support.helpers import ids
 
 
@@ -84,8 +84,9 @@ def test_samples_and_tokens(case):
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=6), st.sampled_from([bool, np.int64, np.float32]))
 def test_unpadded_tokens_are_the_sum_of_the_lengths(lengths, dtype):
     mask = torch.from_numpy((np.arange(9) < np.array(lengths)[:, None]).astype(dtype))
-    info, masks = inspect({"input_ids": ids(len(lengths), 9), "attention_mask": mask})
-    assert (info.tokens, float(count_unpadded(masks))) == (9 * len(lengths), sum(lengths))
+    info, arrays = inspect({"input_ids": ids(len(lengths), 9), "attention_mask": mask})
+    _, unpadded = count_values(info, arrays)
+    assert (info.tokens, float(unpadded)) == (9 * len(lengths), sum(lengths))
 
 
 @pytest.mark.parametrize(
@@ -104,5 +105,5 @@ def test_only_stacked_rows_of_tokens_are_several_sequences_an_example(batch, eac
 
 
 def test_a_square_mask_is_not_padding():
-    _, masks = inspect({"input_ids": ids(), "attention_mask": torch.ones(4, 1, 8, 8)})
-    assert masks == []
+    info, _ = inspect({"input_ids": ids(), "attention_mask": torch.ones(4, 1, 8, 8)})
+    assert info.masks == ()

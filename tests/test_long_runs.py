@@ -19,7 +19,9 @@ from mfu_monitor.core.mfu import rates
 from mfu_monitor.distributed.layout import Layout
 from mfu_monitor.distributed.reduce import Reducer, row_of
 from mfu_monitor.observers.slowdown import Slowdown
-from mfu_monitor.schema.records import COMPILE, STEADY, StepRecord, Straggler, Work
+from mfu_monitor.observers.telemetry import Telemetry
+from mfu_monitor.safety.warn_once import WarnOnce
+from mfu_monitor.schema.records import COMPILE, STEADY, Row, StepRecord, Straggler, Work
 from tests.support.helpers import PEAKS, FakeTime, Rows, Tiny, fit, ids, monitored, read_log, tiny_net
 
 GIVEN = PEAKS | {"flops_per_batch": 1e9}
@@ -77,10 +79,11 @@ def test_the_shares_of_any_schedule_add_up_to_its_wall_time(schedule):
     assert found == pytest.approx({what: seconds / clock.now for what, seconds in spent.items()})
 
 
-def test_energy_is_what_the_counter_rose_by(monkeypatch):
-    class Counting:
-        def __init__(self, *_):
-            self.latest, self.energy_j = {}, 0.0
+def test_energy_is_what_the_counter_rose_by(monkeypatch, clock):
+    class Counting(Telemetry):
+        def __init__(self, *args, **options):
+            super().__init__(*args, **options)
+            self.energy_j = 0.0
             cards.append(self)
 
         def close(self):
@@ -88,9 +91,10 @@ def test_energy_is_what_the_counter_rose_by(monkeypatch):
 
     def step(_):
         cards[0].energy_j += 7200
+        clock.advance(1)
 
     cards = []
-    monkeypatch.setattr("mfu_monitor.core.aggregator.Telemetry", Counting)
+    monkeypatch.setattr("mfu_monitor.monitor.Telemetry", Counting)
     rows, summary = monitored(tiny_net(), [ids()] * 3, step, flops_per_batch=1)
     assert rows.values("perf/energy_kwh") == pytest.approx([0.002, 0.004, 0.006])
     assert summary.energy_kwh == pytest.approx(0.007) and "7 Wh" in str(summary)
@@ -108,13 +112,15 @@ def test_lifetime_flops_of_1e26_reach_the_loggers(clock):
 
 def warnings_of(steps):
     """Each step is a dict of what differs from 100 ms of work on 1e12 FLOPs."""
-    slowdown = Slowdown()
+    warn_once = WarnOnce(quiet=True)
+    slowdown = Slowdown(warn_once)
     for number, step in enumerate(steps):
         work = Work(step.get("flops", 1e12), seconds=step.get("seconds", 0.1), wait_s=step.get("wait_s", 0))
-        record = StepRecord(number, step.get("kind", STEADY), work, straggler=step.get("straggler"))
-        if warning := slowdown.add(record, {"perf/sm_clock_mhz": step.get("mhz", 1980)}):
-            return warning
-    return None
+        metrics = {"perf/sm_clock_mhz": step.get("mhz", 1980)}
+        if late := step.get("straggler"):
+            metrics |= {"perf/straggler_spread": late.seconds / work.seconds, "perf/slowest_rank": late.rank}
+        slowdown.see_rows([Row(number, metrics, step.get("kind", STEADY), work=work)])
+    return next(iter(warn_once.messages), None)
 
 
 @pytest.mark.parametrize(
@@ -225,7 +231,7 @@ def test_a_slow_logger_gets_fewer_rows_that_still_cover_every_step(clock, monkey
     assert len(caught) == 1 and host.now < 0.01 * clock.now
     assert rows.steps()[:3] == [0, 1, 2] and rows.steps()[-1] == 999
     assert set(rows.values("perf/tokens_per_s")) == {32 / 0.125}
-    assert len(read_log("log")) == 1002
+    assert len([line for line in read_log("log") if line["type"] != "warning"]) == 1002
 
 
 @pytest.mark.parametrize("place", ["a full disk", "a folder that cannot be made"])

@@ -137,7 +137,7 @@ class SlowDevice(Clock):
 @pytest.mark.parametrize("every", [1, 10, 50])
 def test_time_is_the_devices_and_it_is_waited_for_only_at_the_end(monkeypatch, every):
     device = SlowDevice()
-    monkeypatch.setattr("mfu_monitor.core.meter.clock_for", lambda _: device)
+    monkeypatch.setattr("mfu_monitor.monitor.clock_for", lambda _: device)
     rows, _ = monitored(
         tiny_net(), [ids()] * 100, lambda _: device.launch(), flops_per_batch=1, log_every_n_steps=every
     )
@@ -182,7 +182,7 @@ def test_an_exception_passes_through_and_the_loop_can_go_on():
     assert not sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
 
 
-def test_the_run_log_can_be_read_while_the_run_goes_on():
+def test_the_run_log_can_be_read_while_the_run_goes_on(slow_steps):
     net, seen = tiny_net(), []
     Path("log.jsonl").write_text('{"type":"step","torn')
 

@@ -1,4 +1,7 @@
-"""Turns FLOPs into ideal time: each precision's FLOPs over that precision's peak."""
+"""Finds the peaks of the dtypes that a step runs in, and with them turns its FLOP count into ideal time.
+
+A peak comes from the arguments, the device table or a saved measurement. A MAMF that is in none of them is measured.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,14 @@ from collections.abc import Mapping
 from math import nan
 
 import torch
+from torch import nn
 
+from mfu_monitor.core.mfu import ideal_seconds
 from mfu_monitor.flops.count import Count
+from mfu_monitor.flops.formulas.registry import precision_of
 from mfu_monitor.hardware import calibration
 from mfu_monitor.hardware.calibration import Calibration
 from mfu_monitor.hardware.devices import identify
-from mfu_monitor.hardware.mamf.quick_mamf import measure_quickly
 from mfu_monitor.hardware.peaks import peak_of
 from mfu_monitor.options import Options
 from mfu_monitor.safety.interrupts import ours
@@ -31,13 +36,24 @@ class IdealTime:
         self.identity = identify(device)
         self.used: dict[str, DevicePeak] = {}
         self.measurements = 0
-        self._device, self._options, self._warn_once = device, options, warn_once
+        self._device = device
+        self._options = options
+        self._warn_once = warn_once
         self._peaks: dict[str, DevicePeak] = {}
 
     def prepare(self, precision: str) -> DevicePeak:
         if precision not in self._peaks:
             self._peaks[precision] = self._resolve(precision)
         return self._peaks[precision]
+
+    def prepare_for(self, model: nn.Module, precision: str | None) -> str:
+        """Any measurement is best made before the first step. Returns the precision that the step is expected in."""
+        weights = [p for p in model.parameters() if p.is_floating_point() and not nn.parameter.is_lazy(p)]
+        of_weights = precision_of("aten::mm", max(weights, key=torch.Tensor.numel)) if weights else "fp32"
+        # On an accelerator, fp32 weights say little: autocast may be on inside the step.
+        if precision or self._device.type == "cpu" or of_weights not in ("fp32", "tf32"):
+            self.prepare(precision or of_weights)
+        return precision or of_weights
 
     def _resolve(self, precision: str) -> DevicePeak:
         options = self._options
@@ -58,6 +74,8 @@ class IdealTime:
 
     def _measure(self, precision: str, peak: DevicePeak) -> DevicePeak:
         """`peak` with a measured MAMF, or with the reason that there is none."""
+        from mfu_monitor.hardware.mamf.quick_mamf import measure_quickly  # needed once on each machine
+
         self.measurements += 1
         try:
             measured = measure_quickly(self._device, self.identity, precision)
@@ -102,18 +120,20 @@ class IdealTime:
 
     def _ideal(self, flops: Mapping[str, float], main: str, total: float) -> tuple[float, float]:
         """Seconds at the theoretical peak and at MAMF."""
-        at_peak = at_mamf = 0.0
-        for precision, amount in flops.items():
-            peak = self._peak_for(precision, amount / total, main)
+        peaks = {
+            precision: self._peak_for(precision, amount / total, main) for precision, amount in flops.items()
+        }
+        for peak in peaks.values():
             if peak.theoretical_tflops is None:
                 message = f"MFU is not logged: {peak.theoretical_source}."
                 self._warn_once("peak", f"{message} Pass peak_tflops= to give the device's dense peak.")
             if peak.mamf_tflops is None:
                 message = f"MAMFU is not logged: {peak.mamf_source}."
                 self._warn_once("mamf", f"{message} Pass mamf_tflops= to give the figure.")
-            at_peak += amount / (peak.theoretical_tflops or nan) / 1e12
-            at_mamf += amount / (peak.mamf_tflops or nan) / 1e12
-        return at_peak, at_mamf
+        return (
+            ideal_seconds(flops, {precision: peak.theoretical_tflops for precision, peak in peaks.items()}),
+            ideal_seconds(flops, {precision: peak.mamf_tflops for precision, peak in peaks.items()}),
+        )
 
     def work_of(self, count: Count | None) -> Work:
         if count is None:
@@ -122,7 +142,15 @@ class IdealTime:
         model = count.by_precision(attention)
         total = sum(model.values())
         if not total:
-            return Work(0.0, 0.0, 0.0, 0.0, 0.0, 0.0, float(bool(count.missing)))
+            return Work(
+                flops=0.0,
+                peak_s=0.0,
+                mamf_s=0.0,
+                hardware_s=0.0,
+                other_peak_s=0.0,
+                other_flops=0.0,
+                incomplete=float(bool(count.missing)),
+            )
         main = max(model, key=model.__getitem__)
         peak_s, mamf_s = self._ideal(model, main, total)
         recompute_s, _ = self._ideal(count.by_precision(attention, recomputed=True), main, total)
@@ -133,12 +161,13 @@ class IdealTime:
             )
             self._warn_once("masks", message)
         known = bool(other) and (count.masks_read or attention == "masked")
+        other_peak_s, _ = self._ideal(other, main, total) if known else (nan, nan)
         return Work(
             flops=float(total),
             peak_s=peak_s,
             mamf_s=mamf_s,
             hardware_s=peak_s + recompute_s,
-            other_peak_s=self._ideal(other, main, total)[0] if known else nan,
+            other_peak_s=other_peak_s,
             other_flops=float(sum(other.values())) if known else nan,
             incomplete=float(bool(count.missing) or (attention == "masked" and not count.masks_read)),
         )

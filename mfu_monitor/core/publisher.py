@@ -1,75 +1,62 @@
-"""Takes finished step records to the loggers and the run log. A sink that fails costs one warning."""
+"""Hands rows and notes to the sinks, the header first. A sink that fails costs one warning."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any
+import time
+from collections.abc import Callable, Sequence
 
-from mfu_monitor.core.mfu import rates
+from mfu_monitor.core.protocols import Note, Sink
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
-from mfu_monitor.schema.records import StepRecord
-from mfu_monitor.sinks.buffered import Outlet, Sink
-from mfu_monitor.sinks.run_log import RunLogWriter, header_record
+from mfu_monitor.schema.records import Header, Row, RunWarning
 
 
 class Publisher:
-    def __init__(
-        self,
-        sinks: Mapping[str, Sink],
-        every: int,
-        run_log: Path | None,
-        header: Callable[[], Mapping[str, Any]],
-        warn_once: WarnOnce,
-    ) -> None:
-        self._outlets = [Outlet(name, sink, every, warn_once) for name, sink in sinks.items()]
-        self._path, self._header, self._warn_once = run_log, header, warn_once
-        self._writer: RunLogWriter | None = None
-        self._early_notes: list[tuple[str, Mapping[str, Any]]] | None = []  # until the first step
+    def __init__(self, sinks: Sequence[Sink], header: Callable[[], Header], warn_once: WarnOnce) -> None:
+        self._sinks = sinks
+        self._header = header
+        self._warn_once = warn_once
+        self._early_notes: list[Note] | None = []  # until the first row, when the header is known
+        # Kept for each sink, so that Ctrl-C inside one costs the others no row.
+        self._unsent: list[list[Row]] = [[] for _ in sinks]
+        warn_once.listen(lambda message: self.note(RunWarning(message=message, time=round(time.time(), 3))))
 
-    def publish(self, record: StepRecord, levels: Mapping[str, float]) -> dict[str, float]:
-        """`levels` are values that are not rates, such as totals and power. Returns the step's metrics."""
-        if self._early_notes is not None:
-            notes, self._early_notes = self._early_notes, None
-            for kind, fields in [("header", header_record(self._header())), *notes]:
-                self.note(kind, fields)
-        metrics = rates(record.work, record.devices, whole_job=record.whole_job)
-        metrics.update(levels)
-        for outlet in self._outlets:
-            outlet.add(record, metrics, levels)
-        if self._path:
-            self._write(lambda writer: writer.write_step(record.step, record.kind, metrics))
-        return metrics
+    def write(self, rows: Sequence[Row]) -> None:
+        for unsent in self._unsent:
+            unsent += rows
+        if (notes := self._early_notes) is not None:
+            notes.insert(0, self._header())
+            while notes:
+                self._send(notes.pop(0))
+            self._early_notes = None
+        for index, sink in enumerate(self._sinks):
+            unsent, self._unsent[index] = self._unsent[index], []
+            if unsent:
+                self._call(sink, "rows", sink.write, unsent)
 
-    def note(self, kind: str, fields: Mapping[str, Any]) -> None:
-        if self._early_notes is not None:
-            self._early_notes.append((kind, fields))
-            return
-        self._write(lambda writer: writer.write(kind, fields))
-        for outlet in self._outlets:
-            outlet.note(kind, fields)
+    def note(self, note: Note) -> None:
+        if (notes := self._early_notes) is not None:
+            notes.append(note)
+        else:
+            self._send(note)
+
+    def _send(self, note: Note) -> None:
+        for sink in self._sinks:
+            self._call(sink, type(note).__name__.lower(), sink.note, note)
 
     def flush(self) -> None:
-        for outlet in self._outlets:
-            outlet.flush()
-
-    def _write(self, write: Callable[[RunLogWriter], None]) -> None:
-        if self._path is None:
-            return
-        try:
-            self._writer = self._writer or RunLogWriter(self._path)
-            write(self._writer)
-        except ours(OSError, TypeError, ValueError) as error:
-            self._warn_once("run log", f"the run log {self._path} is not written ({describe(error)})")
-            self._path = None
-
-    def write_out(self) -> None:
-        if self._writer:
-            self._write(RunLogWriter.flush)
+        if any(self._unsent):
+            self.write([])
+        for sink in self._sinks:
+            self._call(sink, "last rows", sink.flush)
 
     def close(self) -> None:
-        if self._writer:
-            self.write_out()
-            self._writer.close()
-        self._path = self._writer = None
+        self._warn_once.listen(None)
+        for sink in self._sinks:
+            self._call(sink, "end of the run", sink.close)
+
+    def _call(self, sink: Sink, what: str, method: Callable[..., None], *args: object) -> None:
+        try:
+            method(*args)
+        except ours() as error:  # the next call may work: a server can come back
+            self._warn_once(f"sink {sink.name}", f"{sink.name} failed to take the {what} ({describe(error)})")

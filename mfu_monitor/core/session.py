@@ -13,10 +13,14 @@ from mfu_monitor.torch_compat.distributed import rank_and_world_size
 
 
 class Session:
-    """Use the meter as `with session as meter: if meter: ...`. It is None before `open` and after the end."""
+    """Use the meter as `with session as meter: if meter: ...`. It is None before `open` and after the end.
+
+    The hooks of every step save those two calls, and write `except ours() as error: session.fail(error)`.
+    """
 
     def __init__(self) -> None:
-        self.warn_once = WarnOnce(quiet=rank_and_world_size()[0] != 0)
+        rank, _ = rank_and_world_size()
+        self.warn_once = WarnOnce(quiet=rank != 0)
         self.meter: Meter | None = None
         self.opened = False
         self._final: Summary | None = None
@@ -34,10 +38,19 @@ class Session:
     ) -> bool:
         if not isinstance(error, Exception) or is_users(error):
             return False
+        self.fail(error)
+        return True
+
+    def call(self, method: Callable[..., object], *args: object) -> None:
+        """Calls a method of `Meter`, if there is one."""
+        with self as meter:
+            if meter:
+                method(meter, *args)
+
+    def fail(self, error: Exception) -> None:
         self.warn_once("failure", f"monitoring has stopped, and training goes on ({describe(error)})")
         with ignored():
             self._close(failed=True)
-        return True
 
     def _close(self, *, failed: bool = False) -> None:
         meter, self.meter = self.meter, None

@@ -3,75 +3,76 @@
 from __future__ import annotations
 
 import random
-from collections import Counter, defaultdict
+from collections import defaultdict
+from dataclasses import fields, replace
+from typing import Any
 
 import numpy as np
 
 from mfu_monitor.core.mfu import rates
-from mfu_monitor.schema.metrics import RATES
 from mfu_monitor.schema.records import STEADY, StepRecord, Work
+from mfu_monitor.schema.summary import Summary
 
-MAX_STEP_TIMES = 8192
+MAX_STEP_TIMES = 8192  # beyond this, the percentiles come from a uniform sample
 
 
 class SteadyState:
-    def __init__(self) -> None:
-        self.kinds: Counter[str] = Counter()
+    def __init__(self, attention: str) -> None:
+        self._attention = attention
+        self._steady_steps = 0
+        self._left_out: defaultdict[str, int] = defaultdict(int)
+        self._devices = 1
         self._sum: StepRecord | None = None
         self._times: list[float] = []
-        self._random = random.Random(0)
+        self._random = random.Random(0)  # never the user's generator
         self._late_s: defaultdict[int, float] = defaultdict(float)  # by the rank that came last
         self._compared_s = 0.0
-        self._devices = 1
 
     def add(self, record: StepRecord) -> None:
-        self.kinds[record.kind] += 1
-        self._devices = max(self._devices, record.devices)
         if record.kind != STEADY:
+            self._left_out[record.kind] += 1
+            self._devices = max(self._devices, record.devices)
             return
+        work = record.work
+        self._steady_steps += 1
         if self._sum is None:
-            self._sum = record
+            self._sum = StepRecord(record.step, STEADY, work, record.devices, record.whole_job)
         elif record.devices == self._sum.devices:
-            self._sum = StepRecord(
-                record.step, STEADY, self._sum.work.plus(record.work), record.devices, record.whole_job
-            )
+            self._sum.work = self._sum.work.plus(work)
         if record.straggler:
             self._late_s[record.straggler.rank] += record.straggler.seconds
-            self._compared_s += record.work.seconds
-        if len(self._times) < MAX_STEP_TIMES:
-            self._times.append(record.work.seconds)
-        elif (slot := int(self._random.random() * self.kinds[STEADY])) < MAX_STEP_TIMES:  # a uniform sample
-            self._times[slot] = record.work.seconds
+            self._compared_s += work.seconds
+        if self._steady_steps <= MAX_STEP_TIMES:
+            self._times.append(work.seconds)
+        elif (slot := int(self._random.random() * self._steady_steps)) < len(self._times):
+            self._times[slot] = work.seconds
 
-    def figures(self, attention: str) -> dict[str, object]:
-        """The measured fields of a `Summary`."""
-        figures: dict[str, object] = {
-            "steps": self.kinds.total(),
-            "steady_steps": self.kinds[STEADY],
-            "left_out": {kind: steps for kind, steps in self.kinds.items() if kind != STEADY},
-            "attention": attention,
-            "devices": self._devices,
+    def summarise(self, summary: Summary) -> Summary:
+        return replace(
+            summary,
+            steps=self._steady_steps + sum(self._left_out.values()),
+            steady_steps=self._steady_steps,
+            left_out=dict(self._left_out),
+            attention=self._attention,
+            devices=self._sum.devices if self._sum else self._devices,
+            **(self._figures(self._sum) if self._sum and self._times else {}),
+        )
+
+    def _figures(self, total: StepRecord) -> dict[str, Any]:
+        work = total.work
+        own = rates(work, total.devices, whole_job=total.whole_job)
+        figures: dict[str, Any] = {
+            f.name: own[key] for f in fields(Summary) if (key := f"perf/{f.name}") in own
         }
-        if self._sum is None:
-            return figures
+        other = rates(
+            Work(flops=work.other_flops, peak_s=work.other_peak_s, seconds=work.seconds), total.devices
+        )
+        both = {self._attention: own, "masked" if self._attention == "full" else "full": other}
+        for name, key in (("mfu_by_attention", "perf/mfu"), ("tflops_by_attention", "perf/tflops")):
+            figures[name] = {attention: found[key] for attention, found in both.items() if key in found}
+        for name, share in (("p10", 0.1), ("median", 0.5), ("p90", 0.9)):
+            figures[f"step_time_{name}_s"] = float(np.quantile(self._times, share))
         if self._compared_s > 0:
             figures["straggler_spread"] = sum(self._late_s.values()) / self._compared_s
             figures["slowest_rank"] = max(self._late_s, key=self._late_s.__getitem__)
-        work, devices, whole_job = self._sum.work, self._sum.devices, self._sum.whole_job
-        own = rates(work, devices, whole_job=whole_job)
-        for name in (*RATES, "padding_fraction"):
-            figures[name] = own.get(f"perf/{name}")
-        other = rates(Work(work.other_flops, work.other_peak_s, seconds=work.seconds), devices)
-        both = {attention: own, "masked" if attention == "full" else "full": other}
-        for name in ("mfu", "tflops"):
-            key = f"perf/{name}"
-            figures[f"{name}_by_attention"] = {
-                label: found[key] for label, found in both.items() if key in found
-            }
-        p10, median, p90 = map(float, np.quantile(self._times, [0.1, 0.5, 0.9]))
-        return figures | {
-            "devices": devices,
-            "step_time_p10_s": p10,
-            "step_time_median_s": median,
-            "step_time_p90_s": p90,
-        }
+        return figures

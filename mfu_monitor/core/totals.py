@@ -36,7 +36,8 @@ class Totals:
         if not record.whole_job:
             self.forget()
         # A batch without tokens has none, but a batch without a FLOP count leaves the total unknown.
-        tokens, samples = (0 if isnan(count) else count for count in (work.tokens, work.samples))
+        tokens = 0 if isnan(work.tokens) else work.tokens
+        samples = 0 if isnan(work.samples) else work.samples
         # No call between these, at which a signal handler could save half of a step.
         self.steps += 1
         self.tokens += tokens
@@ -46,13 +47,13 @@ class Totals:
     def forget(self) -> None:
         self.tokens = self.samples = self.flops = nan
 
-    def metrics(self) -> dict[str, float]:
-        values = {
-            "perf/total_tokens": self.tokens,
-            "perf/total_samples": self.samples,
-            "perf/total_flops": self.flops,
-        }
-        return {key: value for key, value in values.items() if value > 0}
+    def put_into(self, metrics: dict[str, float]) -> None:
+        if self.tokens > 0:
+            metrics["perf/total_tokens"] = self.tokens
+        if self.samples > 0:
+            metrics["perf/total_samples"] = self.samples
+        if self.flops > 0:
+            metrics["perf/total_flops"] = self.flops
 
     def state(self, rank: int) -> dict[str, float | None]:
         if rank:  # no key of rank 0's, since torch.distributed.checkpoint keeps any one rank's value for each

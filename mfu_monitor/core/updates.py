@@ -29,7 +29,8 @@ class Updates:
     def __init__(self, model: nn.Module) -> None:
         self.ever = False
         self._model = model
-        self._steps, self._withheld = _Steps(), False
+        self._steps = _Steps()
+        self._withheld = False
         self._probe: tuple[torch.Tensor, int] | None = None
         self._engines: list[Any] | None = None
         self._engine_updates = 0

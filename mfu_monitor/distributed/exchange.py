@@ -42,7 +42,7 @@ def _round_names(name: str) -> Iterator[str]:
     return (f"{name}/{number}" for number in itertools.count())
 
 
-class Reporter:
+class StepSender:
     """The side of every rank but 0."""
 
     def __init__(self, name: str, rank: int, layout: Layout, device: str, warn_once: WarnOnce) -> None:
@@ -52,34 +52,34 @@ class Reporter:
         self._begin_round(device=device)
 
     def _begin_round(self, **greeting: str) -> None:
-        self._sender = Sender(next(self._names), self._rank, self._ranks, self._connect)
-        self._sender.tell(**greeting)
+        self._mailbox = Sender(next(self._names), self._rank, self._ranks, self._connect)
+        self._mailbox.tell(**greeting)
         self._ran_out = False
 
     def put(self, record: StepRecord) -> None:
         self._pass_on_warnings()
-        self._sender.send(reduce.row_of(record))
+        self._mailbox.send(reduce.row_of(record))
 
     def _pass_on_warnings(self) -> None:
         for topic, message in self._warn_once.items()[self._told :]:
-            self._sender.tell(topic=topic, message=message)
+            self._mailbox.tell(topic=topic, message=message)
             self._told += 1
 
     def hurry(self) -> None:
-        self._sender.hurry()
+        self._mailbox.hurry()
 
     def run_out(self, *, failed: bool = False) -> None:
         """This round has no more steps of ours."""
         if not self._ran_out:
             self._ran_out = True
             self._pass_on_warnings()
-            self._sender.tell(steps=self._sender.sent, failed=failed)
-            self._sender.hurry()
+            self._mailbox.tell(steps=self._mailbox.sent, failed=failed)
+            self._mailbox.hurry()
 
     def next_round(self) -> bool:
         """Returns whether rank 0 still listens."""
         self.close(failed=False)
-        if listens := self._sender.is_paired:
+        if listens := self._mailbox.is_paired:
             self._begin_round()
         return listens
 
@@ -87,8 +87,8 @@ class Reporter:
         self._pass_on_warnings()
         if failed or not _is_failing():  # rank 0 may be gone, and its store with it
             self.run_out(failed=failed)
-            self._sender.wait_for_rank_0(ALONE_AFTER_S)
-        self._sender.close(CLOSING_PATIENCE_S)
+            self._mailbox.wait_for_rank_0(ALONE_AFTER_S)
+        self._mailbox.close(CLOSING_PATIENCE_S)
 
 
 class Collector:
@@ -99,7 +99,7 @@ class Collector:
         self.lacks_steps = False  # at the end: another rank may have trained on
         self._names, self._layout, self._warn_once = _round_names(name), layout, warn_once
         self._connect = store_connector()
-        self._adder = reduce.Reducer(layout)
+        self._reducer = reduce.Reducer(layout)
         self._own: deque[tuple[StepRecord, float]] = deque()
         self._own_s = 0.0  # the summed time of those steps
         self._idle_s = 0.0
@@ -109,8 +109,8 @@ class Collector:
 
     def _begin_round(self) -> None:
         ranks = math.prod(self._layout)
-        self._receiver = Receiver(next(self._names), ranks, reduce.WIDTH, self._connect)
-        self._booked, self._waited_s = 0, 0.0
+        self._mailbox = Receiver(next(self._names), ranks, reduce.WIDTH, self._connect)
+        self._combined, self._waited_s = 0, 0.0
         # The first step that a failed monitor lacks, and its rank.
         self._broken: tuple[float, int] = (math.inf, 0)
         self._staying = set(range(1, ranks))
@@ -122,19 +122,19 @@ class Collector:
     def put(self, record: StepRecord) -> None:
         self._own.append((record, time.monotonic()))
         self._own_s += record.work.seconds
-        self._receiver.wanted += 1
+        self._mailbox.wanted += 1
 
     def finished(self) -> list[StepRecord]:
         """The steps that all ranks have reported, or once one is given up, rank 0's own."""
         records: list[StepRecord] = []
         # Read in the reverse of the order in which the thread sets them.
-        alone, ready = self._receiver.done, len(self._receiver.steps)
+        alone, ready = self._mailbox.done, len(self._mailbox.steps)
         self._read_events()
         while self._own and (self._gave_up or len(records) < ready or alone):
             record, _ = self._own.popleft()
             self._own_s -= record.work.seconds
             records.append(self._combine(record, len(records) < ready))
-        if self._own and (self._receiver.error or self._is_overdue()):
+        if self._own and (self._mailbox.error or self._is_overdue()):
             self._give_up(self._why_behind())
             return records + self.finished()
         return records
@@ -142,35 +142,33 @@ class Collector:
     def _is_overdue(self) -> bool:
         # Time alone would not do: a long validation holds back every rank's last report.
         waited_s = min(self._own_s, time.monotonic() - self._own[0][1])
-        return len(self._own) > PATIENCE_STEPS and waited_s > PATIENCE_S / (
-            3 if self._receiver.unheard else 1
-        )
+        return len(self._own) > PATIENCE_STEPS and waited_s > PATIENCE_S / (3 if self._mailbox.unheard else 1)
 
     def _why_behind(self) -> str:
-        if self._receiver.error:
-            return self._receiver.error
-        if unheard := self._receiver.unheard:
+        if self._mailbox.error:
+            return self._mailbox.error
+        if unheard := self._mailbox.unheard:
             advice = "every rank needs one, opened at the same point of the script"
             return f"rank {min(unheard)} seems to run no monitor of these steps: {advice}"
-        return f"rank {self._receiver.silent} has not reported step {self._own[0][0].step}"
+        return f"rank {self._mailbox.silent} has not reported step {self._own[0][0].step}"
 
     def _combine(self, own: StepRecord | None, reported: bool) -> StepRecord:
         self._last_step = own.step if own else self._last_step + 1
-        if self._booked >= self._broken[0]:
+        if self._combined >= self._broken[0]:
             self._give_up(f"the monitor of rank {self._broken[1]} failed before step {self._last_step}")
-        self._booked += 1
+        self._combined += 1
         if own and self._gave_up:
             return replace(own, whole_job=False)
-        theirs = self._receiver.steps.popleft() if reported else np.empty((0, 2 + reduce.WIDTH))
+        theirs = self._mailbox.steps.popleft() if reported else np.empty((0, 2 + reduce.WIDTH))
         try:
-            return self._adder.add(self._last_step, own, theirs)
+            return self._reducer.add(self._last_step, own, theirs)
         except reduce.OutOfLineError as error:
             self._give_up(str(error))
             return replace(own or StepRecord(self._last_step, FAILED, Work()), whole_job=False)
 
     def _read_events(self) -> None:
-        while self._receiver.events:
-            event = self._receiver.events.popleft()
+        while self._mailbox.events:
+            event = self._mailbox.events.popleft()
             if "device" in event:
                 self.devices[event["device"]] += 1
             elif "topic" in event:
@@ -183,14 +181,14 @@ class Collector:
 
     def _give_up(self, reason: str) -> None:
         self._gave_up = True
-        self._receiver.close(0)
+        self._mailbox.close(0)
         self._warn_once("ranks", f"the ranks' work is no longer added up ({reason}). {ONE_DEVICE_ONLY}")
 
     def _wait(self, seconds: float, is_over: Callable[[], bool]) -> list[StepRecord]:
         began = time.monotonic()
         records, waited_s = self.finished(), 0.0
         while waited_s < seconds and not (is_over() or self._is_hopeless(self._waited_s + waited_s)):
-            self._receiver.hurry()
+            self._mailbox.hurry()
             time.sleep(0.005)
             records += self.finished()
             waited_s = time.monotonic() - began
@@ -198,8 +196,8 @@ class Collector:
         return records
 
     def _is_hopeless(self, waited_s: float) -> bool:
-        no_word = len(self._receiver.unheard) == math.prod(self._layout) - 1
-        return self._gave_up or (no_word and waited_s >= ALONE_AFTER_S) or bool(self._receiver.error)
+        no_word = len(self._mailbox.unheard) == math.prod(self._layout) - 1
+        return self._gave_up or (no_word and waited_s >= ALONE_AFTER_S) or bool(self._mailbox.error)
 
     def catch_up(self) -> list[StepRecord]:
         """Waits a little for the steps that rank 0 has finished."""
@@ -216,9 +214,9 @@ class Collector:
 
     def run_out(self) -> list[StepRecord]:
         """Once rank 0 has no more steps in this round: those that the others go on to run, too."""
-        self._receiver.wanted = math.inf
+        self._mailbox.wanted = math.inf
         records = self.finished()
-        while self._receiver.steps and not (self._own or self._gave_up) and self._booked < self._broken[0]:
+        while self._mailbox.steps and not (self._own or self._gave_up) and self._combined < self._broken[0]:
             records.append(self._combine(None, True))
             self._idle_s += records[-1].work.seconds
         return records
@@ -234,7 +232,7 @@ class Collector:
         if self._broken[0] < math.inf:
             self._give_up(f"the monitor of rank {self._broken[1]} failed before step {self._last_step + 1}")
         elif self._staying:
-            self._give_up(self._receiver.error or f"rank {min(self._staying)} has not reported a join()")
+            self._give_up(self._mailbox.error or f"rank {min(self._staying)} has not reported a join()")
         self.lacks_steps = self._gave_up
         if not self._gave_up:
             self._begin_round()
@@ -242,14 +240,14 @@ class Collector:
 
     def _end_round(self, patience_s: float) -> list[StepRecord]:
         try:
-            self._receiver.wanted = math.inf
-            records = self._wait(patience_s, lambda: self._receiver.done) + self.run_out()
+            self._mailbox.wanted = math.inf
+            records = self._wait(patience_s, lambda: self._mailbox.done) + self.run_out()
             if self._own:
                 self._give_up(self._why_behind())
                 records += self.finished()
             return records
         finally:
-            self._receiver.close(1.0)
+            self._mailbox.close(1.0)
 
     def close(self) -> list[StepRecord]:
         """The last steps, with those that other ranks ran after rank 0 had finished."""

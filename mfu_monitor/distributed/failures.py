@@ -9,31 +9,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
-from mfu_monitor.schema.records import Position
+from mfu_monitor.core.protocols import Batch
 
 
-class Batch(Protocol):
-    @property
-    def failed(self) -> bool: ...
-    @property
-    def accumulating(self) -> bool | None: ...
-    @property
-    def position(self) -> Position: ...
-
-
-B = TypeVar("B", bound=Batch)
-
-
-class StepCutter(Generic[B]):
+class StepCutter:
     def __init__(self) -> None:
         self._usual = 0  # the most batches in a step without an error
-        self._held: list[tuple[list[B], bool]] = []
+        self._held: list[tuple[list[Batch], bool]] = []
 
-    def add(self, batches: list[B], collectives: int) -> list[list[B]]:
+    def add(self, batches: list[Batch], collectives: int) -> list[list[Batch]]:
         """Takes the batches between two updates, and the collectives by now. Returns the steps that are known."""
         self._held.append((batches, collectives > batches[-1].position.collectives))
         if not any(batch.failed for batch in batches):
@@ -42,13 +29,13 @@ class StepCutter(Generic[B]):
             return []  # the second step will show how long a step is
         return self.flush()
 
-    def flush(self) -> list[list[B]]:
+    def flush(self) -> list[list[Batch]]:
         held, self._held = self._held, []
         usual = self._usual or min((len(batches) for batches, _ in held), default=0)
         return [step for batches, communicates in held for step in _cut(batches, usual, communicates)]
 
 
-def _cut(batches: list[B], usual: int, communicates: bool) -> list[list[B]]:
+def _cut(batches: list[Batch], usual: int, communicates: bool) -> list[list[Batch]]:
     steps = []
     while end := _lost_end(batches, usual, communicates):
         steps.append(batches[:end])

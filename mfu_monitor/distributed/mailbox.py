@@ -94,7 +94,7 @@ class Sender(_Link):
             time.sleep(_CLOSING_INTERVAL_S)
 
     def send(self, row: Sequence[float]) -> None:
-        """The next step's."""
+        """Rows are numbered in the order of sending."""
         self._rows.append((self._rank, self.sent, *row))
         self.sent += 1
 

@@ -1,50 +1,50 @@
-"""What one rank of a job adds to the meter: its share of the FLOPs, its replica's tokens, its arrivals."""
+"""What one rank of a job adds to the meter: its share of the FLOPs, its replica's tokens and its position."""
 
 from __future__ import annotations
 
 import dataclasses
-from math import nan
+from math import isnan, nan
 from typing import Any
 
 import torch
 from msgspec.structs import replace
 from torch import nn
 
+from mfu_monitor.core.protocols import Batch, Observer
 from mfu_monitor.distributed.exchange import ONE_DEVICE_ONLY
 from mfu_monitor.distributed.hooks import QuietHook, hookable
 from mfu_monitor.distributed.layout import Layout, find_layout, meshes_of
-from mfu_monitor.distributed.stragglers import StragglerProbe
 from mfu_monitor.flops.count import Count, Method
 from mfu_monitor.flops.watching.sharding import TensorGroup
 from mfu_monitor.options import Options
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
 from mfu_monitor.schema.records import Position
-from mfu_monitor.timing.clock import Clock
 from mfu_monitor.torch_compat.distributed import collectives_issued, rank_and_world_size, replica_ranks
 
 
-class RankState:
-    """`layout` is None where it cannot be accounted for, and `arrivals` where ranks cannot be compared."""
+class RankState(Observer):
+    """`layout` is None where it cannot be accounted for."""
 
     def __init__(
         self,
         model: nn.Module,
         wrapper: nn.Module,
         device: torch.device,
-        clock: Clock,
         options: Options,
         warn_once: WarnOnce,
     ) -> None:
-        self._options, self._warn_once, self._device = options, warn_once, device
-        self.position = Position()  # of the latest batch
+        self._options = options
+        self._warn_once = warn_once
+        self._device = device
+        self._position = Position()  # of the latest batch
         self.layout: Layout | None = None
-        self.arrivals: StragglerProbe | None = None
         self.tensor_group = TensorGroup()
         self._handles = []
         self._embedded = 0  # ids that the batch's largest embedding lookup had
         self._is_whole = True
-        self._shared: tuple[Count, bool, Count | None] | None = None
+        self._divided: tuple[Count, bool] | None = None  # the latest count, and `_is_whole` at the time
+        self._share_of_it: Count | None = None
         try:
             self.layout = layout = find_layout(wrapper, options.parallelism, rank_and_world_size()[1])
         except ours() as error:
@@ -54,11 +54,6 @@ class RankState:
             return
         if layout.tensor > 1 and meshes_of(wrapper):  # without DTensors, all work is taken to be split
             self.tensor_group = _tensor_group(wrapper, layout.tensor)
-        if layout.pipeline == 1:  # stages are meant to run at different times
-            is_wrapper = isinstance(model, nn.parallel.DistributedDataParallel)
-            self.arrivals = StragglerProbe(
-                model.get_submodule("module") if is_wrapper else model, device, clock
-            )
         if layout.context > 1:
             self._is_whole = False  # until an embedding shows otherwise
             embeddings = (part for part in hookable(model) if isinstance(part, nn.Embedding))
@@ -71,22 +66,20 @@ class RankState:
         """How many this rank has issued. A pipeline has no count, since gloo's includes the stages' sends."""
         return collectives_issued(self._device)[1] if self.layout and self.layout.pipeline == 1 else 0
 
-    def start_batch(self) -> None:
-        self.position = Position(self.collectives(), self.position.batches + 1, self.position.errors)
+    def start_batch(self, batch: Batch) -> None:
+        self._position = Position(self.collectives(), self._position.batches + 1, self._position.errors)
         self._embedded = 0
-        if self.arrivals:
-            self.arrivals.start_batch()
 
-    def fail_batch(self) -> Position:
-        if self.arrivals:
-            self.arrivals.end_batch()
-        self.position = replace(self.position, errors=self.position.errors + 1)
-        return self.position
+    def abandon_batch(self, batch: Batch) -> None:
+        if batch.failed:
+            batch.position = self._position = replace(self._position, errors=self._position.errors + 1)
 
-    def end_batch(self, tokens: float) -> float:
-        """Returns what turns the batch's tokens into its replica's."""
-        if self.arrivals:
-            self.arrivals.end_batch()
+    def end_batch(self, batch: Batch) -> None:
+        batch.position = self._position
+        batch.token_scale = self._token_scale(batch.tokens)
+        batch.count = self._share(batch.count)
+
+    def _token_scale(self, tokens: float) -> float:
         if self.layout is None or self.layout.context == 1 or self._options.tokens_per_batch is not None:
             return 1.0
         # Sequences are cut either by the data loader or inside the step. What was embedded tells which.
@@ -94,20 +87,21 @@ class RankState:
         self._is_whole = 0 < self._embedded < 0.75 * tokens
         if self._embedded:
             return 1.0 if self._is_whole else context
-        if tokens == tokens and self.layout.pipeline == 1:
+        if not isnan(tokens) and self.layout.pipeline == 1:
             message = (
                 "tokens are left out: no embedding shows whether a batch holds whole sequences or parts."
             )
             self._warn_once("context", f"{message} Pass tokens_per_batch= those of the whole micro-batch.")
         return nan
 
-    def share(self, count: Count | None) -> Count | None:
+    def _share(self, count: Count | None) -> Count | None:
         """This rank's part of a count, so that the ranks' parts add up to the job's FLOPs."""
         if count is None or self.layout is None or self.layout.ranks_per_replica == 1:
             return count
-        if self._shared is None or self._shared[:2] != (count, self._is_whole):
-            self._shared = count, self._is_whole, self._divide(count, self.layout)
-        return self._shared[2]
+        if self._divided != (count, self._is_whole):
+            self._divided = count, self._is_whole
+            self._share_of_it = self._divide(count, self.layout)
+        return self._share_of_it
 
     def _divide(self, count: Count, layout: Layout) -> Count | None:
         if count.method is Method.OPERATORS:  # what this rank ran
@@ -127,8 +121,6 @@ class RankState:
     def close(self) -> None:
         for handle in self._handles:
             handle.remove()
-        if self.arrivals:
-            self.arrivals.close()
 
 
 def _tensor_group(model: nn.Module, ranks: int) -> TensorGroup:
@@ -138,7 +130,7 @@ def _tensor_group(model: nn.Module, ranks: int) -> TensorGroup:
         shape, placements = list(weight.shape), getattr(weight, "placements", ())
         # The tensor dimension is a mesh's last. FSDP's comes before it, and has the first Shard.
         shards = [placement for placement in placements if not placement.is_replicate()]
-        if shards[sharded_by_fsdp:]:
+        if len(shards) > (1 if sharded_by_fsdp else 0):
             shape[shards[-1].dim] = -(-shape[shards[-1].dim] // ranks)
             split.add(tuple(sorted(shape)))
         else:

@@ -73,6 +73,7 @@ class Reducer:
             self._work(each),
             self._devices,
             outside=own.outside if own else (),
+            gauges=own.gauges if own else {},
             energy_j=float(self._energy_j.sum()),
             straggler=widest_spread(rows[:, -POINTS:], ranks),
         )

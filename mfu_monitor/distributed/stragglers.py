@@ -7,19 +7,21 @@ Waiting can only even those times out, so the widest spread at any point is a ra
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from math import nan
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
+from mfu_monitor.core.protocols import Batch, Observer, Step
 from mfu_monitor.distributed.hooks import QuietHook, can_hook
-from mfu_monitor.schema.records import Straggler
+from mfu_monitor.schema.records import StepRecord, Straggler
 from mfu_monitor.timing.clock import Clock
 from mfu_monitor.torch_compat.distributed import after_backward, before_collectives
 from mfu_monitor.torch_compat.internals import graphs_compiled
@@ -31,12 +33,17 @@ _BATCH_BEGINS, _GRADIENTS_READY, _FIRST_MODULE = 0, 1, 2
 _FIRST_COLLECTIVE = _FIRST_MODULE + 3 * _MODULES
 POINTS = _FIRST_COLLECTIVE + _COLLECTIVES
 
-Marks = tuple[Any, dict[int, Any]]  # the common start, and each point that was passed
+
+class _Marks(NamedTuple):
+    step: Step
+    start: Any  # which all ranks have in common
+    points: dict[int, Any]  # those that were passed
 
 
-class StragglerProbe:
+class StragglerProbe(Observer):
     def __init__(self, model: nn.Module, device: torch.device, clock: Clock) -> None:
-        self._clock, self._on_cuda = clock, device.type == "cuda"
+        self._clock = clock
+        self._on_cuda = device.type == "cuda"
         self._start = self._next_start = None
         self._marks: dict[int, Any] = {}
         self._collectives: list[Any] = []  # since the start
@@ -44,6 +51,7 @@ class StragglerProbe:
         self._thread = threading.get_ident()
         self._in_batch = self._in_backward = False
         self._unhooked: nn.Module | None = model
+        self._unfinished: deque[_Marks] = deque()
         self._undo = ExitStack()
         weights = [p for p in model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
         if weights and weights[-1].is_leaf:
@@ -52,6 +60,8 @@ class StragglerProbe:
             )
 
     def _hook(self, model: nn.Module) -> None:
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            model = model.module
         for index, module in enumerate(islice(_spine(model), _MODULES)):
             point = _FIRST_MODULE + 3 * index
             # Prepended, to come before FSDP's own hooks, which wait.
@@ -64,7 +74,9 @@ class StragglerProbe:
         before_collectives(self._undo.enter_context(Patches()), QuietHook(weakly(self._collective_begins)))
 
     def _collective_begins(self) -> None:
-        lists = [self._collectives, *[self._next_collectives] * (self._next_start is not None)]
+        lists = (
+            [self._collectives] if self._next_start is None else [self._collectives, self._next_collectives]
+        )
         if (
             len(lists[-1]) < _COLLECTIVES
             and threading.get_ident() == self._thread
@@ -72,7 +84,8 @@ class StragglerProbe:
         ):
             mark = self._clock.mark()
             for marks in lists:
-                marks += [mark] * (len(marks) < _COLLECTIVES)
+                if len(marks) < _COLLECTIVES:
+                    marks.append(mark)
 
     def _is_capturing(self) -> bool:
         return self._on_cuda and torch.cuda.is_current_stream_capturing()
@@ -114,41 +127,48 @@ class StragglerProbe:
         after_backward(self._backward_ends)  # which DDP's wait for the other ranks comes before
 
     def _backward_ends(self) -> None:
-        self._next_start, self._next_collectives, self._in_backward = self._clock.mark(), [], False
+        self._next_start = self._clock.mark()
+        self._next_collectives = []
+        self._in_backward = False
 
-    def start_batch(self) -> None:
-        self._in_batch, self._in_backward = True, False
+    def start_batch(self, batch: Batch) -> None:
+        self._in_batch = True
+        self._in_backward = False
         self._first(_BATCH_BEGINS)
 
-    def end_batch(self) -> None:
+    def end_batch(self, batch: Batch) -> None:
         self._in_batch = False
+
+    abandon_batch = end_batch
 
     def interrupt(self) -> None:
         """Ranks do not come out of validation or a save together, so this step tells nothing."""
         self._start = None
 
-    def end_step(self) -> Marks:
+    def end_step(self, step: Step) -> None:
         # Only after a step is it known that nothing is compiled. A hooked block would need a graph of its own.
         model, self._unhooked = self._unhooked, None
         if model is not None and not graphs_compiled():
             self._hook(model)
         self._marks.update(enumerate(self._collectives, _FIRST_COLLECTIVE))
-        marks, self._marks = (self._start, self._marks), {}
+        self._unfinished.append(_Marks(step, self._start, self._marks))
+        self._marks = {}
         self._collectives, self._next_collectives = self._next_collectives, []
         self._start, self._next_start = self._next_start, None
         if self._start is None:
             self._start = self._clock.mark()
-        return marks
 
-    def read(self, marks: Marks) -> tuple[float, ...]:
-        """Seconds to each point, once the step has finished."""
-        start, points = marks
+    def finish_step(self, step: Step, record: StepRecord) -> None:
         times = [nan] * POINTS
-        if start is not None and self._clock.is_ready(start):
-            for point, mark in points.items():
-                if self._clock.is_ready(mark):  # one on another stream may not be
-                    times[point] = self._clock.seconds(start, mark)
-        return tuple(times)
+        while self._unfinished and self._unfinished[0].step.number < step.number:  # Ctrl-C has cost that one
+            self._unfinished.popleft()
+        if self._unfinished and self._unfinished[0].step is step:
+            marks = self._unfinished.popleft()
+            if marks.start is not None and self._clock.is_ready(marks.start):
+                for point, mark in marks.points.items():
+                    if self._clock.is_ready(mark):  # one on another stream may not be
+                        times[point] = self._clock.seconds(marks.start, mark)
+        record.arrivals = tuple(times)
 
     def close(self) -> None:
         self._in_batch = False

@@ -1,4 +1,8 @@
-"""Profiles a few steady steps of a monitored run. The meter tells it where batches and steps end."""
+"""Profiles a few steady steps of a monitored run.
+
+It records a window of batches, digests the trace between two steps, waits for enough steady steps to know their
+real time, and then delivers the explanation.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +12,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
+from mfu_monitor.core.protocols import Batch, Observer, Step
 from mfu_monitor.explain import window
 from mfu_monitor.explain.analysis import analyse
 from mfu_monitor.explain.capture import BATCH_END, BATCH_START, STEP_END, Capture, Recording, Retimings
@@ -22,7 +28,8 @@ from mfu_monitor.options import Options
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
 from mfu_monitor.schema.explanation import Explanation
-from mfu_monitor.schema.records import COMPILE, PROFILED, STEADY, StepRecord, Work
+from mfu_monitor.schema.records import COMPILE, PROFILED, STEADY, WATCHED, StepRecord, Work
+from mfu_monitor.schema.summary import Summary
 from mfu_monitor.torch_compat.distributed import rank_and_world_size
 
 FIRST_STEP = 5  # after the warm-up, and a few steady steps in case the run ends soon
@@ -44,7 +51,7 @@ def _collected_afterwards() -> Iterator[None]:
         gc.collect()
 
 
-class Explainer:
+class Explainer(Observer):
     """A failure of ours costs one warning and the explanation.
 
     Only rank 0 profiles. The others go through the same motions, since it holds up the same steps for them.
@@ -59,8 +66,10 @@ class Explainer:
     ) -> None:
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
-        self._device, self._attention = device, options.attention
-        self._warn_once, self._deliver = warn_once, deliver
+        self._device = device
+        self._attention = options.attention
+        self._warn_once = warn_once
+        self._deliver = deliver
         self._profiles = rank_and_world_size()[0] == 0
         self._steps = self._batches = self._attempts = 0
         self._last_steady_size = 0  # the batches of the last step, if it was steady
@@ -75,6 +84,7 @@ class Explainer:
         self._batch_began = self._step_host_s = 0.0
         self._host_s: deque[float] = deque(maxlen=STEADY_STEPS)
         self._done = False
+        self._explanation: Explanation | None = None
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -89,19 +99,19 @@ class Explainer:
         recorder = self._recorder
         if self._window:
             self._slowed_until = self._steps
-        self._done, self._window, self._recorder, self._trace, self._found = True, None, None, None, None
+        self._done = True
+        self._window = self._recorder = self._trace = self._found = None
         if recorder:
             recorder.discard()
         if self._profiles:
             self._warn_once("explain", f"there is no explanation: {reason}.")
 
-    def start_batch(self, *, watched: bool) -> None:
-        """The batch has arrived, and its work is about to begin."""
+    def start_batch(self, batch: Batch) -> None:
         if self._done:
             return
         with self._guarded():
             # Of a step with many batches, the last few are enough.
-            if not watched and self._batches == max(0, self._last_steady_size - window.WANTED - 2):
+            if batch.kind != WATCHED and self._batches == max(0, self._last_steady_size - window.WANTED - 2):
                 self._start()
             if self._recorder:
                 self._recorder.mark(BATCH_START)
@@ -120,16 +130,16 @@ class Explainer:
         self._recorder = Recorder(self._device) if self._profiles else None
         return True
 
-    def end_batch(self, kind: str, count: Count | None) -> str:
-        """Returns the batch's kind: PROFILED if we slowed it."""
+    def end_batch(self, batch: Batch) -> None:
         self._batches += 1
         self._step_host_s += time.perf_counter() - self._batch_began
-        self._is_steady &= kind == STEADY
+        self._is_steady &= batch.kind == STEADY
         if self._window:
             self._slowed_until = self._steps
             with self._guarded():
-                self._add_batch(kind, count)
-        return PROFILED if kind == STEADY and self._steps <= self._slowed_until else kind
+                self._add_batch(batch.kind, batch.count)
+        if batch.kind == STEADY and self._steps <= self._slowed_until:
+            batch.kind = PROFILED
 
     def _add_batch(self, kind: str, count: Count | None) -> None:
         if self._recorder:
@@ -139,13 +149,14 @@ class Explainer:
             if kind == COMPILE or len(self._window.batches) > window.MOST:
                 self._stop()
 
-    def end_step(self) -> bool:
-        """Returns whether time was spent here that belongs to no step."""
+    def end_step(self, step: Step) -> bool:
         if self._is_steady and self._steps > self._slowed_until:
             self._host_s.append(self._step_host_s)
         self._steps += 1
-        self._last_steady_size = self._batches * self._is_steady
-        self._batches, self._is_steady, self._step_host_s = 0, True, 0.0
+        self._last_steady_size = self._batches if self._is_steady else 0
+        self._batches = 0
+        self._is_steady = True
+        self._step_host_s = 0.0
         if self._done or self._found:
             return False
         with self._guarded():
@@ -192,8 +203,7 @@ class Explainer:
             self._warn_once("explain", f"the explanation is incomplete ({describe(error)}).")
         self._found, self._due = (profile, recording, retimings), time.monotonic() + PATIENCE_S
 
-    def see_record(self, record: StepRecord) -> None:
-        """This rank's finished steps, in order and on a GPU late."""
+    def finish_step(self, step: Step, record: StepRecord) -> None:
         if self._done or record.kind != STEADY or not record.work.seconds > 0:
             return
         self._steady.append(record.work)
@@ -208,17 +218,19 @@ class Explainer:
             capture = Capture(
                 recording=recording, retimings=retimings, steady=tuple(self._steady), host_s=host_s
             )
-            self._deliver(analyse(profile, capture))
+            self._explanation = analyse(profile, capture)
+            self._deliver(self._explanation)
             self._done = True
 
+    def summarise(self, summary: Summary) -> Summary:
+        return replace(summary, explanation=self._explanation)
+
     def interrupt(self) -> None:
-        """Validation, a checkpoint or an abandoned batch came, or comes, between two batches."""
         if self._window:
             with self._guarded():
                 self._stop()
 
     def close(self) -> None:
-        """The run is over, and every record has been seen."""
         with self._guarded():
             self._stop()
             self._digest()

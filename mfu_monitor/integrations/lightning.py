@@ -6,6 +6,7 @@ import math
 import multiprocessing
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,16 @@ from mfu_monitor.flops.formulas.registry import fp32_matmul_precision
 from mfu_monitor.integrations import lightning_internals as internals
 from mfu_monitor.integrations.adapter import HEADLINE, Adapter, caveat, resumed_totals
 from mfu_monitor.integrations.spawn_result import SpawnResult
+from mfu_monitor.monitor import build_meter
+from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce
 from mfu_monitor.schema.records import CHECKPOINT, VALIDATION
 from mfu_monitor.schema.run_log import FILE_NAME
 from mfu_monitor.schema.summary import Summary
-from mfu_monitor.sinks.buffered import Sink
-from mfu_monitor.sinks.wandb.sink import WandbSink
+from mfu_monitor.sinks.buffered import LogFunction
+from mfu_monitor.sinks.wandb.sink import WandbTarget
 from mfu_monitor.timing.clock import now
+from mfu_monitor.torch_compat import deepspeed
 
 CHECKPOINT_KEY = "mfu_monitor"
 
@@ -40,6 +44,7 @@ class MFUCallback(Adapter, internals.EitherCallback):
         self._running: Totals | None = None  # during a fit
         self._log_path: Path | None = None
         self._fetches_itself = False
+        self._engine: Any = None  # DeepSpeed's
         self._step = 0  # the loggers' step when the last batch began
         self._spawn_result = SpawnResult()
 
@@ -64,24 +69,28 @@ class MFUCallback(Adapter, internals.EitherCallback):
 
     def _build(self, trainer: Any, module: Any, warn_once: WarnOnce) -> Meter:
         device = trainer.strategy.root_device
+        self._engine = deepspeed.as_engine(trainer.strategy.model)
         self._fetches_itself = internals.fetches_itself(module)
         if self._fetches_itself and self._options.tokens_per_batch is None:
             message = "a training_step that takes dataloader_iter fetches its own batches, so tokens are not counted."
             warn_once("batch", f"{message} Pass tokens_per_batch= a number.")
         # Checkpoints are written after every hook of ours, and some call no hook at all.
-        self._patches.after(trainer, "save_checkpoint", lambda: self._skip_gap(CHECKPOINT))
-        self._patches.after(trainer.strategy, "remove_checkpoint", lambda: self._skip_gap(CHECKPOINT))
+        self._patches.after(trainer, "save_checkpoint", lambda: self._tell(Meter.skip_gap, CHECKPOINT))
+        self._patches.after(
+            trainer.strategy, "remove_checkpoint", lambda: self._tell(Meter.skip_gap, CHECKPOINT)
+        )
         if multiprocessing.parent_process():  # under ddp_spawn, only the parent's callbacks hear of an error
             self._patches.on_error(trainer.fit_loop, "advance", lambda: self._abort(trainer))
         saved = self._totals if trainer.global_step else None
         self._log_path = self._run_log(trainer, saved, warn_once) if trainer.is_global_zero else None
         totals = resumed_totals(lambda: saved, warn_once)
-        meter = Meter(
+        meter = build_meter(
             module,
             device,
             self._options,
             warn_once,
-            sinks=self._sinks(trainer, warn_once),
+            loggers=self._loggers(trainer),
+            wandb=_wandb_target(trainer),
             run_log=self._log_path,
             totals=totals,
             wrapper=trainer.strategy.model,
@@ -108,22 +117,15 @@ class MFUCallback(Adapter, internals.EitherCallback):
         path = Path(str(folder).removeprefix("file://")) / FILE_NAME
         return _earlier_log(saved, path) or path
 
-    def _sinks(self, trainer: Any, warn_once: WarnOnce) -> dict[str, Sink]:
-        sinks: dict[str, Sink] = {"the progress bar": lambda metrics, _: self._show(trainer, metrics)}
-        wandb = next(filter(_is_wandb, trainer.loggers), None)
+    def _loggers(self, trainer: Any) -> dict[str, LogFunction]:
+        loggers: dict[str, LogFunction] = {"the progress bar": partial(self._show, trainer)}
+        wandb = _wandb_logger(trainer)
         for index, logger in enumerate(trainer.loggers):
             if logger is not wandb:
-                sinks[f"logger {index} ({type(logger).__name__})"] = _sink(logger)
-        if wandb is None:
-            sinks["wandb"] = WandbSink(self._options, warn_once)
-        elif trainer.is_global_zero:
-            prefix = internals.key_prefix(wandb)
-            sinks["wandb"] = WandbSink(
-                self._options, warn_once, run=wandb.experiment, axis="trainer/global_step", prefix=prefix
-            )
-        return sinks
+                loggers[f"logger {index} ({type(logger).__name__})"] = partial(_log, logger)
+        return loggers
 
-    def _show(self, trainer: Any, metrics: dict[str, float]) -> None:
+    def _show(self, trainer: Any, metrics: dict[str, float], step: int) -> None:
         self._latest = metrics
         bar, _ = internals.live_metrics(trainer)
         for key, label in HEADLINE.items():
@@ -141,35 +143,42 @@ class MFUCallback(Adapter, internals.EitherCallback):
         )
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        with self._session as meter:
-            if meter and internals.is_training(trainer):
-                self._end_failed_step(trainer, meter)
-                self._step = internals.logger_step(trainer)
+        try:
+            if (meter := self._session.meter) and (
+                step := internals.training_step_number(trainer)
+            ) is not None:
+                if meter.batch:
+                    self._end_failed_step(trainer, meter)
+                self._step = step
                 meter.start_batch(UNSEEN if self._fetches_itself else batch)
+        except ours() as error:
+            self._session.fail(error)
 
     def _end_failed_step(self, trainer: Any, meter: Meter) -> None:
         """No hook ends a batch whose error was caught around Lightning's loop, but the loggers move on."""
-        if meter.in_batch and internals.logger_step(trainer) != self._step:
+        if meter.batch and internals.logger_step(trainer) != self._step:
             meter.fail_batch()
             meter.end_step(self._step)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        with self._session as meter:
-            if meter:
+        try:
+            if meter := self._session.meter:
                 meter.end_batch()
-                if not internals.is_accumulating(trainer):
-                    meter.end_step(internals.logger_step(trainer))
+                if not internals.is_accumulating(trainer, self._engine):
+                    meter.end_step(self._step)
+        except ours() as error:
+            self._session.fail(error)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._before_gap()
+        self._tell(Meter.before_gap)
 
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self._poll()  # for the steps that a device had not finished when validation began
+        self._tell(Meter.poll)  # for the steps that a device had not finished when validation began
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        self._skip_gap(VALIDATION)
+        self._tell(Meter.skip_gap, VALIDATION)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         with self._session as meter:
@@ -199,13 +208,13 @@ class MFUCallback(Adapter, internals.EitherCallback):
 
     def _finish(self, trainer: Any) -> None:
         try:
-            self._abandon_batch()
+            self._tell(Meter.abandon_batch)
             self._keep_totals(trainer)
             self._session.close()
             with self._session:
                 self._share_with_callbacks(trainer)
         finally:
-            self._running = None
+            self._running = self._engine = None
             self._patches.remove()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -239,14 +248,24 @@ def _earlier_log(saved: Any, new: Path) -> Path | None:
     return old if is_sibling and os.access(old, os.W_OK) else None
 
 
-def _is_wandb(logger: Any) -> bool:
+def _wandb_logger(trainer: Any) -> Any:
     """A subclass that logs in a way of its own is called like any other logger."""
-    return getattr(logger.log_metrics, "__qualname__", "") == "WandbLogger.log_metrics"
+    names = ((logger, getattr(logger.log_metrics, "__qualname__", "")) for logger in trainer.loggers)
+    return next((logger for logger, name in names if name == "WandbLogger.log_metrics"), None)
 
 
-def _sink(logger: Any) -> Sink:
+def _wandb_target(trainer: Any) -> WandbTarget | None:
+    logger = _wandb_logger(trainer)
+    if logger is None:
+        return WandbTarget()
+    if not trainer.is_global_zero:
+        return None
+    return WandbTarget(run=logger.experiment, axis="trainer/global_step", prefix=internals.key_prefix(logger))
+
+
+def _log(logger: Any, metrics: dict[str, float], step: int) -> None:
     # Straight to the logger: `self.log` would put each value on the device, which waits for it.
-    return lambda metrics, step: logger.log_metrics(metrics, step=step)
+    logger.log_metrics(metrics, step=step)
 
 
 def _total_steps(trainer: Any, module: Any) -> int | None:

@@ -49,17 +49,18 @@ def logger_step(trainer: Any) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
-def is_accumulating(trainer: Any) -> bool:
-    # DeepSpeed counts micro-batches across epochs, where Lightning starts again in each.
-    if (accumulating := deepspeed.is_accumulating(trainer.strategy.model)) is not None:
-        return accumulating
-    # The epoch loop's own test: the fit loop's forwards to it.
-    return trainer.fit_loop.epoch_loop._should_accumulate()
+def is_accumulating(trainer: Any, engine: Any) -> bool:
+    if (
+        engine is not None
+    ):  # DeepSpeed counts micro-batches across epochs, where Lightning starts again in each
+        return deepspeed.is_accumulating(engine)
+    return trainer.accumulate_grad_batches != 1 and trainer.fit_loop.epoch_loop._should_accumulate()
 
 
-def is_training(trainer: Any) -> bool:
-    """False in the epoch that weight averaging adds to update batch-norm statistics."""
-    return not trainer.fit_loop._skip_backward
+def training_step_number(trainer: Any) -> int | None:
+    """`logger_step`, or None in the epoch that weight averaging adds to update batch-norm statistics."""
+    loop = trainer.fit_loop.epoch_loop
+    return None if loop.automatic_optimization._skip_backward else loop._batches_that_stepped
 
 
 def live_metrics(trainer: Any) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -14,12 +14,13 @@ from mfu_monitor.core.meter import Meter
 from mfu_monitor.core.session import Session
 from mfu_monitor.integrations import transformers_internals as internals
 from mfu_monitor.integrations.adapter import HEADLINE, Adapter, caveat, resumed_totals
+from mfu_monitor.monitor import build_meter
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
 from mfu_monitor.schema.records import CHECKPOINT, STARTUP, VALIDATION
 from mfu_monitor.schema.run_log import FILE_NAME
-from mfu_monitor.sinks.buffered import Sink
-from mfu_monitor.sinks.wandb.sink import WandbSink
+from mfu_monitor.sinks.buffered import LogFunction
+from mfu_monitor.sinks.wandb.sink import WandbTarget
 from mfu_monitor.timing.clock import now
 
 __all__ = ["MFUTrainerCallback"]
@@ -59,20 +60,24 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
                 "nn.DataParallel cannot be measured: launch with torchrun, or make one GPU visible"
             )
         trainer, checkpoint = internals.running_trainer(state)
-        self._hooks_only, self._skips_data = trainer is None, state.global_step > 0
+        self._hooks_only = trainer is None
+        self._skips_data = state.global_step > 0
         if trainer is None:
             lacks = "batches are not seen, and the metrics reach only an active wandb run and later callbacks"
             warn_once("trainer", f"the Trainer was not found, so {lacks}. Pass tokens_per_batch= a number.")
         elif trainer.is_model_parallel:
             warn_once("devices", f"the model is spread over devices, and only {args.device} is measured")
-        self._folder, self._batch_size = internals.run_folder(trainer, args, state), state.train_batch_size
+        self._folder = internals.run_folder(trainer, args, state)
+        self._batch_size = state.train_batch_size
         saved = Path(checkpoint or _checkpoint_folder(self._folder, state), STATE_FILE)
-        meter = Meter(
+        callbacks = trainer.callback_handler.callbacks if trainer else []
+        meter = build_meter(
             model,
             torch.device("cpu") if args.device.type == "cpu" else args.device,
             self._options,
             warn_once,
-            sinks=self._sinks(trainer, warn_once) if state.is_world_process_zero else {},
+            loggers=self._loggers(trainer, callbacks) if state.is_world_process_zero else {},
+            wandb=_wandb_target(callbacks) if state.is_world_process_zero else None,
             run_log=self._options.run_log_path(self._folder / FILE_NAME),
             totals=resumed_totals(lambda: _read(saved) if state.global_step else None, warn_once),
             wrapper=trainer and trainer.model_wrapped,
@@ -84,26 +89,26 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
             self._wrap(trainer)
         return meter
 
-    def _sinks(self, trainer: Any, warn_once: WarnOnce) -> dict[str, Sink]:
-        callbacks = trainer.callback_handler.callbacks if trainer else []
-        sinks: dict[str, Sink] = {"the console": lambda metrics, _: setattr(self, "_latest", metrics)}
+    def _loggers(self, trainer: Any, callbacks: list[Any]) -> dict[str, LogFunction]:
+        loggers: dict[str, LogFunction] = {
+            "the console": lambda metrics, _: setattr(self, "_latest", metrics)
+        }
         for index, callback in enumerate(callbacks):
             if internals.is_reporter(callback) and not internals.is_wandb(callback):
-                sinks[f"callback {index} ({type(callback).__name__})"] = partial(_report, trainer, callback)
-        theirs: dict[str, Any] = {}
-        if any(map(internals.is_wandb, callbacks)):
-            theirs = {"axis": "train/global_step", "prefix": "train/"}
-        return {**sinks, "wandb": WandbSink(self._options, warn_once, first_step=_FIRST_STEP, **theirs)}
+                loggers[f"callback {index} ({type(callback).__name__})"] = partial(_report, trainer, callback)
+        return loggers
 
     def _wrap(self, trainer: Any) -> None:
         """Around all of an event's hooks, so that the order of the callbacks changes no figure."""
         patches, handler = self._patches, trainer.callback_handler
         patches.around(trainer, "training_step", self._training_step)
         for method in ("evaluate", "predict", "save_model"):  # whose hooks come only afterwards
-            patches.before(trainer, method, self._before_gap)
-        patches.before(handler, "on_substep_end", self._end_batch)
+            patches.before(trainer, method, partial(self._tell, Meter.before_gap))
+        patches.before(handler, "on_substep_end", partial(self._tell, Meter.end_batch))
         patches.before(handler, "on_step_end", lambda: self._end_step(trainer.state))
-        patches.before(handler, "on_log", self._poll)  # the Trainer has just waited for the device
+        patches.before(
+            handler, "on_log", partial(self._tell, Meter.poll)
+        )  # the Trainer has just waited for the device
         patches.before(
             handler, "on_save", lambda: self._save_totals(trainer.args, trainer.state, self._folder)
         )
@@ -113,7 +118,7 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
             ("on_predict", VALIDATION),
             ("on_save", CHECKPOINT),
         ):
-            patches.after(handler, event, partial(self._skip_gap, cause))
+            patches.after(handler, event, partial(self._tell, Meter.skip_gap, cause))
         # Reporters close in their own hook, and the progress bar lets go of the terminal.
         patches.before(handler, "on_train_end", self._close)
         patches.after(handler, "on_train_end", lambda: self._end(trainer.state))
@@ -151,11 +156,6 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
                 f"a preference pair. Divide samples/s by {each} to compare it with train_samples_per_second.",
             )
 
-    def _end_batch(self) -> None:
-        with self._session as meter:
-            if meter:
-                meter.end_batch()
-
     def _end_step(self, state: Any) -> None:
         with self._session as meter:
             if meter:
@@ -175,7 +175,7 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
                     self._session.warn_once("state", f"the totals are not saved ({describe(error)})")
 
     def _close(self) -> None:
-        self._abandon_batch()
+        self._tell(Meter.abandon_batch)
         self._session.close()
 
     def _finish(self) -> None:
@@ -191,13 +191,13 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
             self._print_summary()
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._before_gap()
+        self._tell(Meter.before_gap)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if logs and "train_runtime" in logs:  # the last row: loading the best model is no part of the run
             self._close()
         elif self._hooks_only and logs and "loss" in logs:
-            self._poll()
+            self._tell(Meter.poll)
             logs.update(self._latest)
 
     # Without the Trainer, these hooks stand in for the patches.
@@ -208,7 +208,7 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._hooks_only:
-            self._end_batch()
+            self._tell(Meter.end_batch)
             self._start_batch(UNSEEN)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -217,16 +217,22 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._hooks_only:
-            self._skip_gap(VALIDATION)
+            self._tell(Meter.skip_gap, VALIDATION)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._hooks_only:
             self._save_totals(args, state, self._folder)
-            self._skip_gap(CHECKPOINT)
+            self._tell(Meter.skip_gap, CHECKPOINT)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._hooks_only:
             self._end(state)
+
+
+def _wandb_target(callbacks: list[Any]) -> WandbTarget:
+    if any(map(internals.is_wandb, callbacks)):
+        return WandbTarget(axis="train/global_step", prefix="train/", first_step=_FIRST_STEP)
+    return WandbTarget(first_step=_FIRST_STEP)
 
 
 def _report(trainer: Any, reporter: Any, metrics: dict[str, float], step: int) -> None:

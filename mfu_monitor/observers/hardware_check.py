@@ -6,13 +6,15 @@ gives the least and the most that the pipes can have done. The readings must fal
 
 from __future__ import annotations
 
-import dataclasses
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from math import nan
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
+from mfu_monitor.core.protocols import Batch, Observer, Step
 from mfu_monitor.flops.count import LEAST, MOST, Count
 from mfu_monitor.hardware.counters import Activity, Counters
 from mfu_monitor.hardware.devices import Identity
@@ -20,11 +22,13 @@ from mfu_monitor.hardware.nvml import has_nvml
 from mfu_monitor.hardware.peaks import peak_of
 from mfu_monitor.safety.warn_once import WarnOnce
 from mfu_monitor.schema.records import CONFIRMED, STEADY, TOO_HIGH, TOO_LOW, StepRecord
+from mfu_monitor.schema.summary import Summary
 from mfu_monitor.timing.clock import now
 
 UNCOUNTED = "work that the GPU's counters show"
 WINDOW_S, WINDOWS_FOR_AN_ALARM = 1.0, 3
 _LEAST_SAMPLED_S = 0.5
+_MOST_OUTSIDE = 0.02  # of a step's time. After a longer pause the samples no longer describe steps alone
 _LEAST_ACTIVITY = 0.02  # below this, agreement proves nothing
 _CUDA_CORES = 1 / 7  # of the slowest tensor rate, TF32's: depthwise and thin products run there instead
 _ELEMENTWISE = 0.1  # of the fp32 pipe, for norms, activations and the optimizer
@@ -49,20 +53,23 @@ class Claim(NamedTuple):
     fp32_most: float = nan
 
 
+_NOTHING = Claim(0.0, 0.0, 0.0, 0.0)
+
+
 @dataclass
 class _Sums:
     """Over steady steps, and over the samples that lie within them."""
 
     step_s: float = 0.0
-    claim: Claim = dataclasses.field(default_factory=lambda: Claim(0.0, 0.0, 0.0, 0.0))
+    claim: Claim = _NOTHING
     sampled_s: float = 0.0
     tensor_s: float = 0.0
     fp32_s: float = 0.0
     fp16_s: float = 0.0
     dram_s: float = 0.0
 
-    def add_step(self, record: StepRecord, claims: list[Claim]) -> None:
-        self.step_s += record.work.seconds
+    def add_steps(self, seconds: float, claims: list[Claim]) -> None:
+        self.step_s += seconds
         self.claim = Claim(*map(sum, zip(self.claim, *claims, strict=True)))
 
     def add_sample(self, sample: Activity) -> None:
@@ -91,22 +98,30 @@ class _Sums:
         return ""
 
 
-class HardwareCheck:
-    """Gets this device's steps in order, however late. `gauges` are the values to log with the latest."""
+class HardwareCheck(Observer):
+    """It gets this device's steps in order, however late, and lays the samples over them by the host's clock."""
 
     def __init__(self, device: torch.device, identity: Identity, warn_once: WarnOnce) -> None:
-        self.gauges: dict[str, float] = {}
-        self.alarm = ""  # the first, which stands for the rest of the run
-        self._identity, self._warn_once = identity, warn_once
+        self._identity = identity
+        self._warn_once = warn_once
+        self._gauges: dict[str, float] = {}
+        self._alarm = ""  # the first, which stands for the rest of the run
         self._peaks: dict[str, float] = {}
-        self._counters = None
-        if has_nvml(device) and identity.units and self._peak("bf16") > 0:
-            self._counters = Counters(device, self._peak("bf16") / 1e12, identity.units)
+        self._claims: WeakKeyDictionary[Count, Claim] = WeakKeyDictionary()
+        self._counters = Counters(device, self._peak("bf16") / 1e12, identity.units or 0)
         self._window, self._run = _Sums(), _Sums()
-        self._time = self._steady_since = self._shown_at = (
-            now()
-        )  # at which the device finished the latest step
+        # The steady steps that are not yet in those sums. They are added when a sample comes.
+        self._new_s = 0.0
+        self._new_batches: list[Batch] = []
+        self._time = now()  # at which the device finished the latest step
+        self._steady_since = self._shown_at = self._time
         self._streak, self._streak_length = "", 0
+
+    @staticmethod
+    def applies(device: torch.device, identity: Identity) -> bool:
+        return bool(
+            has_nvml(device) and identity.units and peak_of(identity, "bf16", None).theoretical_tflops
+        )
 
     def _peak(self, precision: str) -> float:
         """The table's, whatever peak the user gave."""
@@ -116,9 +131,12 @@ class HardwareCheck:
             ) * 1e12
         return self._peaks[precision]
 
-    def claim(self, count: Count | None) -> Claim:
-        if self._counters is None or count is None:
-            return Claim()
+    def _claim(self, count: Count | None) -> Claim:
+        if count is not None and count not in self._claims:
+            self._claims[count] = self._bounds(count)
+        return Claim() if count is None else self._claims[count]
+
+    def _bounds(self, count: Count) -> Claim:
         least, most = count.by_precision(LEAST), count.by_precision(MOST)
         if not most and count.total("full") + count.total("masked"):  # given, and its dtypes were never seen
             return Claim()
@@ -129,78 +147,90 @@ class HardwareCheck:
         least.pop("fp64", None)  # which has a pipe of its own beside the tensor cores
         return Claim(seconds(least, True), seconds(most, True), seconds(least, False), seconds(most, False))
 
-    def add(self, record: StepRecord, claims: list[Claim], queued_at: float) -> None:
-        """`queued_at` is when the host had launched all of the step."""
-        if self._counters is None:
-            return
-        outside_s = sum(seconds for _, seconds in record.outside)
-        self._time = min(max(self._time + outside_s + record.work.seconds, queued_at), now())
+    def finish_step(self, step: Step, record: StepRecord) -> None:
+        seconds = record.work.seconds
+        outside_s = sum(part for _, part in record.outside) if record.outside else 0.0
+        self._time = min(max(self._time + outside_s + seconds, step.launched_at), now())
         samples, waiting = [], self._counters.activities
         while waiting and waiting[0].end <= self._time:
             samples.append(waiting.popleft())
-        self._show(samples)
-        if record.kind != STEADY or outside_s > 0.02 * record.work.seconds:
-            self._window, self._steady_since = _Sums(), self._time
-            return
-        for sums in (self._window, self._run):
-            sums.add_step(record, claims)
-            for sample in samples:
-                if sample.start >= self._steady_since:
-                    sums.add_sample(sample)
-        if self._window.step_s >= WINDOW_S and self._window.sampled_s >= _LEAST_SAMPLED_S:
-            window, self._window = self._window, _Sums()
-            self._judge(window, record.step)
-
-    def _show(self, samples: list[Activity]) -> None:
         if samples:
-            sums = _Sums()
+            self._show(samples)
+        elif self._gauges and self._time - self._shown_at > WINDOW_S:  # the card is shared now
+            self._gauges = {}
+            self._new_window()
+        if record.kind != STEADY or outside_s > _MOST_OUTSIDE * seconds:
+            self._new_window()
+        else:
+            self._new_s += seconds
+            self._new_batches += step.batches
+            if samples or self._new_s >= WINDOW_S:
+                self._add_up([sample for sample in samples if sample.start >= self._steady_since])
+                self._judge(record.step)
+        record.gauges |= self._gauges
+
+    def _add_up(self, samples: list[Activity]) -> None:
+        counts = Counter(batch.count for batch in self._new_batches if not batch.failed)
+        claims = [Claim(*(times * s for s in self._claim(count))) for count, times in counts.items()]
+        for sums in (self._window, self._run):
+            sums.add_steps(self._new_s, claims)
             for sample in samples:
                 sums.add_sample(sample)
-            self._shown_at = self._time
-            self.gauges |= {
-                "perf/ofu": sums.tensor_s / sums.sampled_s,
-                "perf/dram_active": sums.dram_s / sums.sampled_s,
-            }
-        elif self.gauges and self._time - self._shown_at > WINDOW_S:  # the card is shared now
-            self.gauges, self._window, self._steady_since = {}, _Sums(), self._time
+        self._new_s = 0.0
+        self._new_batches = []
 
-    def _judge(self, window: _Sums, step: int) -> None:
+    def _new_window(self) -> None:
+        self._add_up([])
+        self._window = _Sums()
+        self._steady_since = self._time
+
+    def _show(self, samples: list[Activity]) -> None:
+        sums = _Sums()
+        for sample in samples:
+            sums.add_sample(sample)
+        self._shown_at = self._time
+        self._gauges["perf/ofu"] = sums.tensor_s / sums.sampled_s
+        self._gauges["perf/dram_active"] = sums.dram_s / sums.sampled_s
+
+    def _judge(self, step: int) -> None:
+        window = self._window
+        if window.step_s < WINDOW_S or window.sampled_s < _LEAST_SAMPLED_S:
+            return
+        self._window = _Sums()
         found = window.contradiction(_TO_ALARM)
-        self._streak, self._streak_length = found, self._streak_length + 1 if found == self._streak else 1
-        self.gauges.pop("perf/flops_contradicted", None)
-        self.gauges.pop("perf/flops_incomplete", None)
+        self._streak_length = self._streak_length + 1 if found == self._streak else 1
+        self._streak = found
+        self._gauges.pop("perf/flops_contradicted", None)
+        self._gauges.pop("perf/flops_incomplete", None)
         if not found or self._streak_length < WINDOWS_FOR_AN_ALARM:
             return
-        self.gauges["perf/flops_contradicted"] = 1.0
+        self._gauges["perf/flops_contradicted"] = 1.0
         if found == TOO_LOW:
-            self.gauges["perf/flops_incomplete"] = 1.0
-        self.alarm = self.alarm or found
+            self._gauges["perf/flops_incomplete"] = 1.0
+        self._alarm = self._alarm or found
         self._warn_once("hardware check", _warning(window, found, step))
 
-    def figures(self, *, complete: bool) -> dict[str, object]:
-        """Fields of a `Summary`."""
+    def summarise(self, summary: Summary) -> Summary:
         run = self._run
-        if self._counters is None:
-            return {}
+        if self._alarm == TOO_LOW:
+            summary = replace(summary, missing=tuple(sorted({*summary.missing, UNCOUNTED})))
         if run.sampled_s < _LEAST_SAMPLED_S:
-            return {"hardware_note": self._counters.obstacle or "the steady steps took under a second"}
-        figures: dict[str, object] = {
-            "ofu": run.tensor_s / run.sampled_s,
-            "dram_active": run.dram_s / run.sampled_s,
-        }
-        if self.alarm:
-            return figures | {"hardware_check": self.alarm}
-        if not complete or not run.claim.tensor_most >= 0:
-            return figures | {"hardware_note": "there is no whole count with known dtypes to compare"}
+            return replace(
+                summary, hardware_note=self._counters.obstacle or "the steady steps took under a second"
+            )
+        summary = replace(summary, ofu=run.tensor_s / run.sampled_s, dram_active=run.dram_s / run.sampled_s)
+        if self._alarm:
+            return replace(summary, hardware_check=self._alarm)
+        if summary.missing or not run.claim.tensor_most >= 0:
+            return replace(summary, hardware_note="there is no whole count with known dtypes to compare")
         if max(run.claim.tensor_least, run.claim.fp32_least) < _LEAST_ACTIVITY * run.step_s:
-            return figures | {"hardware_note": "the pipes had too little to do"}
+            return replace(summary, hardware_note="the pipes had too little to do")
         if run.contradiction(_TO_CONFIRM):
-            return figures | {"hardware_note": "the figures differ, but not enough to rule the count out"}
-        return figures | {"hardware_check": CONFIRMED}
+            return replace(summary, hardware_note="the figures differ, but not enough to rule the count out")
+        return replace(summary, hardware_check=CONFIRMED)
 
     def close(self) -> None:
-        if self._counters:
-            self._counters.close()
+        self._counters.close()
 
 
 def _warning(window: _Sums, found: str, step: int) -> str:

@@ -1,17 +1,21 @@
 """Notices when throughput drops and stays down, and names the likely cause.
 
-A step is only compared with earlier steps of about the same size, so that short batches are no alarm.
+A step is only compared with earlier steps of about the same size, so that short batches are no alarm. Steps are judged
+in blocks. Slow blocks open a drop, two good ones in a row close it, and a drop that lasts gives the one warning.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import accumulate
-from typing import NamedTuple
 
-from mfu_monitor.schema.records import COMPILE, STEADY, StepRecord
+from mfu_monitor.core.protocols import Observer
+from mfu_monitor.safety.warn_once import WarnOnce
+from mfu_monitor.schema.records import COMPILE, STEADY, Row, Work
 
 BLOCK = 10  # steps that are judged together
 SLOW = 1.15  # a block's time over its usual time
@@ -19,44 +23,50 @@ SLOW_BLOCKS, SLOW_STEPS = 3, 8  # a few stalls close together are no lasting dro
 _SIZES_PER_DOUBLING = 8
 # Steps of one size. A baseline that stops learning shows a slow decay too.
 _LEAST_KNOWN, _MOST_LEARNT = 5, 1000
-_STANDARD_ERRORS = 4
+_STANDARD_ERRORS = 4  # by which a drop must exceed the run's own noise
 _SHORTEST_S, _LONG_ENOUGH_S = 1.0, 60.0
 
 
-class _Step(NamedTuple):
-    number: int
-    size: int
-    work: float
-    record: StepRecord
-    clock_mhz: float
-    throttled: bool
+def _amount(work: Work) -> float:
+    """The best measure of a step's work that is known."""
+    return work.flops if work.flops > 0 else next((n for n in (work.tokens, work.samples) if n > 0), 1.0)
 
 
-@dataclass
+@lru_cache(maxsize=1024)
+def _size(amount: float) -> int:
+    return round(math.log2(amount) * _SIZES_PER_DOUBLING)
+
+
+@dataclass(slots=True)
 class _Sums:
     steps: int = 0
-    work: float = 0.0
+    amount: float = 0.0
     seconds: float = 0.0
-    squares: float = 0.0  # of seconds per work
+    squares: float = 0.0  # of seconds per amount
     wait_s: float = 0.0
     spread_s: float = 0.0
     clock_mhz: float = 0.0
     throttled: int = 0
 
-    def add(self, step: _Step) -> None:
-        work = step.record.work
+    def add(self, row: Row, amount: float) -> None:
+        work, metrics = row.work, row.metrics
         self.steps += 1
-        self.work += step.work
+        self.amount += amount
         self.seconds += work.seconds
-        self.squares += (work.seconds / step.work) ** 2
+        self.squares += (work.seconds / amount) ** 2
         self.wait_s += work.wait_s
-        self.spread_s += step.record.straggler.seconds if step.record.straggler else 0.0
-        self.clock_mhz += step.clock_mhz
-        self.throttled += step.throttled
+        self.spread_s += metrics.get("perf/straggler_spread", 0.0) * work.seconds
+        self.clock_mhz += metrics.get("perf/sm_clock_mhz", 0.0)
+        self.throttled += bool(metrics.get("perf/throttle_thermal") or metrics.get("perf/throttle_hardware"))
 
     def variance(self) -> float:
         """Of one step's time, relative to the mean."""
-        return max(self.squares / self.steps / (self.seconds / self.work) ** 2 - 1, 0.0)
+        return max(self.squares / self.steps / (self.seconds / self.amount) ** 2 - 1, 0.0)
+
+
+def _total(parts: Iterable[_Sums]) -> _Sums:
+    parts = list(parts)
+    return _Sums(**{name: sum(getattr(part, name) for part in parts) for name in _Sums.__slots__})
 
 
 @dataclass
@@ -70,55 +80,51 @@ class _Drop:
     slow_blocks: int = 0
     slow_steps: int = 0
     good_blocks: int = 0  # in a row
-    late_s: dict[int, float] = field(default_factory=dict)  # by rank
-    unlearnt: list[_Step] = field(default_factory=list)
+    late_s: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))  # by rank
+    unlearnt: list[Row] = field(default_factory=list)
 
 
-class Slowdown:
-    def __init__(self) -> None:
-        self._usual: dict[int, _Sums] = {}
-        self._overall = _Sums()
-        self._block: list[_Step] = []
+_Sized = tuple[Row, float, _Sums]  # a step, its amount of work, and the earlier steps of its size
+
+
+class Slowdown(Observer):
+    def __init__(self, warn_once: WarnOnce) -> None:
+        self._warn_once = warn_once
+        self._has_warned = False
+        self._usual: defaultdict[int, _Sums] = defaultdict(_Sums)  # by size
+        self._unjudged: list[Row] = []
         self._drop: _Drop | None = None
         self._compiled_at = -math.inf
         self._good_s = 0.0
 
-    def add(self, record: StepRecord, sensors: Mapping[str, float]) -> str | None:
-        """Returns the warning when it is due."""
-        work = record.work
-        if record.kind not in (STEADY, COMPILE) or not work.seconds > 0:
-            return None
-        amount = (
-            work.flops if work.flops > 0 else next((n for n in (work.tokens, work.samples) if n > 0), 1.0)
-        )
-        size = round(math.log2(amount) * _SIZES_PER_DOUBLING)
-        throttled = bool(sensors.get("perf/throttle_thermal") or sensors.get("perf/throttle_hardware"))
-        self._block.append(
-            _Step(record.step, size, amount, record, sensors.get("perf/sm_clock_mhz", 0.0), throttled)
-        )
-        if len(self._block) < BLOCK:
-            return None
-        block, self._block = self._block, []
-        return self._judge(block)
+    def see_rows(self, rows: Sequence[Row]) -> None:
+        if not self._has_warned:
+            self._unjudged += [row for row in rows if row.kind in (STEADY, COMPILE) and row.work.seconds > 0]
+        while len(self._unjudged) >= BLOCK and not self._has_warned:
+            block, self._unjudged[:BLOCK] = self._unjudged[:BLOCK], []
+            self._judge(block)
 
-    def _usual_s(self, step: _Step) -> float | None:
-        usual = self._usual.get(step.size)
-        return step.work * usual.seconds / usual.work if usual and usual.steps >= _LEAST_KNOWN else None
+    def _sized(self, rows: list[Row]) -> list[_Sized]:
+        return [(row, amount := _amount(row.work), self._usual[_size(amount)]) for row in rows]
 
-    def _judge(self, block: list[_Step]) -> str | None:
-        known = [(step, usual_s) for step in block if (usual_s := self._usual_s(step))]
-        if self._usual:
-            compiled = (step.number for step in block if step.record.kind == COMPILE)
-            self._compiled_at = max(compiled, default=self._compiled_at)
-        excess = [step.record.work.seconds - SLOW * usual_s for step, usual_s in known]
+    def _judge(self, block: list[Row]) -> None:
+        steps = self._sized(block)
+        known = [(row, amount, usual) for row, amount, usual in steps if usual.steps >= _LEAST_KNOWN]
+        if self._good_s and (compiled := [row.step for row in block if row.kind == COMPILE]):
+            self._compiled_at = compiled[-1]
+        excess = [
+            row.work.seconds - SLOW * amount * usual.seconds / usual.amount for row, amount, usual in known
+        ]
         is_slow = sum(excess) > 0
         if self._drop is None:
             if not is_slow:
-                self._learn(block)
-                return None
-            tails = list(accumulate(reversed(excess)))
+                self._learn(steps)
+                return
+            tails = list(
+                accumulate(reversed(excess))
+            )  # the drop began where the rest of the block is slowest
             known = known[-1 - tails.index(max(tails)) :]
-            self._drop = _Drop(known[0][0].number)
+            self._drop = _Drop(since=min(row.step for row, _, _ in known))
         drop = self._drop
         self._extend(drop, known)
         drop.unlearnt += block[: _MOST_LEARNT - len(drop.unlearnt)]
@@ -126,30 +132,31 @@ class Slowdown:
         drop.good_blocks = 0 if is_slow else drop.good_blocks + 1
         if drop.good_blocks == 2:
             self._drop = None
-            self._learn(drop.unlearnt)
-        return self._warning(drop) if is_slow and self._is_lasting(drop) else None
+            self._learn(self._sized(drop.unlearnt))
+        elif is_slow and self._is_lasting(drop):
+            self._has_warned = True
+            lost = 1 - drop.usual_s / drop.sums.seconds
+            message = f"throughput has been {lost:.0%} lower since step {drop.since}."
+            self._warn_once("slowdown", f"{message} {self._cause(drop)}")
 
-    def _learn(self, steps: list[_Step]) -> None:
-        for step in steps:
-            if step.record.kind == STEADY:
-                self._good_s += step.record.work.seconds
-                usual = self._usual.get(step.size) or self._usual.setdefault(step.size, _Sums())
+    def _learn(self, steps: list[_Sized]) -> None:
+        for row, amount, usual in steps:
+            if row.kind == STEADY:
+                self._good_s += row.work.seconds
                 if usual.steps < _MOST_LEARNT:
-                    usual.add(step)
-                    self._overall.add(step)
+                    usual.add(row, amount)
 
-    def _extend(self, drop: _Drop, known: list[tuple[_Step, float]]) -> None:
+    def _extend(self, drop: _Drop, known: list[_Sized]) -> None:
         drop.recompiled = self._compiled_at >= drop.since - 2 * BLOCK
-        for step, usual_s in known:
-            usual = self._usual[step.size]
-            drop.sums.add(step)
-            drop.slow_steps += step.record.work.seconds > SLOW * usual_s
+        for row, amount, usual in known:
+            usual_s, seconds = amount * usual.seconds / usual.amount, row.work.seconds
+            drop.sums.add(row, amount)
+            drop.slow_steps += seconds > SLOW * usual_s
             drop.usual_s += usual_s
             drop.variance += usual_s**2 * usual.variance()
             drop.error_s += usual_s * math.sqrt(usual.variance() / usual.steps)
-            if step.record.straggler:
-                seconds, rank = step.record.straggler.seconds, step.record.straggler.rank
-                drop.late_s[rank] = drop.late_s.get(rank, 0.0) + seconds
+            if (rank := row.metrics.get("perf/slowest_rank")) is not None:
+                drop.late_s[int(rank)] += row.metrics["perf/straggler_spread"] * seconds
 
     def _is_lasting(self, drop: _Drop) -> bool:
         # A young run cannot have been slow for a minute, so there a quarter of its age will do.
@@ -162,12 +169,8 @@ class Slowdown:
             and drop.sums.seconds > SLOW * drop.usual_s + noise_s
         )
 
-    def _warning(self, drop: _Drop) -> str:
-        lost = 1 - drop.usual_s / drop.sums.seconds
-        return f"throughput has been {lost:.0%} lower since step {drop.since}. {self._cause(drop)}"
-
     def _cause(self, drop: _Drop) -> str:
-        now, before = drop.sums, self._overall
+        now, before = drop.sums, _total(self._usual.values())
         enough_s, scale = 0.4 * (now.seconds - drop.usual_s), drop.usual_s / before.seconds
         if drop.late_s and now.spread_s - before.spread_s * scale > enough_s:
             rank = max(drop.late_s, key=drop.late_s.__getitem__)

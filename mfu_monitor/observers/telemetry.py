@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 
+from mfu_monitor.core.protocols import Observer, Step
 from mfu_monitor.hardware.devices import peak_memory_bytes
 from mfu_monitor.hardware.nvml import THROTTLE_BITS, Sensors, has_nvml
 from mfu_monitor.hardware.sampler import Sampler
 from mfu_monitor.safety.interrupts import ignored, ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
+from mfu_monitor.schema.metrics import JOULES_PER_KWH
+from mfu_monitor.schema.records import StepRecord
+from mfu_monitor.schema.summary import Summary
 
 INTERVAL_S = 0.5
 _SAMPLES_PER_ENERGY_READING = 4
 
 
-class Telemetry:
-    def __init__(self, device: torch.device, warn_once: WarnOnce) -> None:
-        self.latest: Mapping[str, float] = {}  # replaced whole, never changed in place
+class Telemetry(Observer):
+    def __init__(self, device: torch.device, warn_once: WarnOnce, *, is_whole_job: bool = True) -> None:
+        self._is_whole_job = is_whole_job
+        self.latest: dict[str, float] = {}  # replaced whole, never changed in place
         self.energy_j = math.nan  # since construction
         self._energy_before: float | None = None
         self._samples = 0
@@ -67,6 +72,16 @@ class Telemetry:
         if (counter := sensors.energy_j()) is not None:
             self._energy_before = counter if self._energy_before is None else self._energy_before
             self.energy_j = counter - self._energy_before
+
+    def finish_step(self, step: Step, record: StepRecord) -> None:
+        record.energy_j = self.energy_j
+        record.gauges |= self.latest
+
+    def summarise(self, summary: Summary) -> Summary:
+        if self._is_whole_job and self.energy_j > 0:  # which is later than the last step's
+            summary = replace(summary, energy_kwh=self.energy_j / JOULES_PER_KWH)
+        memory = peak_memory_bytes(self._device)
+        return replace(summary, peak_memory_gib=None if memory is None else memory / 2**30)
 
     def close(self) -> None:
         if self._sampler:

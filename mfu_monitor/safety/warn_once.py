@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import warnings
+from collections.abc import Callable
 
 
 class MonitorWarning(UserWarning):
@@ -29,12 +30,22 @@ class WarnOnce:
     def __init__(self, *, quiet: bool = False) -> None:
         self._quiet = quiet
         self._messages: dict[str, str] = {}
+        self._listener: Callable[[str], None] | None = None
 
     def __call__(self, topic: str, message: str) -> None:
         if topic not in self._messages:
             self._messages[topic] = message
+            if listener := self._listener:
+                listener(message)
             if not self._quiet:
                 warn(message)
+
+    def listen(self, listener: Callable[[str], None] | None) -> None:
+        """It hears the messages so far, and then each new one."""
+        self._listener = listener
+        if listener:
+            for message in self.messages:
+                listener(message)
 
     def items(self) -> list[tuple[str, str]]:
         return list(self._messages.items())

@@ -66,6 +66,7 @@ class Metric:
         return digits + self.suffix
 
 
+JOULES_PER_KWH = 3.6e6
 FRACTION = "fraction"  # 1 is 100%
 
 RATE, PER_STEP, READING = Aggregate.RATE, Aggregate.PER_STEP, Aggregate.READING
@@ -183,7 +184,3 @@ BY_NAME = {metric.name: metric for metric in _TABLE}
 
 def keys_of(*aggregates: Aggregate) -> tuple[str, ...]:
     return tuple(key for key, metric in METRICS.items() if metric.aggregate in aggregates)
-
-
-# The rates that are work over time.
-RATES = ("mfu", "mamfu", "hfu", "tflops", "tokens_per_s", "samples_per_s", "data_wait_fraction")

@@ -90,6 +90,7 @@ class StepRecord(Struct, gc=False):
     arrivals: tuple[float, ...] = ()  # one rank's seconds to each point of distributed/stragglers.py
     position: Position = Position()  # one rank's, at its last batch
     straggler: Straggler | None = None
+    gauges: dict[str, float] = {}  # rank 0's, such as power, which are logged as they are
 
 
 class Row(Struct, gc=False):

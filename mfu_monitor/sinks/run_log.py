@@ -2,55 +2,78 @@
 
 from __future__ import annotations
 
-import datetime
+import dataclasses
+import io
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from mfu_monitor.core.protocols import Note, Sink
+from mfu_monitor.safety.interrupts import ours
+from mfu_monitor.safety.warn_once import WarnOnce, describe
+from mfu_monitor.schema.batch_sizes import BatchSizes
+from mfu_monitor.schema.explanation import Explanation
+from mfu_monitor.schema.records import Header, Row, RunWarning
 from mfu_monitor.schema.run_log import FORMAT, VERSION
+from mfu_monitor.schema.summary import Summary
 
-_encode = msgspec.json.Encoder(enc_hook=float).encode  # ten times as fast as `json`; the hook is for NumPy
+_ENCODER = msgspec.json.Encoder(enc_hook=float)  # ten times as fast as `json`; the hook is for NumPy
+_FIRST_FIELDS: dict[type, dict[str, Any]] = {
+    Header: {"type": "header", "format": FORMAT, "version": VERSION},
+    BatchSizes: {"type": "batch_size"},
+    Explanation: {"type": "explain"},
+    RunWarning: {"type": "warning"},
+    Summary: {"type": "summary"},
+}
 
 
-def header_record(fields: Mapping[str, Any]) -> dict[str, Any]:
-    started = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
-    return {"format": FORMAT, "version": VERSION, "started": started, **fields}
+class RunLogSink(Sink):
+    """It never overwrites: a second run, or a resumed one, adds its own header and steps."""
 
+    name = "the run log"
 
-class RunLogWriter:
-    """Never overwrites: a second run, or a resumed one, adds its own header and steps."""
+    def __init__(self, path: Path, warn_once: WarnOnce) -> None:
+        self._path = path
+        self._warn_once = warn_once
+        self._file: io.FileIO | None = None
+        self._is_closed = False
 
-    def __init__(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = path.open("a+b", buffering=0)
-        self._lines: list[bytes] = []
+    def write(self, rows: Sequence[Row]) -> None:
+        now = round(time.time(), 3)
+        self._append(
+            [{"type": "step", "step": r.step, "kind": r.kind, "time": now, **r.metrics} for r in rows]
+        )
+
+    def note(self, note: Note) -> None:
+        first = next(fields for kind, fields in _FIRST_FIELDS.items() if isinstance(note, kind))
+        record = first | dataclasses.asdict(note)
+        record.pop("explanation", None)  # of a summary: it has a record of its own
+        self._append([record])
+
+    def _append(self, records: list[dict[str, Any]]) -> None:
+        """In one unbuffered write, so that the lines of two threads cannot mix."""
+        if self._is_closed:
+            return
         try:
-            self._end_torn_line()
-        except BaseException:
+            (self._file or self._open()).write(_ENCODER.encode_lines(records))
+        except ours(OSError, TypeError, ValueError) as error:
             self.close()
-            raise
+            self._warn_once("run log", f"the run log {self._path} is not written ({describe(error)})")
 
-    def _end_torn_line(self) -> None:
-        if self._file.seekable() and self._file.seek(0, os.SEEK_END):
-            self._file.seek(-1, os.SEEK_END)
-            if self._file.read(1) != b"\n":
-                self._file.write(b"\n")
-
-    def write(self, kind: str, fields: Mapping[str, Any]) -> None:
-        self._lines.append(_encode({"type": kind, **fields}))
-
-    def write_step(self, step: int, kind: str, metrics: Mapping[str, float]) -> None:
-        line = {"type": "step", "step": step, "kind": kind, "time": round(time.time(), 3), **metrics}
-        self._lines.append(_encode(line))
-
-    def flush(self) -> None:
-        lines, self._lines = self._lines, []
-        if lines:
-            self._file.write(b"\n".join([*lines, b""]))
+    def _open(self) -> io.FileIO:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = file = self._path.open("a+b", buffering=0)
+        if file.seekable() and file.seek(0, os.SEEK_END):
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":  # a killed run has left a torn line
+                file.write(b"\n")
+        return file
 
     def close(self) -> None:
-        self._file.close()
+        self._is_closed = True
+        if self._file:
+            self._file.close()

@@ -33,14 +33,12 @@ class Clock:
         return end - start
 
     def arrival(self) -> Any:
-        """The moment at which new work begins to be queued. It is only good for `idle_seconds`."""
+        """The moment at which new work begins to be queued. It is only good for `read_batch`."""
         return self.mark()
 
-    def idle_seconds(self, mark: Any, arrival: Any) -> float:
-        return self.seconds(mark, arrival)
-
-    def recycle(self, mark: Any) -> None:
-        """The mark will not be read again."""
+    def read_batch(self, since: Any, arrival: Any, end: Any) -> tuple[float, float]:
+        """The seconds from `since` to each of `end` and `arrival`. `since` will not be read again."""
+        return self.seconds(since, end), self.seconds(since, arrival)
 
 
 class EventClock(Clock):
@@ -83,6 +81,8 @@ class CudaClock(EventClock):
         self._idle_stream: torch.Stream | None = None
         self._anchor: Any = None
         self._anchored_at = self._tried_at = -float("inf")
+        self._last_read: Any = None
+        self._last_read_at = 0.0  # by the host's clock
 
     def mark(self) -> Any:
         if self._spare:
@@ -96,20 +96,27 @@ class CudaClock(EventClock):
         event.record(torch.accelerator.current_stream(self._index))
         return event
 
-    def recycle(self, mark: Any) -> None:
-        self._spare.append(mark)
-
     def arrival(self) -> Any:
         now = time.perf_counter()
         return now if now - self._anchored_at < _ANCHOR_LIFE_S else self.mark()
 
-    def idle_seconds(self, mark: Any, arrival: Any) -> float:
+    def read_batch(self, since: Any, arrival: Any, end: Any) -> tuple[float, float]:
         if time.perf_counter() - self._tried_at > _ANCHOR_REFRESH_S:
+            self._last_read = None
             with ignored(RuntimeError):  # without an anchor, arrivals are events too
                 self._set_anchor()
+        total = since.elapsed_time(end) / 1000
         if isinstance(arrival, float):
-            return arrival - (self._anchored_at - self.seconds(mark, self._anchor))
-        return self.seconds(mark, arrival)
+            if since is not self._last_read:  # or else the batch before has told when that was
+                self._last_read_at = self._anchored_at - self.seconds(since, self._anchor)
+            waited = arrival - self._last_read_at
+            self._last_read = end
+            self._last_read_at += total
+        else:
+            waited = self.seconds(since, arrival)
+            self._last_read = None
+        self._spare.append(since)
+        return total, waited
 
     def _set_anchor(self) -> None:
         self._idle_stream = self._idle_stream or torch.Stream(self._device)

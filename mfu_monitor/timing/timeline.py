@@ -1,8 +1,16 @@
-"""Cuts a device's timeline into batches, each with the wait before it, and the stretches that are left out."""
+"""Cuts a device's timeline into batches, each with the wait before it, and the stretches that are left out.
+
+    end of batch 1 ... gap (validation) ... | wait | batch 2 ... pause ... | end of batch 2
+                                          since  start                    end
+
+Only marks are taken while training goes on. They are read once the device has passed them.
+"""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from mfu_monitor.schema.records import Outside
 from mfu_monitor.timing.clock import Clock
@@ -22,23 +30,20 @@ class _Gap(NamedTuple):
     pauses: tuple[_Pause, ...]  # which keep their own causes
 
 
-class Span(NamedTuple):
-    """The marks of one batch. Its time runs from `since`, the end of the batch before, to `end`."""
+class Span(Struct, gc=False):
+    """The marks of one batch. Its time runs from `since`, the end of the batch or gap before, to `end`."""
 
-    since: Any
-    start: Any
-    end: Any
-    pauses: tuple[_Pause, ...]
-    gaps: tuple[_Gap, ...]  # before `since`
+    since: Any = None
+    start: Any = None
+    end: Any = None
+    pauses: tuple[_Pause, ...] = ()
+    gaps: tuple[_Gap, ...] = ()  # before `since`
 
 
 class Timeline:
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
-        self._since = clock.mark()
-        self._start: Any = None
-        self._pauses: tuple[_Pause, ...] = ()
-        self._gaps: tuple[_Gap, ...] = ()
+        self._span = Span(clock.mark())  # of the batch that is running, or comes next
         self._paused_at: Any = None
         self._paused_for = ""
         self._depth = 0
@@ -48,67 +53,66 @@ class Timeline:
         return self._depth > 0
 
     def start_batch(self) -> None:
-        self._start = self.clock.arrival()
+        self._span.start = self.clock.arrival()
 
     def end_batch(self) -> Span:
-        span = Span(self._since, self._start, self.clock.mark(), self._pauses, self._gaps)
-        self._since, self._start, self._pauses, self._gaps = span.end, None, (), ()
+        span = self._span
+        span.end = self.clock.mark()
+        self._span = Span(span.end)
         return span
 
     def abandon_batch(self, cause: str) -> None:
-        """A batch that did not finish leaves neither work nor step time behind."""
-        self._start = None
+        self._span.start = None
         self.skip_gap(cause)
 
     def skip_gap(self, cause: str) -> None:
-        """Leave out the time since the last batch ended."""
-        if self._start is None:
-            gap = _Gap(cause, self._since, self.clock.mark(), self._pauses)
-            self._since, self._pauses, self._gaps = gap.end, (), (*self._gaps, gap)
+        """Leaves out the time since the last batch ended."""
+        span = self._span
+        if span.start is None:
+            gap = _Gap(cause, span.since, self.clock.mark(), span.pauses)
+            self._span = Span(gap.end, gaps=(*span.gaps, gap))
             if self._depth:
-                self._paused_at = self._since
+                self._paused_at = gap.end
 
     def pause(self, cause: str) -> None:
         self._depth += 1
         if self._depth == 1:
-            self._paused_at, self._paused_for = self.clock.mark(), cause
+            self._paused_at = self.clock.mark()
+            self._paused_for = cause
 
     def resume(self) -> None:
         self._depth -= 1
         if self._depth == 0:
-            self._pauses += (
-                _Pause(self._paused_for, self._paused_at, self.clock.mark(), self._start is not None),
-            )
+            in_batch = self._span.start is not None
+            self._span.pauses += (_Pause(self._paused_for, self._paused_at, self.clock.mark(), in_batch),)
 
-    def read(self, span: Span) -> tuple[float, float]:
-        """A finished span's time, and how much of it passed before the batch started. Read each once, in order."""
-        seconds = self.clock.seconds
-        total, waited = seconds(span.since, span.end), self.clock.idle_seconds(span.since, span.start)
-        for _, begin, end, in_batch in span.pauses:
-            paused = seconds(begin, end)
+    def read(self, span: Span) -> tuple[float, float, Outside]:
+        """A finished span's time, the part of it before the batch started, and what was left out.
+
+        Read each once, in order.
+        """
+        outside = self._outside(span.gaps, span.pauses) if span.gaps or span.pauses else ()
+        total, waited = self.clock.read_batch(span.since, span.start, span.end)
+        for pause in span.pauses:
+            paused = self.clock.seconds(pause.begin, pause.end)
             total -= paused
-            if not in_batch:
+            if not pause.in_batch:
                 waited -= paused
-        self.clock.recycle(span.since)
-        return total, min(max(waited, 0.0), total)
+        return total, 0.0 if waited < 0 else total if waited > total else waited, outside
 
-    def read_outside(self, span: Span) -> Outside:
-        """What was left out before and in a finished span. Read this first."""
-        return self._read_outside(span.gaps, span.pauses) if span.gaps or span.pauses else ()
-
-    def _read_outside(self, gaps: tuple[_Gap, ...], pauses: tuple[_Pause, ...]) -> Outside:
+    def _outside(self, gaps: tuple[_Gap, ...], pauses: tuple[_Pause, ...]) -> Outside:
         outside = [(pause.cause, self.clock.seconds(pause.begin, pause.end)) for pause in pauses]
         for gap in gaps:
-            inside = self._read_outside((), gap.pauses)
+            inside = self._outside((), gap.pauses)
             rest = self.clock.seconds(gap.begin, gap.end) - sum(seconds for _, seconds in inside)
             outside += [*inside, (gap.cause, max(rest, 0.0))]
         return tuple(outside)
 
     def read_rest(self, cause: str) -> Outside:
         """At the end of a run: what was left out after its last batch. This waits for the device."""
-        if self._pauses:
+        if self._span.pauses:
             self.abandon_batch(cause)
-        gaps, self._gaps = self._gaps, ()
+        gaps, self._span.gaps = self._span.gaps, ()
         if gaps:
             self.clock.wait(gaps[-1].end)
-        return self._read_outside(gaps, ())
+        return self._outside(gaps, ())

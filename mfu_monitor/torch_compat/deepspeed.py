@@ -35,11 +35,13 @@ def updates_made(engines: list[Any]) -> int:
     return sum(engine.global_steps for engine in engines)
 
 
-def is_accumulating(wrapper: Any) -> bool | None:
-    """After `engine.step()`: whether gradients wait for more micro-batches. None if this is no engine."""
-    if not isinstance(wrapper, _engine_class() or ()):
-        return None
-    engine: Any = wrapper
+def as_engine(wrapper: Any) -> Any:
+    """None if this is no engine."""
+    return wrapper if isinstance(wrapper, _engine_class() or ()) else None
+
+
+def is_accumulating(engine: Any) -> bool:
+    """After `engine.step()`: whether gradients wait for more micro-batches."""
     return engine.micro_steps % engine.gradient_accumulation_steps() != 0
 
 

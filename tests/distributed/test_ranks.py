@@ -11,11 +11,11 @@ import pytest
 import torch
 
 from mfu_monitor import MFUCallback, Monitor, MonitorWarning
+from mfu_monitor.core.protocols import Batch
 from mfu_monitor.distributed.rank_state import RankState
-from mfu_monitor.flops.count import Count
+from mfu_monitor.flops.count import Count, Method
 from mfu_monitor.options import Options
 from mfu_monitor.safety.warn_once import WarnOnce
-from mfu_monitor.timing.clock import Clock
 from tests.distributed.jobs import ERRORS
 from tests.support.features import needs_to_watch_compiled
 from tests.support.helpers import FLOPS_PER_TOKEN, ROOT, VOCAB, WIDTH, ids, python, read_log, tiny_net
@@ -365,13 +365,15 @@ def test_nccl_on_one_gpu():
 def test_the_formula_is_not_applied_to_what_may_be_part_of_a_sequence(monkeypatch):
     monkeypatch.setattr("mfu_monitor.distributed.rank_state.rank_and_world_size", lambda: (0, 2))
     net, options = tiny_net(), Options(parallelism={"context": 2}, tokens_per_batch=1024)
-    member = RankState(net, net, torch.device("cpu"), Clock(), options, WarnOnce())
-    member.start_batch()
+    state = RankState(net, net, torch.device("cpu"), options, WarnOnce())
+    count = Count({("full", False, "fp32"): 1e9}, "formula from the llama config", method=Method.FORMULA)
+    batch = Batch(tokens=1024, samples=1, count=count)
+    state.start_batch(batch)
     net(ids(1, 512))
-    member.end_batch(1024)
     with pytest.warns(MonitorWarning, match="cannot tell one rank's share under context 2"):
-        assert member.share(Count({("full", False, "fp32"): 1e9}, "formula from the llama config")) is None
-    member.close()
+        state.end_batch(batch)
+    assert batch.count is None
+    state.close()
 
 
 def test_a_pause_on_one_rank_before_the_first_step_does_not_part_the_monitors(two):

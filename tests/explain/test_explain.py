@@ -11,10 +11,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from mfu_monitor import MFUCallback, Monitor
+from mfu_monitor.core.protocols import Batch, Step
 from mfu_monitor.explain import explainer
 from mfu_monitor.options import Options
 from mfu_monitor.safety.warn_once import WarnOnce
-from mfu_monitor.schema.records import STEADY
 from mfu_monitor.torch_compat import profiler
 from mfu_monitor.torch_compat.internals import graphs_compiled
 from mfu_monitor.workloads.gpt import GPT, GPTConfig
@@ -202,9 +202,10 @@ def test_what_a_signal_handler_raises_is_no_failure_of_ours(monkeypatch, request
     subject = explainer.Explainer(torch.device("cpu"), Options(), warn_once, print)
     with pytest.raises(TimeoutError):
         for _ in range(12):
-            subject.start_batch(watched=False)
-            subject.end_batch(STEADY, None)
-            subject.end_step()
+            batch = Batch(tokens=1, samples=1)
+            subject.start_batch(batch)
+            subject.end_batch(batch)
+            subject.end_step(Step(0, [batch], is_warm_up=False, launched_at=0))
     assert warn_once.messages == () and not torch.autograd._profiler_enabled()
 
 

@@ -11,15 +11,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 from lightning.pytorch.loggers import WandbLogger
-from msgspec.structs import replace
 
 from mfu_monitor import MFUCallback, MonitorWarning
-from mfu_monitor.core.aggregator import Ledger
 from mfu_monitor.hardware.nvml import Reading
 from mfu_monitor.observers.telemetry import Telemetry
 from mfu_monitor.schema.records import Straggler
 from mfu_monitor.sinks.wandb.dashboard_process import THREAD_NAME
-from mfu_monitor.sinks.wandb.sink import WandbSink
 from tests.support import wandb_files
 from tests.support.helpers import PEAKS, Tiny, cli, ids, loader, trainer
 from tests.support.loops import loop
@@ -192,7 +189,7 @@ def test_the_option_without_an_online_run(server, wandb, cause):
 
 
 @pytest.mark.parametrize("kind", ["loop", "Lightning", "Hugging Face"])
-def test_rows_and_the_summary_arrive_in_shared_mode(server, wandb, kind):
+def test_rows_and_the_summary_arrive_in_shared_mode(slow_steps, server, wandb, kind):
     wandb.init(project="llama", mode="shared")
     prefix, first = "", 0
     if kind == "loop":
@@ -219,23 +216,24 @@ def test_rows_and_the_summary_arrive_in_shared_mode(server, wandb, kind):
 
 @pytest.fixture
 def every_source(monkeypatch):
-    """A GPU's sensors and a second rank's delay where the ledger reads them, and the keys that few runs have."""
-    send = WandbSink.__call__
+    """A GPU's sensors and a second rank's delay, and the keys that few runs have."""
     rare = dict.fromkeys(
         ("perf/flops_incomplete", "perf/flops_contradicted", "perf/ofu", "perf/dram_active"), 1.0
     )
-    monkeypatch.setattr(WandbSink, "__call__", lambda self, metrics, step: send(self, metrics | rare, step))
-    add = Ledger.add
-    monkeypatch.setattr(
-        Ledger, "add", lambda self, record: add(self, replace(record, straggler=Straggler(1e-6, 1)))
-    )
+
+    class OnAGpu(Telemetry):
+        def __init__(self, device, warn_once, **options):
+            super().__init__(torch.device("cuda"), warn_once, **options)
+
+        def finish_step(self, step, record):
+            super().finish_step(step, record)
+            record.gauges |= rare
+            record.straggler = Straggler(1e-6, 1)
+
     card = SimpleNamespace(read=lambda: Reading(300.0, 1700.0, ()), energy_j=lambda: None, close=lambda: None)
     monkeypatch.setattr("mfu_monitor.observers.telemetry.Sensors", lambda _: card)
     monkeypatch.setattr("mfu_monitor.observers.telemetry.peak_memory_bytes", lambda _: 2**30)
-    monkeypatch.setattr(
-        "mfu_monitor.core.aggregator.Telemetry",
-        lambda _, warn_once: Telemetry(torch.device("cuda"), warn_once),
-    )
+    monkeypatch.setattr("mfu_monitor.monitor.Telemetry", OnAGpu)
 
 
 @pytest.mark.parametrize("prefix", ["", "train/"], ids=["Lightning", "Hugging Face"])

@@ -1,4 +1,3 @@
-import dataclasses
 import re
 import signal
 from pathlib import Path
@@ -12,13 +11,14 @@ from lightning.pytorch.loggers import WandbLogger
 
 from mfu_monitor import MFUCallback, MonitorWarning, find_batch_size
 from mfu_monitor.core.mfu import rates
+from mfu_monitor.core.rows import join, work_of
 from mfu_monitor.options import Options
 from mfu_monitor.safety.warn_once import WarnOnce
 from mfu_monitor.schema.explanation import Explanation, Part
-from mfu_monitor.schema.records import Work
+from mfu_monitor.schema.records import Row, Work
 from mfu_monitor.schema.summary import Summary
-from mfu_monitor.sinks.wandb.backlog import MAX_ROWS, Backlog, Row, join
-from mfu_monitor.sinks.wandb.sink import WandbSink
+from mfu_monitor.sinks.wandb.backlog import MAX_ROWS, Backlog
+from mfu_monitor.sinks.wandb.sink import WandbSink, WandbTarget
 from tests.support import wandb_files
 from tests.support.helpers import PEAKS, Tiny, ids, loader, python, tiny_net, trainer
 from tests.support.loops import loop
@@ -26,6 +26,14 @@ from tests.support.wandb_files import axes, column, config, history, summary
 
 wandb = wandb_files.wandb
 HERE = Path()
+
+
+def new_sink(**target):
+    return WandbSink(WandbTarget(**target), Options(), WarnOnce())
+
+
+def row_of(metrics, step):
+    return Row(step, metrics, work=work_of({"perf/step_time_s": 0.0} | metrics))
 
 
 def ours(rows, axis="perf/step"):
@@ -46,16 +54,16 @@ USERS = {  # what each logs after a step, and the row number that wandb alone wo
 @pytest.mark.parametrize("user", USERS)
 def test_rows_that_come_late_and_together_are_all_kept_and_move_none_of_the_users(wandb, user):
     wandb.init()
-    sink, expected = WandbSink(Options(), WarnOnce()), []
+    sink, expected = new_sink(), []
     for step in range(60):
         if step % 7 == 6:
             for late in range(max(step - 8, 0), step - 1):
-                sink({"perf/total_tokens": late}, late)
+                sink.log(row_of({"perf/total_tokens": late}, late))
         if call := USERS[user](step):
             wandb.log({"loss": step}, **call[0])
             expected.append((call[1], step))
     for late in range(54, 60):
-        sink({"perf/total_tokens": late}, late)
+        sink.log(row_of({"perf/total_tokens": late}, late))
     last = expected[-1][0] + 1 if expected else 0
     wandb.log({"accuracy": 1}, step=last)
     wandb.finish()
@@ -108,7 +116,7 @@ def test_a_log_function_that_sends_the_rows_itself_gets_no_doubles(wandb):
     assert ours(history(HERE), "_step") == [(0, 32), (1, 64), (2, 96), (3, 128)]
 
 
-def test_a_users_own_values_under_our_keys_are_kept(wandb):
+def test_a_users_own_values_under_our_keys_are_kept(slow_steps, wandb):
     wandb.init()
     loop(3, lambda step: wandb.log({"perf/step_time_s": -1, "perf/tokens_per_s": -step}, step=step))
     wandb.finish()
@@ -126,9 +134,9 @@ def test_a_log_function_whose_step_is_too_late_for_wandb_loses_no_row(wandb):
 
 def test_a_user_who_logs_rarely_sees_rows_that_cover_the_steps_between(wandb):
     wandb.init()
-    sink = WandbSink(Options(), WarnOnce())
+    sink = new_sink()
     for step in range(300):
-        sink({"perf/step_time_s": 1.0 + step % 2, "perf/tokens_per_s": 6 / (1 + step % 2)}, step)
+        sink.log(row_of({"perf/step_time_s": 1.0 + step % 2, "perf/tokens_per_s": 6 / (1 + step % 2)}, step))
         if step % 100 == 99:
             wandb.log({"loss": step})
     wandb.finish()
@@ -145,7 +153,7 @@ def test_a_joined_row_is_summed_work_over_summed_time(steps):
     backlog = Backlog()
     for step, (flops, ideal, tokens, seconds, part) in enumerate(steps):
         work = Work(flops=flops, peak_s=ideal, tokens=tokens, real_tokens=tokens / part, seconds=40 + seconds)
-        backlog.add(Row(rates(work), step, 1))
+        backlog.add(Row(step, rates(work), work=work))
     (row,) = backlog.take(1)
     flops, ideal, tokens, seconds, _ = map(sum, zip(*steps, strict=True))
     seconds += 40 * len(steps)
@@ -162,7 +170,7 @@ def test_a_joined_row_is_summed_work_over_summed_time(steps):
 def test_the_backlog_is_bounded_and_thinned_evenly():
     backlog = Backlog()
     for step in range(20_000):
-        backlog.add(Row({"perf/step_time_s": 1.0}, step, 1))
+        backlog.add(row_of({"perf/step_time_s": 1.0}, step))
         assert len(backlog) <= MAX_ROWS
     rows = backlog.take(MAX_ROWS)
     assert sum(row.steps for row in rows) == 20_000 and max(row.steps for row in rows) < 100
@@ -207,7 +215,7 @@ def test_the_waterfall_and_the_batch_size_curve_are_charts(wandb):
     parts = (Part(name="ideal", label="ideal", seconds=1), Part(name="data", label="data", seconds=3))
     empty = dict.fromkeys(("matmuls", "kernels", "advice", "notes"), ())
     found = Explanation(steps=1, step_time_s=4, mfu=0.25, padding_fraction=None, waterfall=parts, **empty)
-    WandbSink(Options(), WarnOnce()).note("explain", dataclasses.asdict(found))
+    new_sink().note(found)
     wandb.finish()
     assert column(history(HERE), "loss") == [(0, 0), (1, 1)]
     assert {"_wandb.visualize.perf/waterfall", "_wandb.visualize.perf/batch_sizes"} <= config(HERE).keys()
@@ -235,15 +243,15 @@ def test_an_incomplete_count_is_also_logged_as_a_lower_bound(wandb):
 
 
 def summarised(**fields):
-    return dataclasses.asdict(Summary(steady_steps=3, mfu=0.312)) | fields
+    return Summary(steady_steps=3, mfu=0.312, **fields)
 
 
 def test_one_incomplete_step_bounds_its_own_row_all_later_totals_and_the_summary(wandb):
     wandb.init()
-    sink = WandbSink(Options(), WarnOnce(), axis="train/global_step", prefix="train/")
+    sink = new_sink(axis="train/global_step", prefix="train/")
     for step, flag in enumerate([{}, {"perf/flops_incomplete": 1.0}, {}]):
-        sink({"perf/mfu": step / 10, "perf/total_flops": step + 1, **flag}, step)
-    sink.note("summary", summarised())
+        sink.log(row_of({"perf/mfu": step / 10, "perf/total_flops": step + 1, **flag}, step))
+    sink.note(summarised())
     wandb.finish()
     rows, final = history(HERE), summary(HERE)
     assert column(rows, "train/perf/mfu_at_least") == [(1, 0.1)]
@@ -255,9 +263,9 @@ def test_one_incomplete_step_bounds_its_own_row_all_later_totals_and_the_summary
 @pytest.mark.parametrize(("check", "flag"), [("count too high", 1), ("confirmed", 0)])
 def test_the_summary_has_the_gpus_counters_and_their_verdict(wandb, check, flag):
     wandb.init()
-    sink = WandbSink(Options(), WarnOnce())
-    sink({"perf/ofu": 0.1, "perf/dram_active": 0.2, "perf/flops_contradicted": 1.0}, 0)
-    sink.note("summary", summarised(ofu=0.4, dram_active=0.6, hardware_check=check))
+    sink = new_sink()
+    sink.log(row_of({"perf/ofu": 0.1, "perf/dram_active": 0.2, "perf/flops_contradicted": 1.0}, 0))
+    sink.note(summarised(ofu=0.4, dram_active=0.6, hardware_check=check))
     wandb.finish()
     found = [
         summary(HERE)[f"perf/{name}"]
@@ -274,7 +282,7 @@ def test_a_joined_row_keeps_flags_and_weights_the_counters_by_time():
         "perf/flops_incomplete": 1,
     }
     row = join(
-        Row(first | {"perf/step_time_s": 1}, 0, 1), Row({"perf/ofu": 0.2, "perf/step_time_s": 3}, 1, 1)
+        row_of(first | {"perf/step_time_s": 1}, 0), row_of({"perf/ofu": 0.2, "perf/step_time_s": 3}, 1)
     )
     assert row.metrics == pytest.approx(first | {"perf/ofu": 1.2 / 4, "perf/step_time_s": 2})
 
@@ -299,9 +307,9 @@ def test_what_a_signal_handler_raises_inside_our_code_reaches_the_user(wandb, mo
     request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, before))
     run = wandb.init()
     if stage != "set-up":
-        WandbSink(Options(), WarnOnce())({"perf/mfu": 0.5}, 0)
+        new_sink().log(row_of({"perf/mfu": 0.5}, 0))
     calls = {
-        "set-up": lambda: WandbSink(Options(), WarnOnce(), run=run),
+        "set-up": lambda: new_sink(run=run),
         "the user's row": lambda: run.log({"loss": 1}),
         "finish": run.finish,
     }
@@ -311,7 +319,7 @@ def test_what_a_signal_handler_raises_inside_our_code_reaches_the_user(wandb, mo
         calls[stage]()
 
 
-def test_a_run_that_is_finished_early_costs_one_warning(wandb):
+def test_a_run_that_is_finished_early_costs_one_warning(slow_steps, wandb):
     wandb.init()
     with pytest.warns(MonitorWarning, match="finished before the monitor"):
         monitor = loop(4, lambda step: step == 1 and wandb.finish())

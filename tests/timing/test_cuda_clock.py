@@ -49,7 +49,7 @@ def test_times_and_waits_over_a_long_run(card, clock, loading_s, waited_s, one_q
         spans.append(timeline.end_batch())
         while spans and timeline.clock.is_ready(spans[0].end):
             readings.append(timeline.read(spans.pop(0)))
-    seconds, waits = zip(*readings[5:], strict=True)
+    seconds, waits, _ = zip(*readings[5:], strict=True)
     assert seconds == pytest.approx([0.1 + waited_s] * len(seconds), abs=1e-3)
     assert waits == pytest.approx([waited_s] * len(waits), abs=1e-3)
     # One event a step and one a second, unless no stream is ever idle.

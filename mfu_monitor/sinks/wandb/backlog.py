@@ -3,52 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
 from functools import reduce
-from typing import NamedTuple
 
-from mfu_monitor.schema.metrics import RATES
-from mfu_monitor.sinks.wandb.figures import FLAGS
+from mfu_monitor.core.rows import join
+from mfu_monitor.schema.records import Row
 
 MAX_ROWS = 1024
 MAX_LAG_S = 30.0  # of step time
-
-
-class Row(NamedTuple):
-    metrics: dict[str, float]
-    step: int  # the last that it covers
-    steps: int
-
-    @property
-    def seconds(self) -> float:
-        return self.metrics.get("perf/step_time_s", 0.0) * self.steps
-
-
-def _times(key: str) -> Callable[[Row], float]:
-    return lambda row: row.metrics.get(key, 0.0) * row.steps
-
-
-_MEANS = ("step_time_s", "step_flops", "step_tokens", "step_real_tokens")
-_COUNTERS = ("perf/ofu", "perf/dram_active")  # the GPU's own readings, which some steps may lack
-# Each ratio's denominator, so that a joined row is summed work over summed time. Other keys are levels.
-_WEIGHTS: dict[str, Callable[[Row], float]] = {
-    **{f"perf/{name}": _times("perf/step_time_s") for name in (*RATES, "straggler_spread")},
-    **{f"perf/{name}": lambda row: row.steps for name in _MEANS},
-    **dict.fromkeys(_COUNTERS, _times("perf/step_time_s")),
-    "perf/padding_fraction": _times("perf/step_tokens"),
-    "perf/peak_tflops": lambda row: row.metrics.get("perf/mfu", 0.0) * row.seconds,
-}
-
-
-def join(first: Row, second: Row) -> Row:
-    metrics = {key: value for key, value in second.metrics.items() if key not in _WEIGHTS}
-    for key, weight in _WEIGHTS.items():
-        if key in first.metrics and key in second.metrics and (total := weight(first) + weight(second)):
-            metrics[key] = (first.metrics[key] * weight(first) + second.metrics[key] * weight(second)) / total
-    for key in (*FLAGS, *_COUNTERS):  # these hold for the joined row if either has them
-        if (value := second.metrics.get(key, first.metrics.get(key))) is not None:
-            metrics.setdefault(key, value)
-    return Row(metrics, second.step, first.steps + second.steps)
 
 
 class Backlog:
@@ -61,7 +22,7 @@ class Backlog:
         return len(self._rows)
 
     def add(self, row: Row) -> None:
-        self.seconds += row.seconds
+        self.seconds += row.work.seconds
         self._append(row)
         if len(self._rows) > MAX_ROWS:
             rows, self._rows = self._rows, deque()
@@ -79,7 +40,7 @@ class Backlog:
         taken: list[Row] = []
         while self._rows and places > 0 and (len(taken) < places or self.seconds > MAX_LAG_S):
             taken.append(self._rows.popleft())
-            self.seconds -= taken[-1].seconds
+            self.seconds -= taken[-1].work.seconds
             self._width = 1
         count, groups = len(taken), min(len(taken), places)
         return [reduce(join, taken[i * count // groups : (i + 1) * count // groups]) for i in range(groups)]

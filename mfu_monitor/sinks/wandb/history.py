@@ -14,12 +14,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mfu_monitor.safety.interrupts import ours
-from mfu_monitor.safety.warn_once import describe
-from mfu_monitor.safety.warn_once import warn
+from mfu_monitor.safety.warn_once import describe, warn
+from mfu_monitor.schema.records import Row
 from mfu_monitor.sinks.wandb.backlog import Backlog
-from mfu_monitor.sinks.wandb.backlog import Row
-from mfu_monitor.sinks.wandb.figures import STEP_KEY
-from mfu_monitor.sinks.wandb.figures import with_bounds
+from mfu_monitor.sinks.wandb.figures import STEP_KEY, with_bounds
 from mfu_monitor.torch_compat.patching import Patches
 
 # By process and run. A forked process has none of its parent's patches, so it needs a history of its own.

@@ -1,0 +1,1 @@
+"""The wandb sink and the wandb dashboard."""
