@@ -47,7 +47,7 @@ from mfu_monitor.safety.warn_once import WarnOnce
 from mfu_monitor.schema.records import CHECKPOINT, OTHER, STARTUP, VALIDATION
 from mfu_monitor.schema.run_log import FILE_NAME
 from mfu_monitor.schema.summary import Summary
-from mfu_monitor.sinks.buffered import LogFunction, LoggerSink
+from mfu_monitor.sinks.buffered import ConsoleSink, LogFunction, LoggerSink
 from mfu_monitor.sinks.run_log import RunLogSink
 from mfu_monitor.sinks.wandb.sink import WandbSink, WandbTarget
 from mfu_monitor.timing.clock import clock_for, now
@@ -70,6 +70,7 @@ def build_meter(
     totals: Totals,
     total_steps: int | None,
     started: float | None,
+    console: LogFunction | None = None,
     wrapper: nn.Module | None = None,
     precision: str | None = None,
 ) -> Meter:
@@ -78,6 +79,7 @@ def build_meter(
         loggers: By their names in a warning.
         total_steps: The number that the step after the last would have.
         started: When start-up began, by `timing.clock.now`.
+        console: Shows the latest row, as a progress bar does.
         wrapper: What wraps the model for parallel training, if the model is not the outermost module.
         precision: What the matmuls are expected to run in, if the weights' dtype does not tell.
     """
@@ -94,9 +96,8 @@ def build_meter(
         job = DistributedJob(rank_state, device, str(ideal_time.identity), warn_once)
         tensor_group = rank_state.tensor_group
         observers.append(rank_state)
-        if (
-            rank_state.layout and rank_state.layout.pipeline == 1
-        ):  # stages are meant to run at different times
+        # A pipeline's stages are meant to run at different times.
+        if rank_state.layout and rank_state.layout.pipeline == 1:
             observers.append(StragglerProbe(model, device, clock))
     provenance = Provenance(options, warn_once, ideal_time, job)
 
@@ -105,6 +106,8 @@ def build_meter(
         sinks.append(RunLogSink(run_log, warn_once))
     if wandb:  # before the loggers, one of which may pass the same rows on to wandb
         sinks.append(WandbSink(wandb, options, warn_once))
+    if console:
+        sinks.append(ConsoleSink("the progress bar", console, options, warn_once))
     sinks += [LoggerSink(name, log, options, warn_once) for name, log in loggers.items()]
     publisher = Publisher(sinks if job.rank == 0 else [], provenance.header, warn_once)
     if search := recall(model):

@@ -165,7 +165,7 @@ class CountCache:
         self._kinds: dict[Hashable, _Kind] = {}
         # The count and the graph's size of each sort of batch that needs no further thought until a re-check.
         self._settled: dict[tuple[Hashable, Dims], tuple[Count, int]] = {}
-        self._usual_nodes = -1  # of the current batch, if it is one of those
+        self.usual_nodes = -1  # of the current batch, if it is one of those: `see_graph` has no news then
         self._batches = -1
         self._watches = 0
         self._recheck_at = _FIRST_RECHECK
@@ -180,9 +180,9 @@ class CountCache:
         self._batches += 1
         settled = self._settled.get((key, dims))
         if settled and (self._batches < self._recheck_at or not self._recheck_is_due()):
-            known, self._usual_nodes = settled
+            known, self.usual_nodes = settled
             return known, False
-        self._usual_nodes = -1
+        self.usual_nodes = -1
         kind = self._kinds.get(key)
         count = kind.lookup(dims) if kind else None
         if kind and count and not (kind.owed or kind.graphs.due == self._batches or self._recheck_is_due()):
@@ -197,8 +197,6 @@ class CountCache:
 
     def see_graph(self, key: Hashable, dims: Dims, nodes: int) -> Count | None:
         """After an unwatched batch: its count, if its autograd graph tells it from others of its shape."""
-        if nodes == self._usual_nodes:
-            return None
         kind = self._kinds[key]
         if kind.is_settled(dims, nodes, self._batches) and (count := kind.lookup(dims)):
             self._settled[key, dims] = count, nodes

@@ -25,8 +25,8 @@ from mfu_monitor.options import THOP_FVCORE, Options, per_batch, require_estimat
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
 from mfu_monitor.schema.precisions import precision_name
+from mfu_monitor.torch_compat.autograd import next_node_number
 from mfu_monitor.torch_compat.freezing import TrainedWeights
-from mfu_monitor.torch_compat.internals import next_node_number
 from mfu_monitor.torch_compat.patching import Patches
 
 _GIVE_A_COUNT = "Pass flops_per_batch= to give the count yourself."
@@ -73,7 +73,7 @@ class Estimator:
         self._config: ConfigCounter | None = None
         self._patches = Patches()
         self._weights = TrainedWeights(model, self._patches)
-        self._has_own_count = hasattr(model, "flops_per_batch")
+        self._may_be_given = self._can_give_count()
         # A count that is not made of operators is spread over the precisions that one watched batch ran in.
         self._mix = {precision: 1.0}
         self._bounds: dict[Part, float] = {}  # on what the hardware executes, for each FLOP of that batch
@@ -86,11 +86,12 @@ class Estimator:
         self._first_node = 0
         self._cached: Count | None = None
 
+    def _can_give_count(self) -> bool:
+        return self._options.flops_per_batch is not None or hasattr(self._model, "flops_per_batch")
+
     def _given(self) -> Any:
         given = self._options.flops_per_batch
-        if given is None and (self._has_own_count or "flops_per_batch" in self._model.__dict__):
-            return getattr(self._model, "flops_per_batch", None)
-        return given
+        return getattr(self._model, "flops_per_batch", None) if given is None else given
 
     def begin(self, batch: Any, info: BatchInfo) -> bool:
         """Returns whether this batch is watched, which makes it slower."""
@@ -99,7 +100,9 @@ class Estimator:
         self._batch = batch
         self._info = info
         method = self._methods[0] if self._methods else None
-        if self._given() is not None or method is None or method == "formula":
+        # A module looks long for an attribute that it lacks, so its `__dict__` is asked first.
+        may_be_given = self._may_be_given or "flops_per_batch" in self._model.__dict__
+        if (may_be_given and self._given() is not None) or method is None or method == "formula":
             self._key = self._cached = None
             if self._needs_mix:
                 self._probe = WatchedBatch(self._model, self._device, read_masks=False)
@@ -146,6 +149,8 @@ class Estimator:
         if probe is None and self._cached is not None:  # the path of a steady step
             self._batch = None
             nodes = next_node_number() - self._first_node
+            if nodes == self._cache.usual_nodes:
+                return self._cached
             return self._cache.see_graph(self._key, self._info.dims, nodes) or self._cached
         self.abort()
         count = None
@@ -167,7 +172,7 @@ class Estimator:
     def _learn(self, probe: WatchedBatch | thop_fvcore.ThopFvcoreBatch) -> Count | None:
         nodes = next_node_number() - self._first_node
         self._weights.look_again()
-        self._has_own_count = hasattr(self._model, "flops_per_batch")
+        self._may_be_given = self._can_give_count()
         if isinstance(probe, thop_fvcore.ThopFvcoreBatch):
             method = self._methods[0]
             count = count_of(probe.result(), thop_fvcore.source(method), Method(method))

@@ -89,7 +89,8 @@ class MFUCallback(Adapter, internals.EitherCallback):
             device,
             self._options,
             warn_once,
-            loggers=self._loggers(trainer),
+            loggers=_loggers(trainer),
+            console=partial(self._show, trainer),
             wandb=_wandb_target(trainer),
             run_log=self._log_path,
             totals=totals,
@@ -117,14 +118,6 @@ class MFUCallback(Adapter, internals.EitherCallback):
         path = Path(str(folder).removeprefix("file://")) / FILE_NAME
         return _earlier_log(saved, path) or path
 
-    def _loggers(self, trainer: Any) -> dict[str, LogFunction]:
-        loggers: dict[str, LogFunction] = {"the progress bar": partial(self._show, trainer)}
-        wandb = _wandb_logger(trainer)
-        for index, logger in enumerate(trainer.loggers):
-            if logger is not wandb:
-                loggers[f"logger {index} ({type(logger).__name__})"] = partial(_log, logger)
-        return loggers
-
     def _show(self, trainer: Any, metrics: dict[str, float], step: int) -> None:
         self._latest = metrics
         bar, _ = internals.live_metrics(trainer)
@@ -144,9 +137,8 @@ class MFUCallback(Adapter, internals.EitherCallback):
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         try:
-            if (meter := self._session.meter) and (
-                step := internals.training_step_number(trainer)
-            ) is not None:
+            meter = self._session.meter
+            if meter and (step := internals.training_step_number(trainer)) is not None:
                 if meter.batch:
                     self._end_failed_step(trainer, meter)
                 self._step = step
@@ -261,6 +253,15 @@ def _wandb_target(trainer: Any) -> WandbTarget | None:
     if not trainer.is_global_zero:
         return None
     return WandbTarget(run=logger.experiment, axis="trainer/global_step", prefix=internals.key_prefix(logger))
+
+
+def _loggers(trainer: Any) -> dict[str, LogFunction]:
+    wandb = _wandb_logger(trainer)
+    return {
+        f"logger {index} ({type(logger).__name__})": partial(_log, logger)
+        for index, logger in enumerate(trainer.loggers)
+        if logger is not wandb
+    }
 
 
 def _log(logger: Any, metrics: dict[str, float], step: int) -> None:

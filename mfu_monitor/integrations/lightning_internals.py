@@ -50,9 +50,8 @@ def logger_step(trainer: Any) -> int:
 
 
 def is_accumulating(trainer: Any, engine: Any) -> bool:
-    if (
-        engine is not None
-    ):  # DeepSpeed counts micro-batches across epochs, where Lightning starts again in each
+    # DeepSpeed counts micro-batches across epochs, where Lightning starts again in each.
+    if engine is not None:
         return deepspeed.is_accumulating(engine)
     return trainer.accumulate_grad_batches != 1 and trainer.fit_loop.epoch_loop._should_accumulate()
 

@@ -120,9 +120,8 @@ class Slowdown(Observer):
             if not is_slow:
                 self._learn(steps)
                 return
-            tails = list(
-                accumulate(reversed(excess))
-            )  # the drop began where the rest of the block is slowest
+            # The drop began where the rest of the block is slowest.
+            tails = list(accumulate(reversed(excess)))
             known = known[-1 - tails.index(max(tails)) :]
             self._drop = _Drop(since=min(row.step for row, _, _ in known))
         drop = self._drop

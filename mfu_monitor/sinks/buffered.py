@@ -78,7 +78,7 @@ class BufferedSink(Sink):
 
 
 class LoggerSink(BufferedSink):
-    """For a trainer's logger, its progress bar, or the user's own function."""
+    """For a trainer's logger, or the user's own function."""
 
     def __init__(self, name: str, log: LogFunction, options: Options, warn_once: WarnOnce) -> None:
         super().__init__(name, options, warn_once)
@@ -86,3 +86,10 @@ class LoggerSink(BufferedSink):
 
     def log(self, row: Row) -> None:
         self._log(row.metrics.copy(), row.step)  # some loggers add to what they are given
+
+
+class ConsoleSink(LoggerSink):
+    """For a progress bar, which shows only the latest row."""
+
+    def write(self, rows: Sequence[Row]) -> None:
+        super().write(rows[-1:] if self._every == 1 else rows)

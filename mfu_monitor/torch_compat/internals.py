@@ -8,13 +8,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch._dynamo
+from torch._dynamo.utils import counters
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mfu_monitor.torch_compat.autograd import next_node_number
-
-__all__ = ["FakeTensor", "FakeTensorMode", "next_node_number"]
+__all__ = ["FakeTensor", "FakeTensorMode"]
 
 # This one release has the feature, but its guards still notice the mode. Only compiling twice would show that.
 _RECOMPILES_FOR_A_MODE = torch.__version__.startswith("2.9.")
@@ -130,4 +128,4 @@ def stored_values(sparse: torch.Tensor) -> int:
 
 
 def graphs_compiled() -> int:
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    return counters["stats"].get("unique_graphs", 0)
