@@ -60,3 +60,5 @@ nav:
       - measurements.md
   - Development:
       - development/index.md
+      - development/one-step.md
+      - development/extending.md

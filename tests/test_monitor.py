@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from mfu_monitor import Monitor, MonitorWarning
 from mfu_monitor.observers.telemetry import Telemetry
 from mfu_monitor.safety.warn_once import WarnOnce
-from mfu_monitor.timing.clock import Clock
+from mfu_monitor.timing.clock import EventClock
 from tests.support.helpers import (
     FIXTURES,
     FLOPS_PER_TOKEN,
@@ -107,7 +107,7 @@ def test_steady_state_leaves_out_warm_up_and_watched_steps(clock):
     assert (summary.step_time_p10_s, summary.step_time_median_s, summary.step_time_p90_s) == (1, 2, 3)
 
 
-class SlowDevice(Clock):
+class SlowDevice(EventClock):
     """Takes 1 ms to be given a step and 100 ms to do it."""
 
     def __init__(self):

@@ -34,11 +34,11 @@ class Clock:
 
     def arrival(self) -> Any:
         """The moment at which new work begins to be queued. It is only good for `read_batch`."""
-        return self.mark()
+        return time.perf_counter()
 
     def read_batch(self, since: Any, arrival: Any, end: Any) -> tuple[float, float]:
         """The seconds from `since` to each of `end` and `arrival`. `since` will not be read again."""
-        return self.seconds(since, end), self.seconds(since, arrival)
+        return end - since, arrival - since
 
 
 class EventClock(Clock):
@@ -65,6 +65,12 @@ class EventClock(Clock):
 
     def seconds(self, start: Any, end: Any) -> float:
         return start.elapsed_time(end) / 1000
+
+    def arrival(self) -> Any:
+        return self.mark()
+
+    def read_batch(self, since: Any, arrival: Any, end: Any) -> tuple[float, float]:
+        return self.seconds(since, end), self.seconds(since, arrival)
 
 
 class CudaClock(EventClock):

@@ -24,3 +24,13 @@ def text_of(page):
 
 def blocks_of(page):
     return [Block(**match.groupdict()) for match in _BLOCK.finditer(text_of(page))]
+
+
+def edited(script, diff):
+    for hunk in diff.split("...\n"):
+        lines = hunk.splitlines(keepends=True)
+        old = "".join(line[1:] for line in lines if not line.startswith("+"))
+        new = "".join(line[1:] for line in lines if not line.startswith("-"))
+        assert script.count(old) == 1, f"the diff does not apply:\n{hunk}"
+        script = script.replace(old, new)
+    return script

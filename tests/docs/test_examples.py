@@ -16,7 +16,7 @@ import yaml
 from accelerate.state import AcceleratorState, GradientState
 
 from tests.docs import stage
-from tests.docs.pages import PAGES, blocks_of, text_of
+from tests.docs.pages import PAGES, blocks_of, edited, text_of
 from tests.support.helpers import ROOT, cli
 
 # These commands set up the environment and run this suite, which is the job of .ci/run.
@@ -40,16 +40,6 @@ def smaller(code):
     for large, small in SMALLER.items():
         code = code.replace(large, small)
     return code
-
-
-def edited(script, diff):
-    for hunk in diff.split("...\n"):
-        lines = hunk.splitlines(keepends=True)
-        old = "".join(line[1:] for line in lines if not line.startswith("+"))
-        new = "".join(line[1:] for line in lines if not line.startswith("-"))
-        assert script.count(old) == 1, f"the diff does not apply:\n{hunk}"
-        script = script.replace(old, new)
-    return script
 
 
 def run_command(line, capsys):
