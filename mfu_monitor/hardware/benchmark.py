@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import statistics
 import time
 from collections.abc import Callable
@@ -110,40 +109,41 @@ def benchmark(
         check_positive("repeats", repeats, whole=True)
     if flops is not None:
         check_positive("flops", flops)
-    found = find_device(device)
-    if cuda_graph and found.type != "cuda":
-        raise ValueError(f"cuda_graph=True needs a CUDA device, not {found}")
+    device = find_device(device)
+    if cuda_graph and device.type != "cuda":
+        raise ValueError(f"cuda_graph=True needs a CUDA device, not {device}")
 
-    with selected(found), contextlib.ExitStack() as stack:
-        flush = flush_buffer(found) if flush_cache else None
+    with selected(device):
+        flush = flush_buffer(device) if flush_cache else None
         calls = 1  # in one sample
         if cuda_graph:
             work = fn
             fn = as_cuda_graph(work, 1)
             if flush is None:
-                calls = max(1, min(1000, int(_GRAPH_S / _pilot(fn, found, None))))
+                calls = max(1, min(1000, int(_GRAPH_S / _pilot(fn, device, None))))
                 fn = as_cuda_graph(work, calls)
         if warmup is None or repeats is None:
-            fits = int(budget_s / _pilot(fn, found, flush))
+            fits = int(budget_s / _pilot(fn, device, flush))
             warmup = min(fits // 4, MAX_REPEATS) if warmup is None else warmup
             repeats = repeats or max(MIN_REPEATS, min(fits, MAX_REPEATS))
         readings: list[Reading] = []
-        sensors = stack.enter_context(open_sensors(found))
-        note = (lambda: readings.append(sensors.read())) if sensors else None
-        runs = time_runs(fn, found, repeats, warmup=warmup, flush=flush, while_busy=note)
-
-    def middle(values: list[float | None]) -> float | None:
-        known = [value for value in values if value is not None]
-        return statistics.median(known) if known else None
+        with open_sensors(device) as sensors:
+            note = (lambda: readings.append(sensors.read())) if sensors else None
+            runs = time_runs(fn, device, repeats, warmup=warmup, flush=flush, while_busy=note)
 
     return Timing(
         samples=tuple(seconds / calls for seconds in runs.seconds),
         flops=flops,
         host_bound=runs.host_bound,
         throttle_reasons=tuple(sorted({reason for r in readings for reason in r.throttle_reasons or ()})),
-        power_w=middle([reading.power_w for reading in readings]),
-        sm_clock_mhz=middle([reading.sm_clock_mhz for reading in readings]),
+        power_w=_median([reading.power_w for reading in readings]),
+        sm_clock_mhz=_median([reading.sm_clock_mhz for reading in readings]),
     )
+
+
+def _median(values: list[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.median(known) if known else None
 
 
 def _pilot(fn: Callable[[], object], device: torch.device, flush: torch.Tensor | None) -> float:

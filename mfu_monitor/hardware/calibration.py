@@ -25,10 +25,9 @@ from mfu_monitor.safety.warn_once import describe, warn
 FORMAT = "mfu-monitor-calibration"
 VERSION = 1
 MAX_BYTES = 1 << 20
-QUICK, SEARCH = (
-    "quick",
-    "search",
-)  # the methods as they are stored: before a run's first step, or by `find_mamf`
+# The methods, as they are stored.
+QUICK = "quick"  # before a run's first step
+SEARCH = "search"  # by `find_mamf`
 
 # The least share of the fastest run's rate that counts as undisturbed. A device that has nothing else to do
 # averages over 90%, or 80% at its power cap. One that takes turns with another process averages about 50%.

@@ -17,7 +17,8 @@ from mfu_monitor.timing.clock import now
 INTERVAL_S = 0.2  # NVML wants 0.1 s between two samples
 _SAMPLES_PER_LOOK_AT_PROCESSES = 5
 _MOST_WAITING = 10_000  # half an hour's, for a step that long
-NO_COUNTERS, SHARED = "this GPU has no counters that can be read", "another process used the GPU"
+NO_COUNTERS = "this GPU has no counters that can be read"
+SHARED = "another process used the GPU"
 
 
 class Activity(NamedTuple):

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 import psutil
+import torch
 
 from mfu_monitor.safety.interrupts import ours
 
@@ -62,17 +63,17 @@ def _ghz() -> float | None:
     return round(mhz / 1000, 1) if mhz > 100 else None
 
 
+def _widest_vectors() -> str:
+    """The one flag that can be told outside Linux."""
+    if platform.machine().lower() in ("arm64", "aarch64"):
+        return "asimd"
+    return {"AVX512": "avx512f", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "")
+
+
 @cache
 def processor() -> Processor:
-    import torch
-
     info = _cpuinfo()
-    flags = set((info.get("flags") or info.get("Features") or "").split())
-    if not flags:  # not Linux: torch knows the widest vectors
-        capability = torch.backends.cpu.get_cpu_capability()
-        flags = {{"AVX512": "avx512f", "AVX2": "avx2"}.get(capability, "")}
-        if platform.machine().lower() in ("arm64", "aarch64"):
-            flags = {"asimd"}
+    flags = (info.get("flags") or info.get("Features") or "").split() or [_widest_vectors()]
     cores = psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
     if hasattr(psutil.Process, "cpu_affinity"):
         cores = min(cores, len(psutil.Process().cpu_affinity() or range(cores)))

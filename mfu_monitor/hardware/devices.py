@@ -33,7 +33,9 @@ def find_device(device: str | torch.device | None) -> torch.device:
     try:
         found = torch.device(device)
         if found.type != "cpu" and found.index is None:  # tensors always name their index
-            found = torch.device(found.type, getattr(torch.get_device_module(found), "current_device", int)())
+            module = torch.get_device_module(found)
+            index = module.current_device() if hasattr(module, "current_device") else 0
+            found = torch.device(found.type, index)
         identify(found)
     except ours(AssertionError, RuntimeError, ValueError) as error:
         raise ValueError(f"this machine has no device {str(device)!r} ({describe(error)})") from None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ import torch
 from mfu_monitor.hardware.memory import free_host_bytes
 from mfu_monitor.options import check_positive
 from mfu_monitor.torch_compat.matmuls import fp8_matmul, int8_matmul
-from mfu_monitor.torch_compat.tf32 import allows_tf32
+from mfu_monitor.torch_compat.tf32 import allows_tf32, tf32_matmuls
 
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -56,24 +55,8 @@ def exact_precision(device: torch.device, precision: str) -> Iterator[None]:
     """Turns autocast off, and TF32 on only if it is what was asked for."""
     wanted = precision == "tf32"
     change = device.type == "cuda" and precision in ("tf32", "fp32") and allows_tf32("mm") != wanted
-    with _tf32(wanted) if change else nullcontext(), torch.autocast(device.type, enabled=False):
+    with tf32_matmuls(wanted) if change else nullcontext(), torch.autocast(device.type, enabled=False):
         yield
-
-
-@contextmanager
-def _tf32(allowed: bool) -> Iterator[None]:
-    matmul = torch.backends.cuda.matmul
-    write: Callable[[str], None] = partial(setattr, matmul, "fp32_precision")
-    if hasattr(matmul, "fp32_precision"):
-        before, wanted = matmul.fp32_precision, "tf32" if allowed else "ieee"
-    else:  # `allow_tf32` would put "medium" back as "high"
-        write = torch.set_float32_matmul_precision
-        before, wanted = torch.get_float32_matmul_precision(), "high" if allowed else "highest"
-    write(wanted)
-    try:
-        yield
-    finally:
-        write(before)
 
 
 class Matmuls:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import os
 import re
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,6 +12,7 @@ import psutil
 import torch
 
 from mfu_monitor.hardware import cgroups
+from mfu_monitor.hardware.sampler import Sampler
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|not enough memory|std::bad_alloc|_ALLOC(ATION)?_FAILED"
@@ -60,21 +60,19 @@ class PeakMemory:
     @contextmanager
     def sampling(self) -> Iterator[None]:
         """A CPU keeps no statistic that can be reset, so its use is sampled, and only inside this block."""
-        done = threading.Event()
-
-        def sample() -> None:
-            while self._device.type == "cpu":
-                self._resident = max(self._resident, self._process.memory_info().rss)
-                if done.wait(0.001):
-                    break
-
-        thread = threading.Thread(target=sample, name="mfu-monitor-memory", daemon=True)
-        thread.start()
+        if self._device.type != "cpu":
+            yield
+            return
+        self._sample()
+        sampler = Sampler(self._sample, 0.001, "mfu-monitor-memory")
         try:
             yield
         finally:
-            done.set()
-            thread.join()
+            sampler.stop()
+
+    def _sample(self) -> bool:
+        self._resident = max(self._resident, self._process.memory_info().rss)
+        return True
 
     def fragmented(self) -> int:
         """Bytes beside the peak that the allocator could neither use nor give back, at the most."""

@@ -86,7 +86,8 @@ class Sensors:
         nvml = self._nvml
         names = ("ANY_TENSOR", "FP32", "FP16", "DRAM_BW")
         query = nvml.c_nvmlGpmMetricsGet_t()
-        query.version, query.numMetrics = nvml.NVML_GPM_METRICS_GET_VERSION, len(names)
+        query.version = nvml.NVML_GPM_METRICS_GET_VERSION
+        query.numMetrics = len(names)
         query.sample1, query.sample2 = older, newer
         for index, name in enumerate(names):
             query.metrics[index].metricId = getattr(nvml, f"NVML_GPM_METRIC_{name}_UTIL")

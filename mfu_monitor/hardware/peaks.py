@@ -42,24 +42,15 @@ def device_peak(
 
 
 def peak_of(identity: Identity, dtype: str, measured: Calibration | None) -> DevicePeak:
-    found = table.match(identity.name, identity.units)
+    match = table.match(identity.name, identity.units)
     if identity.type == "cpu":
         theoretical, theoretical_source = _cpu_peak(identity, dtype, measured)
     else:
-        theoretical, theoretical_source = _table_peak(found, dtype)
+        theoretical, theoretical_source = _table_peak(match, dtype)
 
     # A slice has its own cache and power headroom, so the whole card's measurement does not scale to it.
-    whole_card = found.row if found.share == 1 else None
-    published = whole_card.mamf(dtype) if whole_card else None
-    mamf, mamf_source = None, f"no {dtype} figure is published or saved for this device"
-    if measured and measured.trusted and not (published and measured.method == calibration.QUICK):
-        mamf, mamf_source = measured.mamf_tflops, measured.source
-    elif published:
-        mamf, mamf_source = published.tflops, f"published mean, {published.source}"
-        if published.note:
-            mamf_source += f" ({published.note})"
-    elif measured:
-        mamf_source = f"other work held up the {dtype} {measured.source}"
+    whole_card = match.row if match.share == 1 else None
+    mamf, mamf_source = _mamf(whole_card.mamf(dtype) if whole_card else None, measured, dtype)
     peak = DevicePeak(
         device=whole_card.name if whole_card else str(identity),
         dtype=dtype,
@@ -71,16 +62,29 @@ def peak_of(identity: Identity, dtype: str, measured: Calibration | None) -> Dev
     return _within_quota(peak, identity.units or 1, measured) if identity.type == "cpu" else peak
 
 
-def _table_peak(found: table.Match, dtype: str) -> tuple[float | None, str]:
-    row = found.row
+def _mamf(
+    published: table.Measurement | None, measured: Calibration | None, dtype: str
+) -> tuple[float | None, str]:
+    if measured and measured.trusted and not (published and measured.method == calibration.QUICK):
+        return measured.mamf_tflops, measured.source
+    if published:
+        note = f" ({published.note})" if published.note else ""
+        return published.tflops, f"published mean, {published.source}{note}"
+    if measured:
+        return None, f"other work held up the {dtype} {measured.source}"
+    return None, f"no {dtype} figure is published or saved for this device"
+
+
+def _table_peak(match: table.Match, dtype: str) -> tuple[float | None, str]:
+    row = match.row
     if row is None:
-        return None, found.reason
+        return None, match.reason
     if dtype not in row.tflops:
         return None, f"the device table has no {dtype} peak for the {row.name}"
     source = f"device table, {row.name}, dense ({row.confidence}: {row.sources[0]})"
-    if found.share != 1:
-        source += f", scaled to {found.share * (row.sm_count or 0):.0f} of {row.sm_count} SMs"
-    return row.tflops[dtype] * found.share, source
+    if match.share != 1:
+        source += f", scaled to {match.share * (row.sm_count or 0):.0f} of {row.sm_count} SMs"
+    return row.tflops[dtype] * match.share, source
 
 
 def _cpu_peak(identity: Identity, dtype: str, measured: Calibration | None) -> tuple[float | None, str]:

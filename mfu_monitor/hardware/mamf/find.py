@@ -69,7 +69,7 @@ def find_mamf(
             narrow or interrupted, or other work was using the device.
         progress: Called with each trial and the fraction of the search that is done.
     """
-    found = find_device(device)
+    device = find_device(device)
     precision = precision_name(dtype)
     check_positive("iterations", iterations, whole=True)
     if warmup_iterations:
@@ -77,23 +77,23 @@ def find_mamf(
     given = None if shapes is None else [Shape.checked(shape) for shape in shapes]
     if given == []:
         raise ValueError("shapes is empty")
-    identity = identify(found)
+    identity = identify(device)
     started = time.monotonic()
     interrupted = shared = False
-    search = MatmulSearch(found, precision, iterations, warmup_iterations, progress)
+    search = MatmulSearch(device, precision, iterations, warmup_iterations, progress)
     try:
-        with selected(found), exact_precision(found, precision):
-            shared = _is_shared(found)
+        with selected(device), exact_precision(device, precision):
+            shared = _is_shared(device)
             if given:
                 search.grid(given)
             else:
                 search.automatic(candidates(identity))
-            shared = shared or _is_shared(found)
+            shared = shared or _is_shared(device)
     except KeyboardInterrupt:
         interrupted = True
     finally:
         search.release()
-        release_cached_memory(found)
+        release_cached_memory(device)
     if not search.trials and not interrupted:
         raise ValueError(f"no {precision} matmul ran on {identity} ({search.skipped[0]})")
 
@@ -107,7 +107,7 @@ def find_mamf(
         measured = calibration.new(
             identity, precision, method=calibration.SEARCH, forced=bool(save), **figures
         )
-    notes = _rocm_advice() if found.type == "cuda" and torch.version.hip else []
+    notes = _rocm_advice() if device.type == "cuda" and torch.version.hip else []
     if shared:
         notes.append("another process was using the device, so the figures may be too low")
     elif measured and measured.disturbed:

@@ -68,7 +68,8 @@ class MatmulSearch:
         self.skipped: list[str] = []
         self.sustained: MatmulTrial | None = None
         self._device = device
-        self._iterations, self._warmup = iterations, warmup
+        self._iterations = iterations
+        self._warmup = warmup
         self._progress = progress
         self._plan = _CPU if device.type == "cpu" else _ACCELERATOR
         self._matmuls = Matmuls(device, precision)
@@ -101,20 +102,23 @@ class MatmulSearch:
             self._progress(trial, done)
         return trial
 
+    def _confirm(self, shape: Shape, done: float) -> None:
+        self._time(Phase.CONFIRM, shape, done, self._iterations, self._warmup)
+
     def _best_shapes(self, key: Callable[[MatmulTrial], float], among: Iterable[MatmulTrial]) -> list[Shape]:
         return list(dict.fromkeys(self._shapes[t.shape] for t in sorted(among, key=key, reverse=True)))
 
     def automatic(self, shapes: Sequence[Shape]) -> None:
         plan = self._plan
         rate = 0.0  # the best FLOP/s so far
-        self._time(Phase.SCOUT, shapes[0], 0, 1)  # loads the BLAS library
+        self._time(Phase.SCOUT, shapes[0], done=0, repeats=1)  # loads the BLAS library
         self.trials.clear()
         until = time.monotonic() + plan.scout_s
         for index, shape in enumerate(shapes):
-            too_slow = rate and shape.flops > max(rate * plan.longest_run_s, ALWAYS_AFFORDABLE)
-            if too_slow or (rate and time.monotonic() > until):
+            too_slow = shape.flops > max(rate * plan.longest_run_s, ALWAYS_AFFORDABLE)
+            if rate and (too_slow or time.monotonic() > until):
                 break
-            if trial := self._time(Phase.SCOUT, shape, 0.2 * index / len(shapes), 4, 1):
+            if trial := self._time(Phase.SCOUT, shape, 0.2 * index / len(shapes), repeats=4, warmup=1):
                 rate = max(rate, trial.max_tflops * 1e12)
         if not self.trials:
             return
@@ -124,13 +128,13 @@ class MatmulSearch:
             if index and time.monotonic() > until:
                 break
             time.sleep(plan.rest_s)
-            self._time(Phase.CONFIRM, shape, 0.2 + 0.02 * index, self._iterations, self._warmup)
+            self._confirm(shape, 0.2 + 0.02 * index)
         until = time.monotonic() + plan.burst_s
         for shape in self._best_shapes(lambda t: t.max_tflops, self.trials)[:8]:
             if time.monotonic() >= until:
                 break
             time.sleep(plan.rest_s)
-            self._time(Phase.BURST, shape, 0.5, 10)
+            self._time(Phase.BURST, shape, done=0.5, repeats=10)
         self._confirm_again()
         largest = self._shapes[scouted[-1].shape]
         heavy = [t for t in scouted if self._shapes[t.shape].flops >= largest.flops / 4]
@@ -144,7 +148,7 @@ class MatmulSearch:
             if max(means, default=0) >= UNDISTURBED * fastest.max_tflops:
                 return
             time.sleep(self._plan.rest_s)
-            self._time(Phase.CONFIRM, self._shapes[fastest.shape], 0.6, self._iterations, self._warmup)
+            self._confirm(self._shapes[fastest.shape], 0.6)
 
     def _worth_confirming(self, scouted: list[MatmulTrial], rate: float) -> list[Shape]:
         """Takes the best short shapes and the best of all in turn, since only the long ones meet the power cap."""
@@ -155,7 +159,7 @@ class MatmulSearch:
 
     def grid(self, shapes: Sequence[Shape]) -> None:
         for index, shape in enumerate(shapes):
-            self._time(Phase.CONFIRM, shape, 0.9 * (index + 1) / len(shapes), self._iterations, self._warmup)
+            self._confirm(shape, 0.9 * (index + 1) / len(shapes))
         if self.trials:
             best = self._best_shapes(lambda t: t.mean_tflops, self.trials)[:1]
             self._sustain(best, max(t.mean_tflops for t in self.trials) * 1e12)
@@ -164,9 +168,8 @@ class MatmulSearch:
         """Runs matmuls back to back. The first two thirds bring the card to its power cap and pick the shape."""
 
         def run(shape: Shape, seconds: float, done: float) -> MatmulTrial | None:
-            return self._time(
-                Phase.SUSTAIN, shape, done, max(1, min(int(seconds * rate / shape.flops), 20_000))
-            )
+            repeats = max(1, min(int(seconds * rate / shape.flops), 20_000))
+            return self._time(Phase.SUSTAIN, shape, done, repeats)
 
         third = self._plan.sustain_s / 3
         run(shapes[0], third, 0.92 if len(shapes) == 1 else 0.65)

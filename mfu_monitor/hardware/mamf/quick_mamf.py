@@ -45,8 +45,8 @@ def _scout(
     # Each size is tried only if the last one's rate says that it is affordable: rates differ a hundredfold.
     rates: dict[Shape, float] = {}
     for shape in _ladder(identity):
-        too_slow = rates and shape.flops > max(max(rates.values()) * LONGEST_RUN_S, ALWAYS_AFFORDABLE)
-        if too_slow or (rates and time.perf_counter() > scout_until):
+        too_slow = shape.flops > max(max(rates.values(), default=0) * LONGEST_RUN_S, ALWAYS_AFFORDABLE)
+        if rates and (too_slow or time.perf_counter() > scout_until):
             break
         seconds = min(time_runs(random_matmul(shape, device, precision), device, 4, flush=flush).seconds)
         rates[shape] = shape.flops / seconds

@@ -36,8 +36,9 @@ def candidates(identity: Identity) -> list[Shape]:
         shapes = {Shape(side * tall, side, side) for side in sides for tall in (1, 2, 4)}
     else:
         outputs = [(side, side) for side in (1024, 2048, 4096, 8192)]
-        for waves in (1, 2, 4, 8, 16) if identity.units else ():
-            outputs += whole_waves(identity.units or 0, waves)
+        if identity.units:
+            for waves in (1, 2, 4, 8, 16):
+                outputs += whole_waves(identity.units, waves)
         shapes = {
             Shape(a, b, k) for m, n in outputs for a, b in ((m, n), (n, m)) for k in (4096, 8192, 16384)
         }
