@@ -22,12 +22,11 @@ def engines_of(model: nn.Module) -> list[Any]:
     if engine is None:
         return []
     parts = set(model.modules())
-    found = [part for part in parts if isinstance(part, engine)] or [
-        other
-        for other in gc.get_objects()
-        if issubclass(type(other), engine) and not parts.isdisjoint(other.modules())
-    ]
-    return [each for each in found if hasattr(each, "global_steps")]
+    engines = [part for part in parts if isinstance(part, engine)]
+    if not engines:
+        everywhere = (other for other in gc.get_objects() if issubclass(type(other), engine))
+        engines = [other for other in everywhere if not parts.isdisjoint(other.modules())]
+    return [each for each in engines if hasattr(each, "global_steps")]
 
 
 def updates_made(engines: list[Any]) -> int:
@@ -36,7 +35,7 @@ def updates_made(engines: list[Any]) -> int:
 
 
 def as_engine(wrapper: Any) -> Any:
-    """None if this is no engine."""
+    """Returns the wrapper if it is an engine, and otherwise None."""
     return wrapper if isinstance(wrapper, _engine_class() or ()) else None
 
 
@@ -46,6 +45,6 @@ def is_accumulating(engine: Any) -> bool:
 
 
 def data_parallel_size(model: nn.Module) -> int:
-    """0 if no engine trains the model, or if its ranks also share sequences."""
+    """Returns 0 if no engine trains the model, or if its ranks also share sequences."""
     sizes = (e.dp_world_size for e in engines_of(model) if getattr(e, "sequence_parallel_size", 1) == 1)
     return next(sizes, 0) or 0

@@ -74,7 +74,8 @@ class PassiveMode(TorchDispatchMode):
 
     def __enter__(self) -> Any:
         stack = _get_current_dispatch_mode_stack()
-        _replace_top(stack, sum(map(_stays_below, stack)), [self])
+        above = stack[sum(map(_stays_below, stack)) :]
+        _replace_top(above, [self, *above])
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -84,7 +85,8 @@ class PassiveMode(TorchDispatchMode):
         """Takes the mode off this thread, if it is on."""
         while self in (stack := _get_current_dispatch_mode_stack()):  # twice, after an ill-timed signal
             self._left_in.add(backward_pass())
-            _replace_top(stack, stack.index(self), [], skip=1)
+            top = stack[stack.index(self) :]
+            _replace_top(top, top[1:])
 
     def was_left_in_this_backward(self) -> bool:
         return backward_pass() in self._left_in - {-1}
@@ -102,10 +104,10 @@ def _stays_below(mode: Any) -> bool:
     return isinstance(mode, PassiveMode) or hasattr(mode, "_mode_key")  # such as the fake mode
 
 
-def _replace_top(stack: list[Any], position: int, new: list[Any], skip: int = 0) -> None:
-    for _ in stack[position:]:
+def _replace_top(old: list[Any], new: list[Any]) -> None:
+    for _ in old:
         _pop_mode()
-    for mode in (*new, *stack[position + skip :]):
+    for mode in new:
         _push_mode(mode)
 
 

@@ -24,9 +24,9 @@ _GROUP_CALL = re.compile(
 
 
 def rank_and_world_size() -> tuple[int, int]:
-    return (
-        (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
-    )
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
 
 
 def store_connector() -> Callable[[], Any]:

@@ -119,7 +119,7 @@ def uncompiled_name(name: str) -> str:
 
 
 def unwrap_compiled(value: Any) -> Any:
-    return getattr(value, "_orig_mod", value) if isinstance(value, torch._dynamo.OptimizedModule) else value
+    return value._orig_mod if isinstance(value, torch._dynamo.OptimizedModule) else value
 
 
 def called_module(function: Any) -> torch.nn.Module | None:

@@ -174,7 +174,11 @@ class Patches:
         self.around(owner, name, partial(_listen, torch.compiler.disable(notify)))
 
     def before(self, owner: Any, name: str, action: Callable[[], object]) -> None:
-        self.around(owner, name, partial(_before, action))
+        def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            action()
+            return original(*args, **kwargs)
+
+        self.around(owner, name, call)
 
     def before_next(self, owner: Any, name: str, action: Callable[[], object]) -> None:
         """Runs `action` before the next call only, having first removed all of these patches."""
@@ -187,36 +191,30 @@ class Patches:
 
     def after(self, owner: Any, name: str, action: Callable[[], object]) -> None:
         """Runs `action` after each call, whether that returns or raises."""
-        self.around(owner, name, partial(_after, action))
+
+        def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return original(*args, **kwargs)
+            finally:
+                action()
+
+        self.around(owner, name, call)
 
     def on_error(self, owner: Any, name: str, action: Callable[[], object]) -> None:
-        self.around(owner, name, partial(_on_error, action))
+        def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return original(*args, **kwargs)
+            except BaseException:
+                action()
+                raise
+
+        self.around(owner, name, call)
 
 
 @untraced
 def _listen(notify: Callable[..., object], original: Any, /, *args: Any, **kwargs: Any) -> Any:
     notify(*args)
     return original(*args, **kwargs)
-
-
-def _before(action: Callable[[], object], original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    action()
-    return original(*args, **kwargs)
-
-
-def _after(action: Callable[[], object], original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return original(*args, **kwargs)
-    finally:
-        action()
-
-
-def _on_error(action: Callable[[], object], original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return original(*args, **kwargs)
-    except BaseException:
-        action()
-        raise
 
 
 def _all_open() -> list[Patches]:
