@@ -9,6 +9,7 @@ from typing import Any
 import lightning
 import torch
 from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 
@@ -41,8 +42,6 @@ class LanguageModel(lightning.LightningModule):
 
 class _Bar(TQDMProgressBar):
     def init_train_tqdm(self) -> Any:
-        from lightning.pytorch.callbacks.progress.tqdm_progress import Tqdm
-
         return Tqdm(file=sys.stderr, dynamic_ncols=True, bar_format=self.BAR_FORMAT, mininterval=0.2)
 
     def get_metrics(self, trainer: Any, pl_module: Any) -> dict[str, Any]:

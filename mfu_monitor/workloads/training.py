@@ -24,11 +24,9 @@ from mfu_monitor.workloads.gpt import GPT, GPT2_SIZES, GPTConfig
 TRAINING_PRECISIONS = ("fp32", "tf32", "bf16-mixed", "bf16")
 TINY = GPTConfig(layers=2, width=128, heads=4, vocab=1024)  # fast on any CPU
 
-_SIZES = {"tiny": ("tiny", TINY)} | {
-    alias: (size, GPT2_SIZES[size])
-    for size, word in zip(GPT2_SIZES, ("small", "medium", "large", "xl"), strict=True)
-    for alias in (size.lower(), word)
-}
+_SIZES = {"tiny": TINY, **GPT2_SIZES}
+_ALIASES = {"small": "124M", "medium": "355M", "large": "774M", "xl": "1558M"}
+_ALIASES |= {size.lower(): size for size in _SIZES}
 
 Batch = dict[str, torch.Tensor]
 Phases = Callable[[str], AbstractContextManager[object]]
@@ -90,12 +88,12 @@ class ModelSpec:
 
 def model_spec(name: str) -> ModelSpec:
     """Takes one of GPT-2's sizes, "tiny", or a Hugging Face config: a preset, a file, a folder or a hub name."""
-    if size := _SIZES.get(name.strip().lower()):
-        return ModelSpec(*size)
+    if size := _ALIASES.get(name.strip().lower()):
+        return ModelSpec(size, _SIZES[size])
     try:
         values = dict(read_config(name))
     except ValueError as error:
-        raise ValueError(f"{error}; the packaged GPT's sizes are tiny, {', '.join(GPT2_SIZES)}") from None
+        raise ValueError(f"{error}; the packaged GPT's sizes are {', '.join(_SIZES)}") from None
     try:
         import transformers
     except ImportError:

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 
 class DataEnd:
-    """
+    """`rows` is the number of samples in the data, once that is known.
+
     Args:
         samples_at: Runs one step of a size, and gives the samples in its batch.
     """
@@ -19,9 +20,10 @@ class DataEnd:
 
     def passed(self, size: int, counts: set[float]) -> bool:
         """Whether this size is beyond the data, given the numbers of samples in its batches."""
-        earlier, self._earlier = self._earlier, self._earlier | counts
+        other_counts = self._earlier - counts
+        self._earlier |= counts
         # A count that never changes with the size is some other dimension. One that varies has lost samples.
-        if len(counts) != 1 or not earlier - counts:
+        if len(counts) != 1 or not other_counts:
             return False
         (count,) = counts
         # Where samples are dropped, a batch of `count` falls short too, unless the only one was the last.

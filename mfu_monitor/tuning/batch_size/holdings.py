@@ -59,6 +59,8 @@ def state_and_data(objects: Iterable[Any], data: Iterable[Any] = ()) -> tuple[li
 
 
 def _follow(value: Any, depth: int, max_items: int) -> Iterator[tuple[Any, int]]:
+    if depth == 0:
+        return
     links = {Link.ITEM, Link.SELF, Link.PARTIAL, Link.WRAPPED}
     if isinstance(value, types.FunctionType) and not is_library(value.__globals__.get("__name__", "")):
         links |= {Link.DEFAULTS, Link.CLOSURE}
@@ -66,7 +68,7 @@ def _follow(value: Any, depth: int, max_items: int) -> Iterator[tuple[Any, int]]
         links = {Link.DICT}
     elif is_open(value):
         links |= {Link.DICT, Link.SLOT, Link.SCRIPTED}
-    for _, item in held(value, links, max_items) if depth else ():
+    for _, item in held(value, links, max_items):
         if not isinstance(item, ATOMS):
             yield item, _DEPTH if isinstance(item, nn.Module) else depth - 1
 

@@ -20,7 +20,8 @@ _PLATEAU = 3  # doublings without a gain
 
 
 class Plan:
-    """
+    """Ask for `next_size` and `add` its trial until there is none, then take the `answer`.
+
     Args:
         sizes: Those that may be tried, ascending.
         may_overflow: Whether trying too large a size is survivable. On a CPU it is not.
@@ -46,7 +47,7 @@ class Plan:
     @property
     def _roomy(self) -> list[int]:
         """The sizes that ran and left the headroom free."""
-        return [size for size in self.ran if (self.trials[size].memory_fraction or 0) <= self._fullest]
+        return [size for size in self.ran if self._memory(size) <= self._fullest]
 
     @property
     def _ceiling(self) -> float:
@@ -60,6 +61,9 @@ class Plan:
 
     def _speed(self, size: int) -> float:
         return self.trials[size].samples_per_s or 0.0
+
+    def _memory(self, size: int) -> float:
+        return self.trials[size].memory_fraction or 0.0
 
     def smallest_within(self, share: float) -> int:
         sizes = self.eligible or self.ran[:1]
@@ -127,14 +131,12 @@ class Plan:
 
     def _predicted_limit(self) -> float:
         """Memory is close to linear in the batch size."""
-        points = [(size, self.trials[size].memory_fraction or 0.0) for size in self.ran]
-        size, used = points[-1]
+        *smaller, size = self.ran
         # Neighbouring sizes differ by less than the allocator's rounding, so look further back.
-        far = (
-            [point for point in points if point[0] <= 0.75 * size] or points[:-1] or [(0, self.fixed_memory)]
-        )
-        slope = (used - far[-1][1]) / (size - far[-1][0])
-        return size + (self._fullest - used) / slope if slope > 0 else math.inf
+        base = max([each for each in smaller if each <= 0.75 * size] or smaller, default=0)
+        used_at_base = self._memory(base) if base else self.fixed_memory
+        slope = (self._memory(size) - used_at_base) / (size - base)
+        return size + (self._fullest - self._memory(size)) / slope if slope > 0 else math.inf
 
     def _best_speed(self) -> float:
         return max(map(self._speed, self.eligible))
@@ -154,7 +156,7 @@ class Plan:
             if size := self._between(top, beyond, ceiling, any_size=top < 2 * _SMALL):
                 return size
         near = [size for size in sizes if self._speed(size) >= NEAR_BEST * best]
-        index = max(range(len(sizes)), key=lambda i: self._speed(sizes[i]))
+        index = sizes.index(max(sizes, key=self._speed))
         gaps = []
         for low, high in itertools.pairwise(sizes[max(index - 1, 0) : index + 2]):
             # Two equal ends with lower ground around them may have a peak between. Three make a plateau.
@@ -164,10 +166,13 @@ class Plan:
         gaps.sort(key=lambda gap: gap[0] / gap[1])
         for share, closeness in ((NEAR_BEST, 1.15), (GOOD_ENOUGH, 1.5)):
             high = self.smallest_within(share)
-            gaps += [(low, high) for low in sizes[: sizes.index(high)][-1:] if high > closeness * low]
-        return next(
-            filter(None, (self._between(low, high, math.sqrt(low * high)) for low, high in gaps)), None
-        )
+            low = max((size for size in sizes if size < high), default=high)
+            if high > closeness * low:
+                gaps.append((low, high))
+        for low, high in gaps:
+            if size := self._between(low, high, math.sqrt(low * high)):
+                return size
+        return None
 
     def _between(self, low: float, high: float, target: float, *, any_size: bool = False) -> int | None:
         """The untried size nearest to `target`: a multiple of 8, where that is not too coarse."""

@@ -32,7 +32,8 @@ _DATA_BYTES = 2**28  # of the arrays in datasets and samplers: enough for an ord
 
 
 class Saved:
-    """
+    """The state of some objects, as it was when this was made.
+
     Args:
         data: Loaders and the like. Their modules and large arrays are left out.
         values: Without them it is only good for `tidy`.
@@ -59,9 +60,11 @@ class Saved:
         for value in state:
             if isinstance(value, LRScheduler):
                 self.schedulers.remember(vars(value))
-        self._states = [_state_dict(item) for item in loadable if values]
-        kept = [*state, *_within_budget(in_data)] if values else []
-        self._values = [undo for value in kept if (undo := _value(value))]
+        self._states: list[Undo] = []
+        self._values: list[Undo] = []
+        if values:
+            self._states = [_state_dict(item) for item in loadable]
+            self._values = [undo for value in [*state, *_within_budget(in_data)] if (undo := _value(value))]
 
     def tidy(self) -> None:
         """Drop gradients, and whatever a trial has attached, such as an optimizer's half-made state."""
@@ -139,7 +142,9 @@ def _module(module: nn.Module) -> Undo:
     def undo() -> None:
         if type(module) is not kind:
             module.__class__ = kind
-        for name, value in list(vars(kind).items()) if properties else ():
+        if not properties:
+            return
+        for name, value in list(vars(kind).items()):
             if isinstance(value, property):
                 delattr(kind, name)
         for name, value in properties.items():

@@ -132,12 +132,7 @@ def find_batch_size(
     )
     if not callable(run_step) or not (worst_case is None or callable(worst_case)):
         raise TypeError("run_step and worst_case must be functions of the batch size")
-    preserve = preserve.values() if isinstance(preserve, dict) else preserve
-    objects = (
-        list(preserve)
-        if isinstance(preserve, Iterable) and not hasattr(preserve, "state_dict")
-        else [preserve]
-    )
+    objects = _as_list(preserve)
     modules = with_submodules(objects)
     distributed.refuse_unsafe(modules)
     weight = next((p for module in modules for p in module.parameters(recurse=False)), None)
@@ -159,6 +154,13 @@ def find_batch_size(
         return result
     finally:
         release_cached_memory(device)
+
+
+def _as_list(preserve: Any) -> list[Any]:
+    if isinstance(preserve, dict):
+        return list(preserve.values())
+    is_one_object = hasattr(preserve, "state_dict") or not isinstance(preserve, Iterable)
+    return [preserve] if is_one_object else list(preserve)
 
 
 def search(

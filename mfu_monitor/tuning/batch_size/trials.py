@@ -55,7 +55,8 @@ class Steps(NamedTuple):
 
 
 class Runner:
-    """
+    """Runs the trials of one search. `prepare` gives the steps of a size, and `tidy` cleans up after a failed one.
+
     Args:
         finds_data_end: Whether the end of the data must be read off the batches, as `prepare` does not tell it.
     """
@@ -69,7 +70,8 @@ class Runner:
         *,
         finds_data_end: bool = False,
     ) -> None:
-        self.shapes_varied = self.trained = False
+        self.shapes_varied = False
+        self.trained = False
         self.fixed_memory = 0.0  # on a CPU, a fraction that does not grow with the size
         self.first_failure: Exception | None = None  # if the very first size ran out of memory
         self._prepare = prepare
