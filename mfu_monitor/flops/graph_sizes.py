@@ -15,7 +15,8 @@ MAX_SHAPES = 512
 _LABEL = "an average of the watched batches with the same autograd graph, as work differs at equal shapes"
 _MAX_PREDICTIONS = 8  # batches that are watched because a rare graph is expected again
 _MAX_PREDICTIONS_EACH = 2  # of those, for one size of graph
-_VOTERS, _MAJORITY = 8, 5  # shapes that decide whether one size of graph is common to all
+_VOTERS = 8  # shapes that decide whether one size of graph is common to all
+_MAJORITY = 5
 
 
 def put(table: dict[Any, Any], key: Any, value: Any, limit: int = MAX_SHAPES) -> None:
@@ -26,7 +27,10 @@ def put(table: dict[Any, Any], key: Any, value: Any, limit: int = MAX_SHAPES) ->
 
 
 class GraphSizes:
-    """`typical` gives the count that a shape has when its graph is not known."""
+    """Remembers each shape's usual number of autograd nodes, and the count that was watched with each number.
+
+    `typical` gives the count that a shape has when its graph is not known.
+    """
 
     def __init__(self, typical: Callable[[Dims], Count | None]) -> None:
         self.due = -1  # the batch at which a rare graph, such as a lazy regulariser's, should come again
@@ -82,7 +86,8 @@ class GraphSizes:
         if not watched or not all(watched.values()):
             return None
         nearest = min(watched, key=lambda shape: math.dist(shape, dims))
-        count, here, there = watched[nearest], self._typical(dims), self._typical(nearest)
+        count = watched[nearest]
+        here, there = self._typical(dims), self._typical(nearest)
         if not (count and here and there and there.total("full")):
             return None
         ratio = here.total("full") / there.total("full")

@@ -99,9 +99,10 @@ def count_flops(
     failures = []
     for method in methods_for(estimator):
         try:
-            trace, source = (
-                _by_formula(model, batch) if method == "formula" else _by_running(model, run, method)
-            )
+            if method == "formula":
+                trace, source = _by_formula(model, batch)
+            else:
+                trace, source = _by_running(model, run, method)
         except _CounterError as error:
             failures.append(f'estimator="{method}" could not count FLOPs ({error})')
             continue
@@ -136,12 +137,14 @@ def _run(step: Callable[[Any], Any], batch: Any, backward: bool) -> None:
 
 
 def _by_running(model: nn.Module, run: Callable[[], None], method: str) -> tuple[Trace, str]:
-    names = {id(module): uncompiled_name(name) for name, module in model.named_modules()}
-    probe = (
-        thop_fvcore.ThopFvcoreBatch(model, method)
-        if method in THOP_FVCORE
-        else WatchedBatch(model, None, module_names=names)
-    )
+    probe: thop_fvcore.ThopFvcoreBatch | WatchedBatch
+    if method in THOP_FVCORE:
+        probe = thop_fvcore.ThopFvcoreBatch(model, method)
+        source = thop_fvcore.source(method)
+    else:
+        names = {id(module): uncompiled_name(name) for name, module in model.named_modules()}
+        probe = WatchedBatch(model, None, module_names=names)
+        source = SOURCE
     with uncompiled(), isolated([model], scratch_copy):
         try:
             probe.start()
@@ -149,7 +152,7 @@ def _by_running(model: nn.Module, run: Callable[[], None], method: str) -> tuple
         finally:
             probe.stop()
     try:
-        return probe.result(), thop_fvcore.source(method) if method in THOP_FVCORE else SOURCE
+        return probe.result(), source
     except ours() as error:
         raise _CounterError(describe(error)) from error
 

@@ -90,7 +90,8 @@ def _entry_points(module: nn.Module, depth: int = 2) -> Iterator[nn.Module]:
     yield module
     if depth and unwrap_compiled(module) is module:
         for child in module.children():
-            yield from _entry_points(child, depth - (not isinstance(child, nn.ModuleList | nn.ModuleDict)))
+            is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
+            yield from _entry_points(child, depth if is_container else depth - 1)
 
 
 class ThopFvcoreBatch:

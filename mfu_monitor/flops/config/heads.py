@@ -76,9 +76,8 @@ def add_head(tally: Tally, a: Architecture, c: Fields, head: Head, seq_len: int)
     width = c.width if a.encoder else narrow
     once = Fraction(1, seq_len)  # a layer that runs once a sequence is spread over its tokens
     if head & (Head.TRANSFORM | Head.POOLED_TRANSFORM):
-        tally.linear(
-            "head", width, narrow, c.on(a.transform_bias), uses=1 if Head.TRANSFORM in head else once
-        )
+        uses = 1 if Head.TRANSFORM in head else once
+        tally.linear("head", width, narrow, c.on(a.transform_bias), uses=uses)
         tally.norm(narrow)
     if Head.VOCABULARY in head:
         _add_vocabulary(tally, a, c)

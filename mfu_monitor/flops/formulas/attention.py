@@ -97,9 +97,11 @@ def attention(call: Call, *, heads_first: bool, backward: bool) -> Cost:
     q, v = call.get("query", "q", "qv"), call.get("value", "v")
     # Key-value heads do not matter, as each query head does its own work.
     if heads_first and (q.ndim != 3 or call.get("cum_seq_q") is None):
-        lengths, copies = [(q.shape[-2], v.shape[-2])], math.prod(q.shape[:-2])
+        lengths = [(q.shape[-2], v.shape[-2])]
+        copies = math.prod(q.shape[:-2])
     else:
-        lengths, copies = _lengths(call, q, v), q.shape[-2]
+        lengths = _lengths(call, q, v)
+        copies = q.shape[-2]
     bias = call.get("attn_mask", "attn_bias", "bias")
     pairs = sum(queries * keys for queries, keys in lengths)
     kept = _kept(call, lengths, bias, heads_first) if pairs else 1.0

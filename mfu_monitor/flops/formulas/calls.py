@@ -34,7 +34,7 @@ class Call:
         return next((self.named[name] for name in names if self.named.get(name) is not None), default)
 
     def can_read(self, tensor: torch.Tensor) -> bool:
-        return self.may_read and not isinstance(tensor, FakeTensor) and not tensor.is_meta
+        return self.may_read and has_values(tensor)
 
 
 Formula = Callable[[Call], float | Cost]
@@ -71,6 +71,10 @@ def formula(*names: str) -> Callable[[Formula], Formula]:
         return function
 
     return register
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    return not isinstance(tensor, FakeTensor) and not tensor.is_meta
 
 
 def trains(*tensors: torch.Tensor | None) -> bool:

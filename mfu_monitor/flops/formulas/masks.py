@@ -39,7 +39,7 @@ def share_allowed(mask: torch.Tensor, causal: tuple[int, int, int] | None = None
     mask = torch.atleast_2d(_compact(mask))
     queries, keys, diagonal = causal or (mask.shape[-2], mask.shape[-1], None)
     sequences = math.prod(mask.shape[:-2])
-    if not sequences * queries * keys:
+    if 0 in (sequences, queries, keys):
         return 1.0
     mask = mask.expand(*mask.shape[:-2], queries, keys)
     rows = max(1, _CHUNK // (sequences * keys))

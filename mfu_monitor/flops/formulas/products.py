@@ -93,9 +93,11 @@ def _grouped(call: Call) -> float:
     a, b = call.args[:2]
     offsets = call.get("offs")
     if a.ndim == 3 and b.ndim == 2:  # the groups split the columns of b
-        flops, split = 2 * a.shape[1] * b.numel(), b.shape[1]
+        flops = 2 * a.shape[1] * b.numel()
+        split = b.shape[1]
     else:  # they split the rows of a, or the shared dimension if both are matrices
-        flops, split = _product(a, b), a.shape[0 if b.ndim == 3 else 1]
+        flops = _product(a, b)
+        split = a.shape[0 if b.ndim == 3 else 1]
     if offsets is not None and split and call.can_read(offsets):
         return flops * int(offsets[-1]) / split  # rows past the last group are not computed
     return flops

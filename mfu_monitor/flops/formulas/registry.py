@@ -80,13 +80,13 @@ def _target(operator: Any) -> type | str:
 
 
 def _applied(formula: Callable[..., float]) -> Callable[[Call], float]:
-    return lambda call: _checked(formula(*call.args, **call.kwargs))
+    def apply(call: Call) -> float:
+        flops = formula(*call.args, **call.kwargs)
+        if flops is None or not 0 <= float(flops) < float("inf"):
+            raise ValueError(f"{flops} is not a count")
+        return float(flops)
 
-
-def _checked(flops: Any) -> float:
-    if flops is None or not 0 <= float(flops) < float("inf"):
-        raise ValueError(f"{flops} is not a count")
-    return float(flops)
+    return apply
 
 
 def _gradient_passes(call: Call) -> int:

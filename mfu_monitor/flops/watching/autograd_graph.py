@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,19 +18,27 @@ class TooDeepError(RuntimeError):
     """A walk would take more nodes in a row than `autograd.MOST_NODES`."""
 
 
-def edges(roots: tuple[Any, ...]) -> Iterator[tuple[Any, Any, int]]:
-    """Each way by which a gradient reaches a node: from where, the node, and for which of its outputs."""
+class Edge(NamedTuple):
+    """A way by which a gradient reaches a node."""
+
+    child: Any  # the node that it comes from, or None at a root
+    node: Any
+    output: int  # which of the node's outputs it is the gradient of
+
+
+def edges(roots: tuple[Any, ...]) -> Iterator[Edge]:
     starts = [
         (getattr(root, "grad_fn", None) or getattr(root, "node", None), root.output_nr) for root in roots
     ]
     depths: dict[Any, int] = {}
     # The latest first, so that a node's depth is final when it is taken.
     pending: list[tuple[int, int, Any]] = []
-    child, depth = None, 0
+    child = None
+    depth = 0
     while True:
         for node, index in starts if child is None else child.next_functions:
             if node is not None:
-                yield child, node, index
+                yield Edge(child, node, index)
                 if node not in depths:
                     heapq.heappush(pending, (-autograd.node_number(node), len(depths), node))
                 depths[node] = max(depths.get(node, 0), depth + 1)
@@ -50,7 +58,7 @@ def source_of(value: Any) -> Source:
     return ("leaf", id(node.variable)) if hasattr(node, "variable") else ("node", autograd.node_number(node))
 
 
-def path_of(backward: autograd.Backward) -> tuple[list[tuple[Any, Any, int]], set[Source] | None]:
+def path_of(backward: autograd.Backward) -> tuple[list[Edge], set[Source] | None]:
     """The edges to the nodes that will run, and what gets a gradient. None stands for everything."""
     all_edges = list(edges(backward.roots))
     if not backward.inputs:
@@ -66,4 +74,4 @@ def path_of(backward: autograd.Backward) -> tuple[list[tuple[Any, Any, int]], se
         if (node := pending.pop()) not in running:
             running.add(node)
             pending += children[node]
-    return [edge for edge in all_edges if edge[1] in running], wanted | set(map(source_of, running))
+    return [edge for edge in all_edges if edge.node in running], wanted | set(map(source_of, running))

@@ -73,11 +73,9 @@ class _Reachable:
         self._names = {"forward"}  # that the code reached so far mentions
         self._waiting: defaultdict[str, list[Any]] = defaultdict(list)  # members that nothing has named yet
 
-    def follow(self, value: Any, depth: int) -> Iterator[tuple[Any, int]]:
+    def follow(self, value: Any, depth: int) -> list[tuple[Any, int]]:
         """There is no limit of depth, since one source that is missed would harm the run."""
-        return (
-            (item, depth) for item in list(self._reached_from(value)) if not issubclass(type(item), _ATOMS)
-        )
+        return [(item, depth) for item in self._reached_from(value) if not issubclass(type(item), _ATOMS)]
 
     def _reached_from(self, value: Any) -> Iterator[Any]:
         kind = type(value)
@@ -86,10 +84,12 @@ class _Reachable:
         elif kind in (types.BuiltinFunctionType, types.MethodWrapperType):
             yield value.__self__
         elif issubclass(kind, types.ModuleType):
-            yield from () if _is_theirs(value.__name__) else self._members(vars(value))
+            if not _is_theirs(value.__name__):
+                yield from self._members(vars(value))
         elif issubclass(kind, type):
             for base in value.__mro__:
-                yield from () if _is_theirs(base.__module__) else self._members(vars(base))
+                if not _is_theirs(base.__module__):
+                    yield from self._members(vars(base))
         elif issubclass(kind, nn.Module):
             yield from (kind, *(item for name, item in vars(value).items() if name not in _MUTED))
         elif issubclass(kind, LRScheduler):  # a module may hold one without stepping it
@@ -107,8 +107,9 @@ class _Reachable:
         codes = [function.__code__]
         for code in codes:
             codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-            for name in () if _INSTALLED.search(code.co_filename) else code.co_names:
-                yield from (function.__globals__.get(name), sys.modules.get(name))  # it may import inside
+            if not _INSTALLED.search(code.co_filename):
+                for name in code.co_names:
+                    yield from (function.__globals__.get(name), sys.modules.get(name))  # it may import inside
             for name in (*code.co_names, *(text for text in code.co_consts if isinstance(text, str))):
                 self._names.add(name)
                 yield from self._waiting.pop(name, ())

@@ -9,8 +9,8 @@ import torch
 
 from mfu_monitor.flops.count import Entry
 from mfu_monitor.flops.formulas import masks
+from mfu_monitor.flops.formulas.calls import has_values
 from mfu_monitor.safety.interrupts import ours
-from mfu_monitor.torch_compat.internals import FakeTensor
 
 _ADDS = {"aten::add", "aten::add_"}
 _FILLS = {"aten::masked_fill", "aten::masked_fill_"}
@@ -68,7 +68,7 @@ class ExplicitAttention:
             self._scores = self._allowed = None
 
     def _add(self, mask: torch.Tensor, *, additive: bool = False, inverted: bool = False) -> None:
-        if not self._read_masks or isinstance(mask, FakeTensor) or mask.is_meta:
+        if not self._read_masks or not has_values(mask):
             self._is_unknown = True
         elif mask.numel() and (not additive or masks.blocks_any(mask)):
             rule = ~masks.allowed(mask) if inverted else masks.allowed(mask)

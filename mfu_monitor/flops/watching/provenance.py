@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 
+from mfu_monitor.flops.formulas.calls import has_values
 from mfu_monitor.torch_compat import internals
 
 
 class _Content(enum.Enum):
-    UNSEEN = "never written, or filled outside torch: whoever uses it relies on a writer that we did not see"
-    CONSTANT = "zeros or a literal: worth using as it is, but a kernel may also add to it"
+    # Never written, or filled outside torch: whoever uses it relies on a writer that we did not see.
+    UNSEEN = enum.auto()
+    CONSTANT = enum.auto()  # zeros or a literal: worth using as it is, but a kernel may also add to it
 
 
 _EMPTY = {
@@ -27,7 +29,7 @@ _ZEROS = {"aten::zeros", "aten::zeros_like", "aten::new_zeros", "aten::zero_"}
 
 
 class Provenance:
-    """`given` are the call's arguments, and `to_fill` those of them that are there to take its results."""
+    """Follows one call. `given` are its arguments, and `to_fill` those of them that are there to take its results."""
 
     def __init__(self, given: Any, to_fill: Any = ()) -> None:
         self._given = internals.storage_ids(given)
@@ -47,8 +49,9 @@ class Provenance:
                 self._contents[id(storage)] = weakref.ref(storage), content
 
     def wrote(self, tensors: Any) -> None:
-        self._to_fill -= internals.storage_ids(tensors)
-        self._given |= internals.storage_ids(tensors)
+        written = internals.storage_ids(tensors)
+        self._to_fill -= written
+        self._given |= written
         for storage in map(internals.storage_of, internals.tensors_in(tensors)):
             self._contents.pop(id(storage), None)
 
@@ -61,11 +64,10 @@ class Provenance:
         elif not name.startswith("aten::"):  # such as a collective, whose schema does not say what it writes
             self.wrote((args, kwargs))
         elif self._contents or self._to_fill:
-            self._follow_values(name, args, kwargs, out, internals.written_tensors(func, args, kwargs))
+            self._follow_values(func, name, args, kwargs, out)
 
-    def _follow_values(
-        self, name: str, args: Any, kwargs: Any, out: Any, written: list[torch.Tensor]
-    ) -> None:
+    def _follow_values(self, func: Any, name: str, args: Any, kwargs: Any, out: Any) -> None:
+        written = internals.written_tensors(func, args, kwargs)
         # Of these, the first argument gives only a shape or a background.
         ignores_first = kwargs.get("beta") == 0 or any(
             s in name for s in ("_like", "::new_", "scatter", "index_")
@@ -87,8 +89,7 @@ class Provenance:
         for result in internals.tensors_in(results):
             content = self._content(result)
             if content is _Content.CONSTANT:
-                can_read = may_read and not isinstance(result, internals.FakeTensor) and not result.is_meta
-                if can_read and result.is_floating_point() and result.any():
+                if may_read and has_values(result) and result.is_floating_point() and result.any():
                     return True
             elif content or (_is_foreign(result) and not internals.storage_ids(result) <= self._given):
                 return True

@@ -42,16 +42,18 @@ def _needs_values(tensor: torch.Tensor) -> bool:
     return not tensor.is_floating_point() or tensor.numel() <= _SMALL or additive_mask
 
 
-def _check_plain(tensor: torch.Tensor) -> None:
+def argument_of(tensor: torch.Tensor) -> Argument:
     if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
         raise UnsafeReplayError(f"it works on a {type(tensor).__name__} that has no fake counterpart")
-
-
-def argument_of(tensor: torch.Tensor) -> Argument:
-    _check_plain(tensor)
-    values = tensor.data if _needs_values(tensor) else None  # `.data` has a version counter of its own
-    layout = tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device
-    return Argument(*layout, tensor.requires_grad, values, source_of(tensor))
+    return Argument(
+        shape=tuple(tensor.shape),
+        stride=tensor.stride(),
+        dtype=tensor.dtype,
+        device=tensor.device,
+        requires_grad=tensor.requires_grad,
+        values=tensor.data if _needs_values(tensor) else None,  # `.data` has a version counter of its own
+        source=source_of(tensor),
+    )
 
 
 class _Output(NamedTuple):

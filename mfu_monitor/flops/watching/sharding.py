@@ -71,6 +71,7 @@ class Shards:
         if (storage := internals.storage_of(tensor)) is None:
             return
         if differs:
-            self.active = self._storages[storage] = True
+            self.active = True
+            self._storages[storage] = True
         else:
             self._storages.pop(storage, None)

@@ -94,10 +94,6 @@ class WatchedBatch:
     def replayed(self) -> bool:
         return any(region.replayed for region in self._regions)
 
-    @property
-    def compiled(self) -> bool:
-        return internals.graphs_compiled() != self._graphs_before
-
     def _enter_region(self, call: dynamo.CompiledCall) -> None:
         if self._open is not None or self._tally.paused or not autograd.works_for(self._thread):
             return
@@ -166,7 +162,7 @@ class WatchedBatch:
         if self._watcher.joined > autograd.MOST_NODES:  # one step of a walk would take hold of them all
             raise TooDeepError
         if owner := self._running_region():  # a reentrant checkpoint inside it, which its replay has too
-            inner = (node for _, node, _ in edges(backward.roots) if not hasattr(node, "variable"))
+            inner = (edge.node for edge in edges(backward.roots) if not hasattr(edge.node, "variable"))
             self._adopted.update(dict.fromkeys(map(autograd.node_number, inner), owner))
             return
         path, wanted = path_of(backward)
@@ -197,18 +193,16 @@ class WatchedBatch:
             started = time.monotonic()
             self._replay(recorded)
             self.replay_s = time.monotonic() - started
+        # While compiling, the compiler runs matmuls of its own to time them.
+        trust_seen = internals.graphs_compiled() == self._graphs_before
         for region in regions:
-            # While compiling, the compiler runs matmuls of its own to time them.
-            trace.extend(region.unwatched() if self._blind else region.watched(trust_seen=not self.compiled))
+            trace.extend(region.unwatched() if self._blind else region.watched(trust_seen=trust_seen))
         if self._blind:
-            self._check_seen([region for region in regions if region.replayed is None], trace)
+            for region in regions:
+                # A compiled loss or optimizer only leaves the count incomplete. Without the model there is none.
+                if region.replayed is None and (region.trained or not trace.entries):
+                    raise UnseenError(region)
         return trace
-
-    def _check_seen(self, lost: list[Region], trace: Trace) -> None:
-        """A compiled loss or optimizer only leaves the count incomplete. Without the model there is none."""
-        for region in lost:
-            if region.trained or not trace.entries:
-                raise UnseenError(region)
 
     def _replay(self, regions: list[Region]) -> None:
         recordings = [region.recording for region in regions if region.recording]

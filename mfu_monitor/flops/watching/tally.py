@@ -146,8 +146,8 @@ class Tally:
             operand = registry.multiplied([operand, *internals.tensors_in(call.out)])
         precision = cost.precision or ("fp32" if operand is None else registry.precision_of(name, operand))
         real = 4 if operand is not None and operand.is_complex() else 1  # multiply-adds in a complex one
-        entry = Entry(name, phase, precision, real * cost.flops, 1 if cost.kept is None else cost.kept)
-        entry.executed = cost.executed
+        kept = 1 if cost.kept is None else cost.kept
+        entry = Entry(name, phase, precision, real * cost.flops, kept, executed=cost.executed)
         # Winograd's convolution and fused attention take short cuts.
         if precision == "fp32" and "mm" not in name:
             entry.executed = cost.executed._replace(least=0.0)

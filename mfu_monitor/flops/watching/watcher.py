@@ -126,7 +126,8 @@ class Watcher(PassiveMode):
         is_split = self._shards.active and self._shards.follow(kind.name, (args, kwargs), out)
         if kind.name in _RUNS_ANOTHER:
             func, *rest = args[_RUNS_ANOTHER[kind.name] :]
-            kind, args = self._kinds.get(func) or self._classify(func), tuple(rest)
+            args = tuple(rest)
+            kind = self._kinds.get(func) or self._classify(func)
         if kind.formula or kind.suspect:
             self._count(func, kind, args, kwargs, out, is_split)
         elif kind.name in explicit_attention.OPERATORS and not self.tally.is_diverted():
@@ -150,10 +151,10 @@ class Watcher(PassiveMode):
         for entry in entries:
             entry.split = is_split if is_eager else None
         tally.add(entries)
-        if not entries or phase == OPTIMIZER or (tally.scope and tally.scope.trace):
+        scope = tally.scope
+        if not entries or phase == OPTIMIZER or (scope and scope.trace):
             return
         entry = entries[0]
-        scope = tally.scope
         if kind.name in _MATMULS and _all_dense(args):
             left, right = args[_MATMULS[kind.name] :][:2]
             entry.sizes = (*left.shape, right.shape[1]) if left.ndim == 2 else ()

@@ -66,9 +66,9 @@ class Functions:
     @untraced
     def _run(self, begin: Callable[..., _Running], original: Any, /, *args: Any, **kwargs: Any) -> Any:
         running = self._begin(begin, args, kwargs)
-        out = None
         if running is None:
             return original(*args, **kwargs)
+        out = None
         try:
             out = original(*args, **kwargs)
             return out
@@ -140,7 +140,7 @@ class Functions:
         return running
 
     def _call(self, names: Any, args: Any, kwargs: Any) -> Call:
-        named = {**dict(zip(names, args, strict=False)), **kwargs}
+        named = dict(zip(names, args, strict=False)) | kwargs
         return Call(args, kwargs, named, None, not self._tally.is_diverted(), self._tally.read_masks)
 
     def _settle(self, running: _Running, out: Any) -> None:

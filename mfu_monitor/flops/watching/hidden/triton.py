@@ -47,7 +47,7 @@ def product_precisions(code: str) -> list[str]:
 
 def _note(watcher: Watcher, name: str, precisions: list[str], args: Any) -> None:
     tally = watcher.tally
-    scope = watcher.tally.scope
+    scope = tally.scope
     if scope:
         scope.triton_precisions += filter(None, precisions)
     if not watcher.is_on():  # inside something that has a formula, or on another thread
