@@ -13,7 +13,8 @@ from tests.support.helpers import FLOPS_PER_TOKEN, ids, is_watched, monitored, t
 
 
 def test_a_thousand_steps_over_200_shapes():
-    model, watched = GPT(GPTConfig(layers=1, width=8, heads=1, vocab=50, context=64)), []
+    model = GPT(GPTConfig(layers=1, width=8, heads=1, vocab=50, context=64))
+    watched = []
     draw = random.Random(0)
     shapes = [(rows, length) for rows in range(1, 5) for length in range(14, 64)] * 5
     draw.shuffle(shapes)
@@ -30,7 +31,9 @@ def test_a_thousand_steps_over_200_shapes():
 
 def simulate(shapes, flops):
     """The cache alone: its worst relative error, how many batches it watched, and the cache."""
-    counts, worst, watched = cache.CountCache("full"), 0, 0
+    counts = cache.CountCache("full")
+    worst = 0
+    watched = 0
     for shape in shapes:
         count, watch = counts.next_batch("kind", shape)
         if watch:
@@ -112,7 +115,9 @@ def test_freezing_and_unfreezing_show_at_once():
 
 def layered(depths):
     """Runs `depth` layers at each step: what was logged, the truth, the summary and the number watched."""
-    layer, remaining, watched = nn.Linear(8, 8, bias=False), iter(depths), []
+    layer = nn.Linear(8, 8, bias=False)
+    remaining = iter(depths)
+    watched = []
 
     def step(x):
         watched.append(is_watched())
@@ -143,7 +148,8 @@ def test_layer_drop_is_labelled_as_an_average():
 
 
 def test_a_cycle_with_one_graph_gives_its_mean():
-    layer, steps = nn.Linear(8, 8, bias=False), iter(range(60))
+    layer = nn.Linear(8, 8, bias=False)
+    steps = iter(range(60))
     rows, summary = monitored(layer, [torch.randn(5, 8)] * 60, lambda x: layer(x[: 1 + next(steps) % 5]))
     assert rows.values("perf/step_flops")[-1] == 3 * 2 * 64 and "average" in summary.flops_source
 
@@ -167,7 +173,8 @@ def test_a_lasting_change_is_followed_exactly():
 
 
 def test_a_change_that_leaves_the_graph_alone_is_caught_by_a_recheck():
-    layer, steps = nn.Linear(8, 8, bias=False), iter(range(500))
+    layer = nn.Linear(8, 8, bias=False)
+    steps = iter(range(500))
     rows, _ = monitored(layer, [torch.randn(4, 8)] * 500, lambda x: layer(x[: 4 if next(steps) < 100 else 2]))
     assert rows.values("perf/step_flops")[400:] == [2 * 2 * 64] * 100
 
@@ -178,7 +185,10 @@ def test_a_change_that_leaves_the_graph_alone_is_caught_by_a_recheck():
     ids=["lasting", "every 16th", "every 4th", "every 50th"],
 )
 def test_dynamic_padding_does_not_hide_an_extra_loss(extra):
-    layer, draw, true, watched = nn.Linear(8, 8, bias=False), random.Random(0), [], []
+    layer = nn.Linear(8, 8, bias=False)
+    draw = random.Random(0)
+    true = []
+    watched = []
 
     def step(x):
         layers = 3 if extra(len(true)) else 2

@@ -63,7 +63,8 @@ class Fragile(nn.Module):
         self.layers = nn.Sequential(
             nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.BatchNorm1d(4).eval()
         )
-        self.calls, self.fails_without_grad = 0, False
+        self.calls = 0
+        self.fails_without_grad = False
 
     def forward(self, x):
         self.calls += 1
@@ -85,9 +86,11 @@ def everything(model):
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 @pytest.mark.parametrize("fails", [False, True])
 def test_counting_leaves_the_model_untouched(estimator, fails):
-    model, x = Fragile(), torch.randn(8, 4)
+    model = Fragile()
+    x = torch.randn(8, 4)
     model(x).sum().backward()
-    model.fails_without_grad, before = fails, everything(model)
+    model.fails_without_grad = fails
+    before = everything(model)
     if fails and estimator != "operators":
         with pytest.raises(ValueError, match="not in this mode"):
             count_flops(model, x, estimator=estimator)
@@ -101,7 +104,8 @@ def test_counting_leaves_the_model_untouched(estimator, fails):
 def test_a_peer_in_the_callback_changes_no_weight(estimator):
     def run(name):
         torch.manual_seed(0)
-        module, callback = Tiny(), MFUCallback(estimator=name, **PEAKS)
+        module = Tiny()
+        callback = MFUCallback(estimator=name, **PEAKS)
         return fit(callback, module, [ids()] * 3), callback.summary(), module.state_dict()
 
     rows, summary, weights = run(estimator)

@@ -29,7 +29,8 @@ def train(name, callback, device="cpu", **options):
 
 @pytest.mark.parametrize("name", zoo.CASES)
 def test_the_callback_counts_it_and_changes_no_bit(name):
-    flops, callback = expected(name), MFUCallback(**PEAKS)
+    flops = expected(name)
+    callback = MFUCallback(**PEAKS)
     rows, state = train(name, callback)
     assert rows.values("perf/step_flops") == pytest.approx([flops] * 3, rel=1e-3)
     assert callback.summary().warnings == ()
@@ -41,7 +42,8 @@ def test_the_callback_counts_it_and_changes_no_bit(name):
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("name", zoo.CASES)
 def test_on_the_gpu(name, precision):
-    flops, callback = expected(name), MFUCallback(**PEAKS)
+    flops = expected(name)
+    callback = MFUCallback(**PEAKS)
     rows, _ = train(name, callback, "cuda", precision=precision)
     assert rows.values("perf/step_flops") == pytest.approx([flops] * 3, rel=1e-2)
     assert callback.summary().warnings == ()
@@ -58,7 +60,9 @@ def test_a_routed_expert_costs_the_same_however_many_there_are():
         config = zoo.hf.MixtralConfig(**zoo.DECODER, num_local_experts=experts, num_experts_per_tok=2)
         return count_flops(*zoo.decoder(config, plain=False)).by_module
 
-    eight, sixteen, tokens = by_module(8), by_module(16), zoo.ROWS * zoo.LENGTH
+    eight = by_module(8)
+    sixteen = by_module(16)
+    tokens = zoo.ROWS * zoo.LENGTH
     assert eight["model.layers.1.mlp.experts"] == tokens * 6 * (8 * 3 * 64 * 160) / 4
     assert sixteen[""] - eight[""] == 2 * tokens * 6 * 64 * 8  # the two routers
 

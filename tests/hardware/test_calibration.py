@@ -80,7 +80,8 @@ def test_a_busy_device_is_no_matter_if_the_figure_was_given(device, caplog):
 def test_retries_go_down_to_shorter_shapes(device, monkeypatch):
     rates = {quick_mamf.Shape(256, 256, 256): 4e11, quick_mamf.Shape(512, 512, 512): 5e11}
     monkeypatch.setattr(quick_mamf, "_scout", lambda *_: rates)
-    cpu, chosen = torch.device("cpu"), []
+    cpu = torch.device("cpu")
+    chosen = []
     for held_up in (0, 2):
         device.rounds = iter([[1, 3, 3]] * held_up)
         chosen.append(quick_mamf.measure_quickly(cpu, identify(cpu), "fp32").shape)

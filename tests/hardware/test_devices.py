@@ -243,7 +243,9 @@ def test_a_cpu_is_measured_once_and_its_peak_is_never_below_that(home, monkeypat
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
 def test_the_quick_measurement_is_short_and_draws_no_random_number(dtype, monkeypatch):
     monkeypatch.setattr("mfu_monitor.hardware.mamf.quick_mamf.RETRY_S", 0)  # what a busy machine adds
-    device, state, start = torch.device("cpu"), torch.get_rng_state(), time.process_time()
+    device = torch.device("cpu")
+    state = torch.get_rng_state()
+    start = time.process_time()
     measured = measure_quickly(device, identify(device), dtype)
     assert time.process_time() - start < 2 * torch.get_num_threads()
     assert torch.equal(state, torch.get_rng_state())

@@ -22,8 +22,6 @@ from tests.support.features import needs_fp8_matmul
 from tests.support.helpers import FIXTURES, Tiny, cli, fit, ids, monitored
 
 SMALL = ["--dtype", "float32", "--device", "cpu", "--num_iterations", "3", "--num_warmup_iterations", "1"]
-
-
 RATE = 5e9
 
 
@@ -34,7 +32,8 @@ def slowdown(monkeypatch, home):
     On the real clock, a search that a busy machine held up would not be saved.
     """
     monkeypatch.setattr(phases, "_CPU", phases._Plan(0.0003, 0.2, 0.1, 0, 0, 0.05))
-    state, build = SimpleNamespace(factors=iter(()), flops=0), matmul.Matmuls.of
+    state = SimpleNamespace(factors=iter(()), flops=0)
+    build = matmul.Matmuls.of
 
     def of(self, shape):
         state.flops = shape.flops
@@ -77,7 +76,8 @@ def test_other_dtypes_on_the_cpu(dtype):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_step_in_int8_gets_its_mamfu(device):
-    layer, x = torch.nn.Linear(1, 1, device=device), torch.ones(64, 64, dtype=torch.int8, device=device)
+    layer = torch.nn.Linear(1, 1, device=device)
+    x = torch.ones(64, 64, dtype=torch.int8, device=device)
     rows, summary = monitored(layer, [x] * 3, lambda x: torch._int_mm(x, x.t()), mamf_tflops=None)
     ideal_s = 2 * 64**3 / device_peak(device, "int8").mamf_tflops / 1e12
     assert rows.values("perf/mamfu")[-1] == pytest.approx(ideal_s / rows.values("perf/step_time_s")[-1])
@@ -85,7 +85,8 @@ def test_a_step_in_int8_gets_its_mamfu(device):
 
 
 def test_one_fast_sample_is_the_burst_and_not_the_sustained_figure(monkeypatch):
-    flops, rates = 2 * 64**3, iter([900])
+    flops = 2 * 64**3
+    rates = iter([900])
 
     def fake(fn, *, repeats, **_):
         return Timing(samples=tuple(flops / next(rates, 650) / 1e12 for _ in range(repeats)))
@@ -107,9 +108,8 @@ def interrupt(trial, done):
 def test_a_doubtful_search_replaces_the_calibration_only_when_asked(doubt, monkeypatch, slowdown):
     first = find_mamf("cpu", "fp32")
     slowdown.factors = itertools.repeat(2)
-    options = {"narrowed": {"shapes": [(8, 8, 8)]}, "interrupted": {"progress": interrupt}, "shared": {}}[
-        doubt
-    ]
+    causes = {"narrowed": {"shapes": [(8, 8, 8)]}, "interrupted": {"progress": interrupt}, "shared": {}}
+    options = causes[doubt]
     monkeypatch.setattr(find, "_is_shared", lambda device: doubt == "shared")
     doubtful = find_mamf("cpu", "fp32", **options)
     assert doubtful.saved_to is None and doubt in doubtful.notes[-1]

@@ -13,15 +13,7 @@ from torch import nn
 
 from mfu_monitor import MFUCallback, Monitor
 from mfu_monitor.torch_compat.internals import graphs_compiled
-from tests.support.helpers import (
-    FLOPS_PER_TOKEN,
-    PEAKS,
-    Tiny,
-    fit,
-    ids,
-    is_watched,
-    monitored,
-)
+from tests.support.helpers import FLOPS_PER_TOKEN, PEAKS, Tiny, fit, ids, is_watched, monitored
 from tests.support.unharmed import patched_attributes
 
 
@@ -29,7 +21,8 @@ def test_listening_for_other_threads_compiles_nothing_anew():
     torch.compiler.reset()
     net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     net[0].register_forward_hook(lambda module, args, output: output * 2)
-    call, x = torch.compile(net, backend="eager"), torch.ones(2, 4)
+    call = torch.compile(net, backend="eager")
+    x = torch.ones(2, 4)
     call(x)
     before = graphs_compiled()
     monitored(net, [x] * 3, lambda x: call(x).sum().backward())
@@ -37,7 +30,8 @@ def test_listening_for_other_threads_compiles_nothing_anew():
 
 
 def test_two_callbacks_leave_nothing_behind():
-    before, module = patched_attributes(), Tiny()
+    before = patched_attributes()
+    module = Tiny()
     alive = weakref.ref(module)
     rows = fit(
         MFUCallback(**PEAKS), module, [ids()] * 3, MFUCallback(run_log=False, attention="masked", **PEAKS)
@@ -50,7 +44,8 @@ def test_two_callbacks_leave_nothing_behind():
 
 def test_a_monitor_that_is_never_closed_lets_go_of_the_model():
     model = nn.Linear(4, 4)
-    alive, monitor = weakref.ref(model), Monitor(model, **PEAKS)
+    alive = weakref.ref(model)
+    monitor = Monitor(model, **PEAKS)
     with monitor.step():
         model(torch.ones(4)).sum().backward()
     del model, monitor
@@ -80,7 +75,8 @@ def test_the_trainer_can_be_pickled_during_a_fit():
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_process_forked_in_a_watched_step_is_not_watched():
-    before, statuses = patched_attributes(), []
+    before = patched_attributes()
+    statuses = []
 
     def step(_):
         assert is_watched()

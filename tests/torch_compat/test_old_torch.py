@@ -53,7 +53,8 @@ class Compiler:
     """Keeps the code of each graph, and for each run, forward or backward, whether a mode was on."""
 
     def __init__(self):
-        self.graphs, self.runs = [], []
+        self.graphs = []
+        self.runs = []
 
     def __call__(self, function):
         return torch.compile(function, backend=self.backend)
@@ -112,11 +113,15 @@ def in_a_reentrant_checkpoint(net, compiler):
 
 def train(wrap, *, reads_a_value=False, whole_step=False, **options):
     """Under the monitor, after checking that graphs, their runs and the weights are as without it."""
-    start, batches, states = Net(reads_a_value), [torch.randn(4, 8)] * 3, []
+    start = Net(reads_a_value)
+    batches = [torch.randn(4, 8)] * 3
+    states = []
     for watch in (False, True):
         torch.compiler.reset()
-        net, compiler = copy.deepcopy(start), Compiler()
-        call, update = wrap(net, compiler), torch.compiler.disable(torch.optim.SGD(net.parameters()).step)
+        net = copy.deepcopy(start)
+        compiler = Compiler()
+        call = wrap(net, compiler)
+        update = torch.compiler.disable(torch.optim.SGD(net.parameters()).step)
 
         def step(x, call=call, update=update):
             call(x).backward()
@@ -171,7 +176,8 @@ def test_a_step_that_is_compiled_whole_has_no_count_and_says_why():
 
 
 def test_a_side_calculation_that_cannot_be_replayed_only_leaves_the_count_incomplete():
-    net, check = Net(), torch.compile(lambda y: y.item(), backend="eager")
+    net = Net()
+    check = torch.compile(lambda y: y.item(), backend="eager")
 
     def step(x):
         (loss := net(x)).backward()
@@ -192,7 +198,9 @@ def test_a_given_count_takes_its_dtype_from_the_autocast_around_the_call(pretend
 
 
 def test_two_modes_leave_together_and_come_back_in_order():
-    compiler, outer, inner = Compiler(), NoCollectives(), NoCollectives()
+    compiler = Compiler()
+    outer = NoCollectives()
+    inner = NoCollectives()
     with modes.watching(outer), modes.watching(inner):
         compiler(lambda x: x.sin())(torch.ones(1, requires_grad=True)).backward()
         assert _get_current_dispatch_mode_stack() == [outer, inner]
@@ -205,7 +213,8 @@ def test_tf32_by_its_old_switches(monkeypatch, allowed):
     monkeypatch.setattr(torch.backends, "cudnn", SimpleNamespace(allow_tf32=not allowed))
     assert allows_tf32("aten::mm") == allowed != allows_tf32("aten::convolution")
 
-    before, written = "medium" if allowed else "highest", []
+    before = "medium" if allowed else "highest"
+    written = []
     monkeypatch.setattr(torch, "get_float32_matmul_precision", lambda: before)
     monkeypatch.setattr(torch, "set_float32_matmul_precision", written.append)
     with exact_precision(torch.device("cuda"), "fp32" if allowed else "tf32"):

@@ -31,7 +31,9 @@ def adding(letter):
 
 def targets():
     """Each kind of owner, the name to patch, and a call of it."""
-    module, trainer, kind = types.ModuleType("library"), Trainer(), type("Kind", (Base,), {})
+    module = types.ModuleType("library")
+    trainer = Trainer()
+    kind = type("Kind", (Base,), {})
     module.greet = lambda: ""
     return [
         (module, "greet", lambda: module.greet()),
@@ -44,7 +46,8 @@ def targets():
 @given(st.lists(st.sampled_from("abcd"), max_size=12), st.integers(0, 3))
 def test_patches_open_and_close_in_any_order(toggles, target):
     owner, name, call = targets()[target]
-    before, active = dict(vars(owner)), {}
+    before = dict(vars(owner))
+    active = {}
     for letter in toggles:
         if letter in active:
             active.pop(letter).remove()
@@ -78,7 +81,8 @@ def test_a_copy_is_unpatched_and_works_on_itself(duplicate):
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
 def test_listeners_on_an_attribute_leave_its_value(order):
-    heard, both = [], [Patches(), Patches()]
+    heard = []
+    both = [Patches(), Patches()]
     for number, patches in enumerate(both):
         patches.on_read(Base, "flag", lambda _, number=number: heard.append(number))
     assert Trainer().flag is None and Trainer.flag is None and sorted(heard) == [0, 1]

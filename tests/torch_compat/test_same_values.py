@@ -78,7 +78,8 @@ def test_watching_changes_no_bit(forward, device):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_autograd_still_notices_a_weight_that_an_optimizer_changed(device):
-    layer, x = nn.Linear(4, 4, device=device), torch.ones(2, 4, device=device, requires_grad=True)
+    layer = nn.Linear(4, 4, device=device)
+    x = torch.ones(2, 4, device=device, requires_grad=True)
     optimizer = torch.optim.Adam(layer.parameters(), foreach=True)
     with Monitor(layer, **PEAKS) as monitor, monitor.step(x):
         late = layer(x).sum()
@@ -93,7 +94,8 @@ def test_autograd_still_notices_a_weight_that_an_optimizer_changed(device):
     [lambda z, i: z[i, i], lambda z, i: z.gather(1, i[:, None]), lambda z, i: z[:, 0] * z[:, 1]],
 )
 def test_the_gradient_of_a_few_logits_takes_no_more_memory(pick):
-    layer, x = nn.Linear(2, 4096, bias=False), torch.ones(256, 2)
+    layer = nn.Linear(2, 4096, bias=False)
+    x = torch.ones(256, 2)
 
     def large_allocations():
         with torch.autograd.profiler.profile(profile_memory=True) as profile:

@@ -15,7 +15,8 @@ aten = torch.ops.aten
 class Notes(PassiveMode):
     def __init__(self, look):
         super().__init__()
-        self.look, self.seen = look, []
+        self.look = look
+        self.seen = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if internals.operator_name(func) == "aten::mm":
@@ -56,7 +57,8 @@ def test_phases_and_modules_are_read_off_the_stack():
 
 
 def test_a_node_has_the_number_that_was_next_when_it_was_made():
-    number, passes = autograd.next_node_number(), []
+    number = autograd.next_node_number()
+    passes = []
     y = torch.ones(1, 1, requires_grad=True) @ torch.ones(1, 1)
     with Patches() as patches, Notes(lambda: autograd.node_number(autograd.running_node())) as notes:
         autograd.on_backward(patches, passes.append)
@@ -75,7 +77,9 @@ def test_compiled_calls_are_heard_and_still_compiled():
         events.append((call.function, call.args, call.hides_kernels))
         call.on_exit(lambda: events.append("left"))
 
-    events, x, graphs = [], torch.ones(1), internals.graphs_compiled()
+    events = []
+    x = torch.ones(1)
+    graphs = internals.graphs_compiled()
     with Patches() as patches:
         dynamo.on_compiled_call(patches, hear)
         modes.attach(Notes(None), patches)

@@ -19,7 +19,9 @@ from tests.support.helpers import (
 
 @pytest.mark.parametrize(("first", "last"), [(0, 0), (0, 1), (1, 3), (-1, 1)])
 def test_the_users_own_flop_counter_may_begin_and_end_in_any_step(first, last):
-    layer, counter, steps = nn.Linear(16, 16), FlopCounterMode(display=False), itertools.count()
+    layer = nn.Linear(16, 16)
+    counter = FlopCounterMode(display=False)
+    steps = itertools.count()
 
     def step(x):
         if (number := next(steps)) == first:
@@ -55,7 +57,8 @@ def masked_attention(layer, x):
 
 
 def test_the_users_own_mode_sees_the_same_operators():
-    layer, x = nn.Linear(4, 4), torch.randn(2, 8, 4)
+    layer = nn.Linear(4, 4)
+    x = torch.randn(2, 8, 4)
     with Names() as alone:
         masked_attention(layer, x)
     with Monitor(layer, **PEAKS) as monitor, monitor.step(x), Names() as watched:
@@ -64,7 +67,8 @@ def test_the_users_own_mode_sees_the_same_operators():
 
 
 def test_the_users_own_profiler_records_each_operator_once():
-    layer, x = nn.Linear(4, 4), torch.randn(2, 8, 4)
+    layer = nn.Linear(4, 4)
+    x = torch.randn(2, 8, 4)
 
     def recorded():
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

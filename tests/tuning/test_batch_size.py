@@ -56,7 +56,8 @@ def test_throughput_leaves_headroom_and_never_crashes_into_the_limit(limit, fixe
         return fixed + (1 - fixed) * size / (limit + 0.5)
 
     plan = planned(saturating(knee), limit, memory=memory, may_overflow=may_overflow)
-    answer, roomy = plan.answer(), max(size for size in range(1, limit + 1) if memory(size) <= 0.9)
+    answer = plan.answer()
+    roomy = max(size for size in range(1, limit + 1) if memory(size) <= 0.9)
     assert memory(answer) <= 0.9 and max(plan.trials) <= limit
     if may_overflow:
         assert saturating(knee)(answer) >= 0.95 * saturating(knee)(roomy // 8 * 8 or roomy)
@@ -230,12 +231,14 @@ def test_the_memory_that_the_process_had_before_is_not_charged_to_the_first_size
 class Job:
     def __init__(self, device="cpu"):
         torch.manual_seed(0)
-        self.device, self.net = device, tiny_net().append(torch.nn.BatchNorm1d(8)).to(device)
+        self.device = device
+        self.net = tiny_net().append(torch.nn.BatchNorm1d(8)).to(device)
         self.optimizer = torch.optim.AdamW(self.net.parameters())
         self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 2)
         self.scaler = torch.amp.GradScaler(device, growth_interval=3)
         self.parts = [self.net, self.optimizer, self.scheduler, self.scaler]
-        self.fail, self.activations = lambda phase, size: None, []
+        self.fail = lambda phase, size: None
+        self.activations = []
 
     def step(self, size):
         self.optimizer.zero_grad()
@@ -284,7 +287,8 @@ def test_it_does_no_harm(started, phase, error):
         for _ in range(started):
             job.step(2)
         job.net.eval()
-        before, job.fail = job.state(), fail
+        before = job.state()
+        job.fail = fail
         if search and error is torch.OutOfMemoryError:
             assert find_batch_size(job.step, objective="largest", preserve=job.parts).batch_size == 2
             assert not any(ref() is not None for ref in job.activations)
@@ -302,7 +306,8 @@ def test_it_does_no_harm(started, phase, error):
 def test_trials_have_tokens_and_mfu():
     job = Job()
     (trial,) = find_batch_size(job.step, 4, 4, preserve=job.parts).trials
-    peak, rate = device_peak("cpu", "fp32"), trial.samples_per_s * 8 * FLOPS_PER_TOKEN / 1e12
+    peak = device_peak("cpu", "fp32")
+    rate = trial.samples_per_s * 8 * FLOPS_PER_TOKEN / 1e12
     assert trial.tokens_per_s == pytest.approx(8 * trial.samples_per_s) and trial.peak_memory_gib > 0
     assert (trial.mfu, trial.mamfu) == pytest.approx(
         (rate / peak.theoretical_tflops, rate / peak.mamf_tflops)
@@ -374,7 +379,8 @@ def test_real_out_of_memory_returns_to_the_baseline():
     job = Job("cuda")
     job.step(2)
     job.optimizer.zero_grad()
-    baseline, state = torch.cuda.memory_allocated(), job.state()
+    baseline = torch.cuda.memory_allocated()
+    state = job.state()
     chunk = torch.cuda.mem_get_info()[0] * 2 // 21  # ten fit
 
     def run_step(size):

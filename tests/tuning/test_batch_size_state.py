@@ -33,7 +33,9 @@ def _short_trials(monkeypatch):
 class Plain(lightning.LightningModule):
     def __init__(self, batch_size=1):
         super().__init__()
-        self.batch_size, self.net, self.losses = batch_size, nn.Linear(4, 4), []
+        self.batch_size = batch_size
+        self.net = nn.Linear(4, 4)
+        self.losses = []
         self.build()
 
     def build(self):
@@ -71,7 +73,9 @@ def assert_as_by_hand(make, callbacks=list, **options):
 class Counting(nn.Module):
     def __init__(self):
         super().__init__()
-        self.linear, self.calls, self.sizes = nn.Linear(4, 4), 0, [1]
+        self.linear = nn.Linear(4, 4)
+        self.calls = 0
+        self.sizes = [1]
         self.register_buffer("mean", torch.zeros(4))
 
     def forward(self, x):
@@ -182,7 +186,8 @@ def test_state_of_every_kind(kind):
 
 
 def test_tensors_that_shared_memory_share_it_again():
-    net, flat = nn.Linear(2, 1, bias=False), torch.ones(2)
+    net = nn.Linear(2, 1, bias=False)
+    flat = torch.ones(2)
     net.weight.data = flat.view(1, 2)
     net.odd = [torch.eye(2).to_sparse(), torch.ones(1).expand(3), torch.ones(1, device="meta")]
     find_batch_size(lambda size: net.double().weight.data.zero_(), max_size=1, preserve=[net])
@@ -221,7 +226,8 @@ def test_hooks_see_the_trainer_of_a_real_run_and_save_nothing():
 
 class Stream(IterableDataset):
     def __init__(self, source, read=iter):
-        self.nested, self.read = {"deep": [[source]]}, read
+        self.nested = {"deep": [[source]]}
+        self.read = read
 
     def __iter__(self):
         return self.read(self.nested["deep"][0][0])

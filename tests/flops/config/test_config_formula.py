@@ -175,7 +175,8 @@ def test_heads(name):
 def test_masked_pairs_equal_a_brute_force_mask(length, window, causal):
     offsets = [query - key for query in range(length) for key in range(length)]
     if causal:
-        config, kept = {"model_type": "mistral"}, sum(0 <= offset < window for offset in offsets)
+        config = {"model_type": "mistral"}
+        kept = sum(0 <= offset < window for offset in offsets)
     else:
         config = {"model_type": "modernbert", "layer_types": ["sliding_attention"] * 3}
         kept = sum(abs(offset) <= window // 2 for offset in offsets)

@@ -221,7 +221,8 @@ def test_variable_length_kernels():
     def packed():
         return torch.randn(T, 4, 32, device="cuda", dtype=torch.bfloat16, requires_grad=True)
 
-    starts, per_pair = torch.tensor([0, 100, 128], device="cuda", dtype=torch.int32), 4 * 6 * 2 * 32
+    starts = torch.tensor([0, 100, 128], device="cuda", dtype=torch.int32)
+    per_pair = 4 * 6 * 2 * 32
     count = flops_of(
         lambda: varlen_attn(packed(), packed(), packed(), starts, starts, 100, 100, window_size=(-1, 0))
     )

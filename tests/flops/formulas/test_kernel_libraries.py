@@ -71,7 +71,8 @@ def test_real_bitsandbytes(bits, device):
         else layers.Linear8bitLt(64, 128, bias=False, has_fp16_weights=False, threshold=6.0)
     ).to(device)
     x = torch.randn(32, 64, dtype=torch.bfloat16, device=device, requires_grad=True)
-    count, product = count_flops(layer, x), 2 * 32 * 64 * 128
+    count = count_flops(layer, x)
+    product = 2 * 32 * 64 * 128
     in_int8 = bits == 8 and device == "cuda"  # on a CPU it trains on the dequantised weight
     assert count.complete and layer(x).shape == (32, 128)
     assert count.by_dtype == ({"int8": product, "bf16": product} if in_int8 else {"bf16": 2 * product})
@@ -90,7 +91,8 @@ def test_cut_cross_entropy_counts_the_tokens_with_a_label():
 
 @pytest.mark.parametrize("weights_train", [True, False])
 def test_ligers_mlp_equals_the_layer_written_out(weights_train):
-    x, (gate, up, down) = r(B, T, 16), (r(*s, trains=weights_train) for s in ((40, 16), (40, 16), (16, 40)))
+    x = r(B, T, 16)
+    gate, up, down = (r(*s, trains=weights_train) for s in ((40, 16), (40, 16), (16, 40)))
     count = count_of(
         "liger_kernel.ops.mlp.LigerMLPFunction",
         "input gate_weight up_weight down_weight",
@@ -290,14 +292,17 @@ def test_transformer_engines_linear_layer(engine):
             engine.general_gemm(x, gradient, layout="NT")
             return engine.general_gemm(weight, gradient, layout="NN") + torch.empty(16)  # and a norm's kernel
 
-    count, product = flops_of(lambda: Linear.apply(r(M, 16))), 2 * M * 16 * 40
+    count = flops_of(lambda: Linear.apply(r(M, 16)))
+    product = 2 * M * 16 * 40
     assert count.complete and (count.forward, count.by_dtype) == (product, {"fp8": 3 * product})
 
 
 def test_transformer_engines_experts_and_attention(engine):
     experts = flops_of(lambda: engine.general_grouped_gemm([r(40, 16)] * 2, [r(3, 16), r(5, 16)], []))
     assert experts.by_dtype == {"bf16": 2 * 8 * 16 * 40}
-    q, packed, starts = r(T, B, H, K), r(M, H, K), ints(0, 4, M)
+    q = r(T, B, H, K)
+    packed = r(M, H, K)
+    starts = ints(0, 4, M)
     padded = flops_of(lambda: engine.fused_attn_fwd(T, T, None, None, q, q, q, attn_mask_type="causal"))
     assert padded.by_attention == {"full": 4 * B * H * K * T * T, "masked": 2 * B * H * K * T * (T + 1)}
     documents = flops_of(lambda: engine.fused_attn_fwd(20, 20, starts, starts, packed, packed, packed))

@@ -205,7 +205,8 @@ def test_each_precision_counts_against_its_own_peak(pretend_device, clock):
     rows, summary = monitored(
         nn.Linear(1, 1).bfloat16(), [None] * 3, step, peak_tflops=None, mamf_tflops=None
     )
-    flops, peak = 5 * 2 * 16 * 32 * 48, 1 / (0.8 / 1978.9 + 0.2 / 989.4)
+    flops = 5 * 2 * 16 * 32 * 48
+    peak = 1 / (0.8 / 1978.9 + 0.2 / 989.4)
     assert rows.values("perf/peak_tflops")[-1] == pytest.approx(peak)
     assert rows.values("perf/mfu")[-1] == pytest.approx(flops / 1e-9 / 1e12 / peak)
     assert summary.mamfu == pytest.approx(flops / 1e-9 / 1e12 * (0.8 / 1402.6 + 0.2 / 794.5))
@@ -229,7 +230,8 @@ def custom_product(name):
 
 
 def test_an_unknown_kernel_is_named_until_it_has_a_formula():
-    operator, net = custom_product("mystery"), nn.Linear(5, 5)
+    operator = custom_product("mystery")
+    net = nn.Linear(5, 5)
 
     def step(x):
         operator(net(x).detach(), r(5, 7))
@@ -278,7 +280,8 @@ def test_a_kernel_that_passes_no_dispatcher_is_named():
 
 @pytest.mark.parametrize("function", [torch.prod, torch.cumprod])
 def test_watching_changes_no_bit_of_gradients_that_torch_computes_otherwise_under_a_mode(function):
-    net, x = nn.Linear(30, 30), r(50, 30)
+    net = nn.Linear(30, 30)
+    x = r(50, 30)
     gradients = []
 
     def step(x):
@@ -335,7 +338,8 @@ def test_a_matmul_that_an_autograd_function_runs_again_is_recomputation(outputs)
             return inner @ weight.T.contiguous(), x.T @ inner
 
     x, weight = torch.randn(8, 16, requires_grad=True), torch.randn(16, outputs, requires_grad=True)
-    counted, product = flops_of(lambda: SquaredOutputs.apply(x, weight)), 2 * 8 * 16 * outputs
+    counted = flops_of(lambda: SquaredOutputs.apply(x, weight))
+    product = 2 * 8 * 16 * outputs
     assert (counted.total, counted.recomputed) == (3 * product, product * (outputs == 24))
 
 
@@ -376,12 +380,14 @@ def test_a_repeat_is_told_from_a_gradient_of_the_same_layout():
 
     tied = flops_of(lambda: TiedPair.apply(*leaves((8, 16), (24, 16))))
     assert (tied.total, tied.recomputed) == (6 * 2 * 8 * 16 * 24, 0)
-    attention, product = flops_of(lambda: ScoresAgain.apply(*leaves(*[(2, 8, 4)] * 3))), 2 * 2 * 8 * 8 * 4
+    attention = flops_of(lambda: ScoresAgain.apply(*leaves(*[(2, 8, 4)] * 3)))
+    product = 2 * 2 * 8 * 8 * 4
     assert (attention.total, attention.recomputed) == (6 * product, product)
 
 
 def test_batched_gradients_pass_through_an_autograd_function():
-    net, gradients = nn.Linear(16, 24), []
+    net = nn.Linear(16, 24)
+    gradients = []
     x, directions = r(8, 16), r(3, 8, 16)
 
     def step(x):

@@ -12,6 +12,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from mfu_monitor import MFUCallback, Monitor, MonitorWarning, count_flops
+from mfu_monitor.torch_compat import dynamo
 from mfu_monitor.workloads.gpt import GPT, GPTConfig
 from models import zoo
 from tests.support.features import WATCHES_COMPILED, needs_to_watch_compiled
@@ -113,7 +114,8 @@ def train(model, call, batch, steps=5, watch=True, **options):
 def test_the_count_is_the_eager_one_and_the_graphs_run_as_without_us(wrap, checkpointed):
     def run(watch):
         torch.compiler.reset()
-        (model, batch), backend = small_gpt(checkpointed=checkpointed), Backend()
+        model, batch = small_gpt(checkpointed=checkpointed)
+        backend = Backend()
         result = train(model, wrap(model, backend=backend, fullgraph=True), batch, watch=watch)
         return result, (backend.graphs, backend.runs, model.state_dict(), torch.get_rng_state())
 
@@ -169,7 +171,8 @@ def test_a_compiled_call_whose_output_is_detached_has_no_backward():
 def test_a_step_that_is_compiled_with_its_backward_and_optimizer_is_not_run_twice():
     def run(watch):
         torch.compiler.reset()
-        (model, batch), backend = small_gpt(), Backend()
+        model, batch = small_gpt()
+        backend = Backend()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
         @torch.compile(backend=backend)
@@ -208,7 +211,10 @@ class Busy(Tiny):
 
     def __init__(self):
         super().__init__()
-        self.norm, self.mean, self.seen, self.losses = nn.BatchNorm1d(8), torchmetrics.MeanMetric(), 0, []
+        self.norm = nn.BatchNorm1d(8)
+        self.mean = torchmetrics.MeanMetric()
+        self.seen = 0
+        self.losses = []
         self.register_buffer("steps", torch.zeros(()))
 
     def training_step(self, batch, batch_idx):
@@ -255,7 +261,8 @@ def branching(model):
 
 @needs_to_watch_compiled
 def test_a_loss_that_is_left_on_the_side_has_its_backward():
-    net, losses = nn.Linear(8, 8, bias=False), []
+    net = nn.Linear(8, 8, bias=False)
+    losses = []
     call = torch.compile(lambda x: losses.append(net(x).sum()), backend="aot_eager")
     rows, _ = monitored(net, [torch.randn(4, 8)] * 2, lambda x: (call(x), losses.pop().backward()))
     assert rows.values("perf/step_flops") == [2 * 2 * 4 * 8 * 8] * 2
@@ -278,9 +285,7 @@ def test_where_watching_cannot_be_trusted_either_the_count_says_so():
 
 @needs_to_watch_compiled
 def test_or_the_config_formula_takes_over(monkeypatch):
-    monkeypatch.setattr(
-        "mfu_monitor.torch_compat.dynamo.template_kernels_loaded", lambda: True
-    )  # as on a GPU
+    monkeypatch.setattr(dynamo, "template_kernels_loaded", lambda: True)  # as on a GPU
     model, batch = zoo.build("llama_gqa")
     rows, summary = train(model, branching(model), batch, steps=3)
     assert rows.values("perf/step_flops") == pytest.approx([207_618_048] * 3, rel=1e-3)
@@ -290,7 +295,8 @@ def test_or_the_config_formula_takes_over(monkeypatch):
 class Flex(nn.Module):
     def __init__(self, attend):
         super().__init__()
-        self.qkv, self.attend = nn.Linear(WIDTH, 3 * WIDTH, bias=False), attend
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
+        self.attend = attend
 
     def forward(self, x, mask):
         q, k, v = self.qkv(x).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)

@@ -19,7 +19,8 @@ def _fresh_compiler():
 class Stack(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers, self.depth = nn.ModuleList(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(2)), 2
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(2))
+        self.depth = 2
 
     def forward(self, x):
         for layer in self.layers[: self.depth]:
@@ -105,7 +106,8 @@ def test_ddp_splits_and_compiles_its_graph_as_without_us(outermost):
     def run(watch):
         torch.compiler.reset()
         torch.manual_seed(0)
-        net, x = Stack(), torch.randn(ROWS, WIDTH)
+        net = Stack()
+        x = torch.randn(ROWS, WIDTH)
         inner = torch.compile(net, backend="aot_eager") if outermost == "ddp" else net
         call = nn.parallel.DistributedDataParallel(inner, bucket_cap_mb=1)
         call = call if outermost == "ddp" else torch.compile(call, backend="aot_eager")

@@ -71,8 +71,10 @@ def test_a_triton_product_with_a_formula(compiled, monkeypatch):
 
 @pytest.mark.parametrize("recorded_in_a_step", [False, True])
 def test_a_replayed_cuda_graph_is_counted_or_named(recorded_in_a_step):
-    layer, x = nn.Linear(32, 32, bias=False, device="cuda"), torch.randn(4, 32, 32, device="cuda")
-    graph, results = torch.cuda.CUDAGraph(), []
+    layer = nn.Linear(32, 32, bias=False, device="cuda")
+    x = torch.randn(4, 32, 32, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    results = []
 
     @torch.no_grad()
     def step(x):

@@ -206,7 +206,8 @@ def test_an_operator_that_casts_takes_a_formula_by_any_spelling(name, spelling):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_function_with_a_formula_in_a_checkpoint(reentrant):
-    hiding, (x, weight) = function(HIDDEN["returned"]), operands()
+    hiding = function(HIDDEN["returned"])
+    x, weight = operands()
     register_flops(hiding, lambda x, weight: PRODUCT)
     count = flops_of(
         lambda: checkpoint(lambda x: hiding.apply(x @ weight, weight), x, use_reentrant=reentrant)
@@ -215,7 +216,8 @@ def test_a_function_with_a_formula_in_a_checkpoint(reentrant):
 
 
 def test_a_function_with_a_formula_in_compiled_code():
-    layer, hiding = nn.Linear(16, 16, bias=False), function(lambda x, w: x + w[0])
+    layer = nn.Linear(16, 16, bias=False)
+    hiding = function(lambda x, w: x + w[0])
     register_flops(hiding, lambda x, weight: 1000)
     call = torch.compile(lambda x: hiding.apply(layer(x), layer.weight), backend="aot_eager")
     rows, _ = monitored(layer, [torch.ones(8, 16)] * 3, lambda x: call(x).sum().backward())
@@ -248,7 +250,8 @@ def test_a_formula_that_gives_no_count_is_named(result):
     [(nn.Linear(16, 16), True), (nn.LayerNorm(16), False), (nn.EmbeddingBag(2, 16), False)],
 )
 def test_a_forward_pass_on_another_thread_is_named(other, is_named):
-    layer, x = nn.Linear(16, 16), torch.ones(8, 16, dtype=int if type(other) is nn.EmbeddingBag else None)
+    layer = nn.Linear(16, 16)
+    x = torch.ones(8, 16, dtype=int if type(other) is nn.EmbeddingBag else None)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(threading.get_ident).result()  # the thread is older than the step
         _, summary = monitored(layer, [x], lambda x: layer(pool.submit(other, x).result()))
@@ -280,7 +283,8 @@ def test_a_product_into_a_wider_sum_has_the_precision_of_its_factors():
 @needs_to_watch_compiled
 @pytest.mark.parametrize("taken", [True, False])
 def test_the_branch_of_a_cond_that_is_taken(taken):
-    layer, x = nn.Linear(16, 16, bias=False), torch.ones(8, 16, requires_grad=True)
+    layer = nn.Linear(16, 16, bias=False)
+    x = torch.ones(8, 16, requires_grad=True)
 
     def branch(x):
         return torch.cond(x.sum() > (0 if taken else 1e9), lambda t: layer(t).sin(), lambda t: t * 2, (x,))
@@ -292,7 +296,8 @@ def test_the_branch_of_a_cond_that_is_taken(taken):
 
 @pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
 def test_attention_on_a_nested_tensor(layout):
-    lengths, layer = [3, 5, 9], nn.Linear(16, 16)
+    lengths = [3, 5, 9]
+    layer = nn.Linear(16, 16)
     x = torch.nested.nested_tensor([torch.randn(n, 16) for n in lengths], layout=layout)
 
     def attend(x):

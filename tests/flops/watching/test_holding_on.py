@@ -44,7 +44,8 @@ def test_a_long_recurrence_does_not_overflow_the_stack():
 
 
 def test_sums_after_a_batched_product_are_not_kept_as_masks():
-    layer, summands = nn.Linear(4, 4), []
+    layer = nn.Linear(4, 4)
+    summands = []
 
     def step(x):
         scores = layer(x) @ x.mT

@@ -53,7 +53,8 @@ def from_a_scheduler():
 class Drawing(nn.Module):
     def __init__(self, draw):
         super().__init__()
-        self.layer, self.draw = nn.Linear(16, 16), draw
+        self.layer = nn.Linear(16, 16)
+        self.draw = draw
 
     def forward(self, x):
         return self.layer(x) * torch.compiler.disable(lambda: float(self.draw()))()
@@ -96,7 +97,8 @@ def test_a_replay_puts_back_arrays_slots_and_class_attributes():
             return super().forward(x)
 
     layer = Counting(4, 4)
-    layer.array, layer.slotted = np.zeros(1), Slotted()
+    layer.array = np.zeros(1)
+    layer.slotted = Slotted()
     layer.slotted.calls = 0
     call = torch.compile(layer, backend="eager")
     _, summary = monitored(layer, [torch.ones(2, 4)] * 3, lambda x: call(x).sum().backward())
