@@ -1,4 +1,4 @@
-"""Trains under real DeepSpeed on two CPU ranks, for tests/test_deepspeed.py. Rank 0 writes JOB.json for each job.
+"""Trains under real DeepSpeed on two CPU ranks, for test_deepspeed.py. Rank 0 writes JOB.json for each job.
 
 Every job runs without and with the monitor. The ranks' batches have 10 and 17 tokens.
 """
@@ -87,7 +87,8 @@ def loop(
     monitored, stage, *, bare=False, optimizer="AdamW", accumulation=ACCUMULATION, compiled=False, **config
 ):
     """With `bare`, the monitor gets the module, the loss runs its own backward, and the step follows the block."""
-    net, rows = Net(), Rows()
+    net = Net()
+    rows = Rows()
     config["gradient_accumulation_steps"] = accumulation
     config["optimizer"] = {"type": optimizer, "params": {"lr": 0.01, "torch_adam": True}}
     engine, *_ = deepspeed.initialize(
@@ -109,8 +110,8 @@ def loop(
         if bare:
             engine.step()
     monitor.close()
-    found = outcome(net, engine, [row for _, row in rows.rows], monitor.summary())
-    return found | {"overflows": engine.skipped_steps}
+    result = outcome(net, engine, [row for _, row in rows.rows], monitor.summary())
+    return result | {"overflows": engine.skipped_steps}
 
 
 def muon(monitored, stage, stance=EAGER, bare=False):
@@ -154,7 +155,9 @@ class Module(lightning.LightningModule):
 
 def under_lightning(monitored, stage):
     """Two epochs of six batches, so the second update takes batches from both."""
-    module, rows, callback = Module(), Rows(), MFUCallback(**PEAKS, run_log=False)
+    module = Module()
+    rows = Rows()
+    callback = MFUCallback(**PEAKS, run_log=False)
     fitter = trainer(
         *([callback] if monitored else []),
         strategy=OnTheCPU(config=zero(stage), process_group_backend="gloo"),
@@ -173,7 +176,8 @@ def under_lightning(monitored, stage):
     accelerate.PartialState, "_prepare_backend", lambda *_: ("gloo", DistributedType.MULTI_CPU)
 )
 def under_the_trainer(monitored, stage):
-    folder, callback = Path(f"trainer-{stage}"), MFUTrainerCallback(**PEAKS)
+    folder = Path(f"trainer-{stage}")
+    callback = MFUTrainerCallback(**PEAKS)
     arguments = transformers.TrainingArguments(
         str(folder),
         deepspeed=zero(stage) | {"gradient_accumulation_steps": "auto"},

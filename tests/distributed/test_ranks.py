@@ -1,4 +1,4 @@
-"""Real ranks on gloo. The programs are in jobs.py, and run once for all the tests that read their results."""
+"""Real ranks on gloo. The programs are in jobs/, and run once for all the tests that read their results."""
 
 import json
 import os
@@ -16,53 +16,56 @@ from mfu_monitor.distributed.rank_state import RankState
 from mfu_monitor.flops.count import Count, Method
 from mfu_monitor.options import Options
 from mfu_monitor.safety.warn_once import WarnOnce
-from tests.distributed.jobs import ERRORS
+from tests.distributed.error_cases import ERRORS
+from tests.distributed.models import transformer_flops
 from tests.support.features import needs_to_watch_compiled
-from tests.support.helpers import FLOPS_PER_TOKEN, ROOT, VOCAB, WIDTH, ids, python, read_log, tiny_net
+from tests.support.helpers import FLOPS_PER_TOKEN, ROOT, ids, python, read_log, tiny_net
 from tests.support.ranks import assert_job, column, run_once
 
 # A job that raises takes those after it along, so those that an old torch cannot run are left out.
 HAS_FSDP2 = hasattr(torch.cpu.Stream, "record_event")
 needs_fsdp2 = pytest.mark.skipif(not HAS_FSDP2, reason="this torch has no FSDP2 for the CPU")
+LAUNCH = ROOT / "tests/distributed/launch.py"
+FSDP2_JOBS = "layouts:fsdp2 stragglers:slow_loader layouts:fsdp2_without_sync" if HAS_FSDP2 else ""
 UNDER_TORCHRUN = f"""
-    lightning_ddp inner_model_and_mixed_devices fsdp slow_optimizer slow_before_a_collective
-    slow_after_lightnings_optimizer {"fsdp2 slow_loader fsdp2_without_sync" * HAS_FSDP2} unharmed
-    unseen_layout uneven_steps failing_monitor warning_on_rank_1 state_on_rank_0 state_while_rank_1_lags
-    joined_epochs long_wait_in_a_join monitor_inside_a_join monitors_of_one_rank distributed_checkpoint
-    opened_by_a_pause logged_when_validation_begins no_store context_parallel batch_sizes pipeline
+    layouts:lightning_ddp layouts:inner_model_and_mixed_devices layouts:fsdp
+    stragglers:slow_optimizer stragglers:slow_before_a_collective stragglers:slow_after_lightnings_optimizer
+    {FSDP2_JOBS} no_harm:unharmed layouts:unseen_layout joins:uneven_steps
+    outages:failing_monitor outages:warning_on_rank_1 totals:state_on_rank_0 totals:state_while_rank_1_lags
+    joins:joined_epochs joins:long_wait_in_a_join joins:monitor_inside_a_join rendezvous:monitors_of_one_rank
+    totals:distributed_checkpoint rendezvous:opened_by_a_pause totals:logged_when_validation_begins
+    outages:no_store layouts:context_parallel search:batch_sizes layouts:pipeline
 """
-FORKED = (
-    "2,killed_rank 2,killed_store 2,only_on_rank_0 1,restarted 4,tensor_parallel"
-    + ",with_fsdp2,model_parallel_strategy" * HAS_FSDP2
-)
+ON_FOUR_RANKS = "layouts:tensor_parallel"
+if HAS_FSDP2:
+    ON_FOUR_RANKS += ",layouts:with_fsdp2,layouts:model_parallel_strategy"
 
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    return run_once(
-        tmp_path_factory, "torchrun", *torchrun, ROOT / "tests/distributed/jobs.py", *UNDER_TORCHRUN.split()
-    )
+    return run_once(tmp_path_factory, "torchrun", *torchrun, LAUNCH, *UNDER_TORCHRUN.split())
 
 
 @pytest.fixture(scope="module")
 def troubled(tmp_path_factory):
     jobs = (
-        "2,caught_errors,error_in_a_step_of_unusual_length,retried_batches,errors_under_lightning,"
-        "keys_left_in_the_store,file_store"
+        "2,errors:caught_errors,errors:error_in_a_step_of_unusual_length,errors:retried_batches,"
+        "errors:errors_under_lightning,no_harm:keys_left_in_the_store,no_harm:file_store"
     )
-    return run_once(tmp_path_factory, "troubled", ROOT / "tests/distributed/jobs.py", "--fork", jobs)
+    return run_once(tmp_path_factory, "troubled", LAUNCH, "--fork", jobs)
 
 
 @pytest.fixture(scope="module")
 def forked(tmp_path_factory):
-    return run_once(tmp_path_factory, "forked", ROOT / "tests/distributed/jobs.py", "--fork", *FORKED.split())
-
-
-def transformer_flops(rows, length, layers=2):
-    """6N + 12LHQT for the model of jobs.py."""
-    weights = layers * (4 + 8) * WIDTH**2 + WIDTH * VOCAB
-    return rows * length * (6 * weights + 12 * layers * WIDTH * length)
+    groups = [
+        "2,outages:killed_rank",
+        "2,outages:killed_store",
+        "2,rendezvous:only_on_rank_0",
+        "1,rendezvous:restarted",
+        f"4,{ON_FOUR_RANKS}",
+    ]
+    return run_once(tmp_path_factory, "forked", LAUNCH, "--fork", *groups)
 
 
 def test_ranks_with_10_and_17_tokens_report_27_and_one_of_them_writes_the_run_log(two):
@@ -96,7 +99,8 @@ def test_fsdp2(two):
         ("slow_optimizer", 1),
         ("slow_before_a_collective", 1),
         ("slow_after_lightnings_optimizer", 0),
-        *[("fsdp2", 0), ("slow_loader", 1)] * HAS_FSDP2,
+        pytest.param("fsdp2", 0, marks=needs_fsdp2),
+        pytest.param("slow_loader", 1, marks=needs_fsdp2),
     ],
 )
 def test_a_rank_that_is_slowed_is_named_wherever_in_the_step_it_is(two, name, slow):
@@ -109,7 +113,7 @@ def test_a_rank_that_is_slowed_is_named_wherever_in_the_step_it_is(two, name, sl
 
 def test_weights_graphs_and_collectives_are_as_without_the_monitor(two):
     without, monitored = two("unharmed")
-    assert monitored == without and without[1] >= 1
+    assert monitored == without and without["graphs"] >= 1
 
 
 def test_a_layout_that_cannot_be_accounted_for_is_reported(two):
@@ -127,7 +131,8 @@ def test_uneven_step_counts_add_up_what_each_rank_really_did(two):
 
 
 def test_a_join_in_each_epoch_keeps_the_ranks_steps_in_line(two):
-    job, tokens = two("joined_epochs"), [27, 27, 17, 17, 27, 10, 10, 17, 27]
+    job = two("joined_epochs")
+    tokens = [27, 27, 17, 17, 27, 10, 10, 17, 27]
     assert column(job, "step_tokens") == column(job, "tokens_per_s") == tokens
     assert job["numbers"] == list(range(9)) and job["warnings"] == []
     assert (job["state"]["steps"], job["state"]["tokens"]) == (9, 6 * 10 + 7 * 17)
@@ -250,10 +255,11 @@ def test_pipeline_stages_of_one_and_three_layers_add_up_to_the_model(two):
 
 def test_ranks_agree_on_a_batch_size_and_none_hangs(two):
     first, second = two("batch_sizes")
-    assert first[:2] == [8, 8] and first[:4] == second[:4]
-    assert "failed on rank 1 (KeyError" in first[4] and "boom" in second[4]
-    assert "cannot be searched safely" in first[5] and first[5] == second[5]
-    assert "a step calls barrier" in first[6] and "a step calls barrier" in second[6]
+    assert first["sizes"] == second["sizes"] == [8, 8]
+    assert first["gradient"] == second["gradient"] and first["weights"] == second["weights"]
+    assert "failed on rank 1 (KeyError" in first["other error"] and "boom" in second["other error"]
+    assert "cannot be searched safely" in first["collective"] and first["collective"] == second["collective"]
+    assert all("a step calls barrier" in rank["late collective"] for rank in (first, second))
 
 
 def test_data_2_by_tensor_2_counts_tokens_and_flops_once(forked):
@@ -353,7 +359,7 @@ def test_a_wrong_parallelism_raises_at_construction(parallelism, message):
 @pytest.mark.gpu
 def test_nccl_on_one_gpu():
     """NCCL takes one rank a GPU, so this job has one. Two gloo ranks can share it, and so run the exchange."""
-    result = python(ROOT / "tests/distributed/jobs.py", "--fork", "1,nccl", "2,gloo_on_a_gpu")
+    result = python(LAUNCH, "--fork", "1,layouts:nccl", "2,layouts:gloo_on_a_gpu")
     assert Path("nccl.json").exists() and Path("gloo_on_a_gpu.json").exists(), result.stderr[-4000:]
     for job in json.loads(Path("nccl.json").read_text()):
         assert_job(job, 100, transformer_flops(4, 25), 1)
@@ -364,7 +370,8 @@ def test_nccl_on_one_gpu():
 
 def test_the_formula_is_not_applied_to_what_may_be_part_of_a_sequence(monkeypatch):
     monkeypatch.setattr("mfu_monitor.distributed.rank_state.rank_and_world_size", lambda: (0, 2))
-    net, options = tiny_net(), Options(parallelism={"context": 2}, tokens_per_batch=1024)
+    net = tiny_net()
+    options = Options(parallelism={"context": 2}, tokens_per_batch=1024)
     state = RankState(net, net, torch.device("cpu"), options, WarnOnce())
     count = Count({("full", False, "fp32"): 1e9}, "formula from the llama config", method=Method.FORMULA)
     batch = Batch(tokens=1024, samples=1, count=count)
