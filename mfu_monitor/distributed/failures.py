@@ -16,9 +16,11 @@ from mfu_monitor.core.protocols import Batch
 
 
 class StepCutter:
+    """Groups a rank's batches into the steps that the other ranks had."""
+
     def __init__(self) -> None:
         self._usual = 0  # the most batches in a step without an error
-        self._held: list[tuple[list[Batch], bool]] = []
+        self._held: list[tuple[list[Batch], bool]] = []  # each with whether its last batch communicated
 
     def add(self, batches: list[Batch], collectives: int) -> list[list[Batch]]:
         """Takes the batches between two updates, and the collectives by now. Returns the steps that are known."""
@@ -44,7 +46,7 @@ def _cut(batches: list[Batch], usual: int, communicates: bool) -> list[list[Batc
 
 
 def _lost_end(batches: Sequence[Batch], usual: int, communicates: bool) -> int:
-    """The number of batches up to a failed one that ended a step on the other ranks, or 0."""
+    """Returns the number of batches up to a failed one that ended a step on the other ranks, or 0."""
     guess = 0
     for end, (batch, following) in enumerate(pairwise(batches), start=1):
         # If it failed before the step's collectives, the other ranks waited, and share a step with the next batch.
@@ -60,7 +62,7 @@ def _lost_end(batches: Sequence[Batch], usual: int, communicates: bool) -> int:
 def in_line(
     collectives: np.ndarray, batches: np.ndarray, errors: np.ndarray, earlier_collectives: float
 ) -> bool:
-    """Whether the ranks' last batches of a step were at one point of the job, by their `Position`s."""
+    """Returns whether the ranks' last batches of a step were at one point of the job, by their `Position`s."""
     if not errors.any():  # ranks may differ for good reasons, which only an error puts in doubt
         return True
     # A rank may have repeated a batch, so batches are compared only in a step without collectives.

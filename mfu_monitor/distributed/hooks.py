@@ -1,4 +1,8 @@
-"""Hooks on a user's model that neither the compiler, a copy nor a pickle of the model gets to see."""
+"""Hooks for a user's model that leave no trace.
+
+An ordinary hook would be traced by torch.compile, and carried into every copy and pickle of the model. These do
+nothing in any of the three.
+"""
 
 from __future__ import annotations
 
@@ -44,6 +48,7 @@ def can_hook(module: nn.Module) -> bool:
 
 
 def hookable(module: nn.Module) -> Iterator[nn.Module]:
+    """Yields the module and those below it, without looking into any that cannot be hooked."""
     if can_hook(module):
         yield module
         for child in module.children():

@@ -1,4 +1,8 @@
-"""A job of several ranks: each sends its steps to rank 0, which adds them up."""
+"""The `Job` that the meter gets when several ranks train together.
+
+Once the first step has been launched, rank 0 opens a `Collector` and every other rank a `StepSender`. This class
+passes each call of the meter to whichever of the two this rank has. core/job.py says what the calls mean.
+"""
 
 from __future__ import annotations
 
@@ -60,21 +64,20 @@ class DistributedJob(Job):
 
     def opens_here(self) -> None:
         if self._key:
-            self._key.move_here()
+            self._key.mark_opening()
 
     def meet(self, totals: Totals) -> None:
         self._totals = totals
         key, self._key = self._key, None
-        if key and (layout := self._state.layout):
-            with self._alone_on_failure():
-                if self.rank:
-                    self._sender = StepSender(
-                        key.name(), self.rank, layout, self._device_name, self._warn_once
-                    )
-                else:
-                    self._collector = Collector(
-                        key.name(), totals.steps, layout, self._device_name, self._warn_once
-                    )
+        layout = self._state.layout
+        if key is None or layout is None:
+            return
+        with self._alone_on_failure():
+            name = key.name()
+            if self.rank == 0:
+                self._collector = Collector(name, totals.steps, layout, self._device_name, self._warn_once)
+            else:
+                self._sender = StepSender(name, self.rank, layout, self._device_name, self._warn_once)
 
     def cut(self, batches: list[Batch]) -> Sequence[list[Batch]]:
         return self._cutter.add(batches, self._state.collectives())
@@ -106,10 +109,11 @@ class DistributedJob(Job):
         if self._collector:
             yield from self._collector.next_round() if everyone else self._collector.run_out()
             self._forget_short_totals(self._collector)
-        elif self._sender and not everyone:
-            self._sender.run_out()
-        elif self._sender and not self._sender.next_round():
-            self._sender = None
+        elif self._sender:
+            if not everyone:
+                self._sender.run_out()
+            elif not self._sender.next_round():  # rank 0 no longer listens
+                self._sender = None
 
     def _forget_short_totals(self, collector: Collector) -> None:
         if collector.lacks_steps:
@@ -130,7 +134,7 @@ class DistributedJob(Job):
 
     def finish(self) -> Iterator[StepRecord]:
         if self._key:
-            self._key.leave()
+            self._key.discard()
         if self._collector:
             yield from self._collector.close()
             self._forget_short_totals(self._collector)

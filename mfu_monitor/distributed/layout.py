@@ -1,4 +1,8 @@
-"""How a job's ranks divide its work: seen on the model, or given."""
+"""Finds how a job's ranks divide its work among data, tensor, context and pipeline parallelism.
+
+Data-parallel ranks have batches of their own, and the others share one, so the layout decides what may be added up.
+It is read from the model's wrappers and device meshes, unless the user gives it as `parallelism`.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,8 @@ from mfu_monitor.torch_compat import deepspeed, distributed
 
 
 class Layout(NamedTuple):
+    """The size of each kind of group. A replica is the ranks that work on one batch."""
+
     data: int = 1
     tensor: int = 1
     context: int = 1
@@ -23,6 +29,10 @@ class Layout(NamedTuple):
     @property
     def ranks_per_replica(self) -> int:
         return self.tensor * self.context * self.pipeline
+
+    @property
+    def world_size(self) -> int:
+        return self.data * self.ranks_per_replica
 
     def __str__(self) -> str:
         return " x ".join(f"{kind} {size}" for kind, size in self._asdict().items() if size > 1)
@@ -39,19 +49,16 @@ def find_layout(model: nn.Module, given: Parallelism, world_size: int) -> Layout
     if named.get(CONTEXT, 1) * named.get(PIPELINE, 1) > 1:  # FSDP also shards over the context's ranks
         return Layout(**named)
     data = len(replicas) or deepspeed.data_parallel_size(model) or len(_replicas_of_unseen_wrapper(model))
-    data = data or named.get(DATA, 1)
-    if data * tensor != world_size:
-        seen = (
-            f"only {Layout(data, tensor)}"
-            if data * tensor > 1
-            else "no DDP, FSDP, DTensor or DeepSpeed engine"
-        )
+    layout = Layout(data=data or named.get(DATA, 1), tensor=tensor)
+    if layout.world_size != world_size:
+        seen = f"only {layout}" if layout.world_size > 1 else "no DDP, FSDP, DTensor or DeepSpeed engine"
         raise ValueError(f"there are {world_size} ranks, and the model shows {seen}")
-    return Layout(data, tensor)
+    return layout
 
 
 def meshes_of(model: nn.Module) -> list[Any]:
-    return list({id(m): m for m in map(distributed.mesh_of, model.parameters()) if m is not None}.values())
+    meshes = map(distributed.mesh_of, model.parameters())
+    return list({id(mesh): mesh for mesh in meshes if mesh is not None}.values())
 
 
 def _tensor_ranks(mesh: Any, replicas: set[int]) -> int:
@@ -65,13 +72,13 @@ def _completed(sizes: Mapping[str, int], world_size: int) -> Layout:
     layout = Layout(**sizes)
     if DATA not in sizes:
         layout = layout._replace(data=max(world_size // layout.ranks_per_replica, 1))
-    if math.prod(layout) != world_size:
+    if layout.world_size != world_size:
         raise ValueError(f"parallelism gives {str(layout) or 'one rank'}, and there are {world_size} ranks")
     return layout
 
 
 def _named_sizes(meshes: list[Any], world_size: int) -> dict[str, int]:
-    """From the mesh that the weights' meshes were cut from, if its names tell what every rank does."""
+    """Reads the sizes off the mesh that the weights' meshes were cut from, if its names tell what every rank does."""
     for mesh in meshes:
         with contextlib.suppress(ValueError):
             sizes = group_sizes(distributed.root_mesh(mesh))
@@ -82,7 +89,7 @@ def _named_sizes(meshes: list[Any], world_size: int) -> dict[str, int]:
 
 def _replicas_of_unseen_wrapper(model: nn.Module) -> set[int]:
     """People hand us the model, and train through its DDP wrapper. Nothing leads from one to the other."""
-    for found in gc.get_objects():
-        if issubclass(type(found), nn.parallel.DistributedDataParallel) and model in found.modules():
-            return distributed.replica_ranks(found)
+    for wrapper in gc.get_objects():
+        if issubclass(type(wrapper), nn.parallel.DistributedDataParallel) and model in wrapper.modules():
+            return distributed.replica_ranks(wrapper)
     return set()

@@ -1,9 +1,13 @@
-"""What one rank of a job adds to the meter: its share of the FLOPs, its replica's tokens and its position."""
+"""Corrects what one rank measures of a batch, so that the ranks' figures can be added up.
+
+Under tensor, context or pipeline parallelism several ranks work on one batch. Each must report only its share of the
+FLOPs, and the tokens of the whole batch. This also notes how far the rank has come, which failures.py needs.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from math import isnan, nan
+from math import ceil, isnan, nan
 from typing import Any
 
 import torch
@@ -24,7 +28,7 @@ from mfu_monitor.torch_compat.distributed import collectives_issued, rank_and_wo
 
 
 class RankState(Observer):
-    """`layout` is None where it cannot be accounted for."""
+    """`layout` is None if it could not be found. The ranks' work is then not added up."""
 
     def __init__(
         self,
@@ -41,12 +45,13 @@ class RankState(Observer):
         self.layout: Layout | None = None
         self.tensor_group = TensorGroup()
         self._handles = []
-        self._embedded = 0  # ids that the batch's largest embedding lookup had
-        self._is_whole = True
-        self._divided: tuple[Count, bool] | None = None  # the latest count, and `_is_whole` at the time
-        self._share_of_it: Count | None = None
+        self._embedded_ids = 0  # in the batch's largest embedding lookup
+        self._has_whole_sequences = True
+        self._share_key: tuple[Count, bool] | None = None  # what `_cached_share` was worked out from
+        self._cached_share: Count | None = None
+        _, world_size = rank_and_world_size()
         try:
-            self.layout = layout = find_layout(wrapper, options.parallelism, rank_and_world_size()[1])
+            self.layout = layout = find_layout(wrapper, options.parallelism, world_size)
         except ours() as error:
             reason = str(error) if isinstance(error, ValueError) else describe(error)
             advice = 'Pass parallelism= a DeviceMesh or group sizes, such as {"data": 4, "pipeline": 2}.'
@@ -55,20 +60,23 @@ class RankState(Observer):
         if layout.tensor > 1 and meshes_of(wrapper):  # without DTensors, all work is taken to be split
             self.tensor_group = _tensor_group(wrapper, layout.tensor)
         if layout.context > 1:
-            self._is_whole = False  # until an embedding shows otherwise
+            self._has_whole_sequences = False  # until an embedding shows otherwise
             embeddings = (part for part in hookable(model) if isinstance(part, nn.Embedding))
             self._handles = [e.register_forward_pre_hook(QuietHook(self._see_ids)) for e in embeddings]
 
     def _see_ids(self, module: nn.Module, args: Any) -> None:
-        self._embedded = max(self._embedded, args[0].numel())
+        self._embedded_ids = max(self._embedded_ids, args[0].numel())
 
     def collectives(self) -> int:
-        """How many this rank has issued. A pipeline has no count, since gloo's includes the stages' sends."""
-        return collectives_issued(self._device)[1] if self.layout and self.layout.pipeline == 1 else 0
+        """Counts the collectives that this rank has issued, in all its groups."""
+        if self.layout is None or self.layout.pipeline > 1:  # gloo's count includes the stages' sends
+            return 0
+        _, in_any_group = collectives_issued(self._device)
+        return in_any_group
 
     def start_batch(self, batch: Batch) -> None:
         self._position = Position(self.collectives(), self._position.batches + 1, self._position.errors)
-        self._embedded = 0
+        self._embedded_ids = 0
 
     def abandon_batch(self, batch: Batch) -> None:
         if batch.failed:
@@ -80,13 +88,14 @@ class RankState(Observer):
         batch.count = self._share(batch.count)
 
     def _token_scale(self, tokens: float) -> float:
+        """Returns the factor from the tokens in this rank's batch to those of its replica."""
         if self.layout is None or self.layout.context == 1 or self._options.tokens_per_batch is not None:
             return 1.0
         # Sequences are cut either by the data loader or inside the step. What was embedded tells which.
         context = self.layout.context
-        self._is_whole = 0 < self._embedded < 0.75 * tokens
-        if self._embedded:
-            return 1.0 if self._is_whole else context
+        self._has_whole_sequences = 0 < self._embedded_ids < 0.75 * tokens
+        if self._embedded_ids:
+            return 1.0 if self._has_whole_sequences else context
         if not isnan(tokens) and self.layout.pipeline == 1:
             message = (
                 "tokens are left out: no embedding shows whether a batch holds whole sequences or parts."
@@ -95,13 +104,14 @@ class RankState(Observer):
         return nan
 
     def _share(self, count: Count | None) -> Count | None:
-        """This rank's part of a count, so that the ranks' parts add up to the job's FLOPs."""
+        """Returns this rank's part of a count, so that the ranks' parts add up to the job's FLOPs."""
         if count is None or self.layout is None or self.layout.ranks_per_replica == 1:
             return count
-        if self._divided != (count, self._is_whole):
-            self._divided = count, self._is_whole
-            self._share_of_it = self._divide(count, self.layout)
-        return self._share_of_it
+        key = count, self._has_whole_sequences
+        if key != self._share_key:
+            self._share_key = key
+            self._cached_share = self._divide(count, self.layout)
+        return self._cached_share
 
     def _divide(self, count: Count, layout: Layout) -> Count | None:
         if count.method is Method.OPERATORS:  # what this rank ran
@@ -110,7 +120,7 @@ class RankState(Observer):
                 message = "a ring attention that skips masked blocks leaves them out of the full count too."
                 self._warn_once("ring", f'{message} attention="masked" does not depend on that.')
             return count
-        formula_fits = count.method is Method.FORMULA and layout.pipeline == 1 and self._is_whole
+        formula_fits = count.method is Method.FORMULA and layout.pipeline == 1 and self._has_whole_sequences
         if formula_fits or count.method is Method.GIVEN:
             parts = {part: flops / layout.ranks_per_replica for part, flops in count.parts.items()}
             return dataclasses.replace(count, parts=parts)
@@ -124,14 +134,17 @@ class RankState(Observer):
 
 
 def _tensor_group(model: nn.Module, ranks: int) -> TensorGroup:
+    """Sorts the model's matrices, by their shapes on one rank, into those that are split and those that are not."""
     whole, split = set(), set()
     sharded_by_fsdp = any(map(replica_ranks, model.modules()))
     for weight in (p for p in model.parameters() if p.ndim == 2):
-        shape, placements = list(weight.shape), getattr(weight, "placements", ())
+        shape = list(weight.shape)
+        placements = getattr(weight, "placements", ())
         # The tensor dimension is a mesh's last. FSDP's comes before it, and has the first Shard.
         shards = [placement for placement in placements if not placement.is_replicate()]
         if len(shards) > (1 if sharded_by_fsdp else 0):
-            shape[shards[-1].dim] = -(-shape[shards[-1].dim] // ranks)
+            dim = shards[-1].dim
+            shape[dim] = ceil(shape[dim] / ranks)
             split.add(tuple(sorted(shape)))
         else:
             whole.add(tuple(sorted(shape)))

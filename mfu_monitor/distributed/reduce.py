@@ -1,4 +1,8 @@
-"""A rank's step as a row of numbers that can be sent, and the job's step from all the ranks' rows."""
+"""Turns a rank's step into a row of numbers that can be sent, and all the ranks' rows into the job's step.
+
+FLOPs are summed. Tokens and samples count once for each replica. The ideal time is that of the summed FLOPs on all
+the job's devices, so that MFU is the job's work over the sum of its peaks even if the devices differ.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,7 @@ from msgspec.structs import astuple, replace
 
 from mfu_monitor.distributed.failures import in_line
 from mfu_monitor.distributed.layout import Layout
+from mfu_monitor.distributed.mailbox import ROW_HEADER
 from mfu_monitor.distributed.stragglers import POINTS, widest_spread
 from mfu_monitor.schema.records import (
     COMPILE,
@@ -28,7 +33,6 @@ from mfu_monitor.schema.records import (
 _KINDS = (FAILED, STEADY, WATCHED, PROFILED, COMPILE, WARM_UP)
 _NAMES = ("kind", "energy_j", *Work.__struct_fields__, *Position.__struct_fields__)
 WIDTH = len(_NAMES) + POINTS
-_MAILBOX_NAMES = ("rank", "index")  # which the mailbox puts before each row
 
 Columns = Mapping[str, np.ndarray]  # a value for each rank
 
@@ -51,56 +55,57 @@ class OutOfLineError(ValueError):
 class Reducer:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._devices = layout.data * layout.ranks_per_replica
+        self._devices = layout.world_size
         # Kept for each rank, since one that has run out of data still has a peak and has used energy.
         self._energy_j = np.full(self._devices, nan)
         self._peaks: defaultdict[str, np.ndarray] = defaultdict(lambda: np.full(self._devices, nan))
         self._collectives = -1.0  # before the last step's last batch
 
     def add(self, step: int, own: StepRecord | None, theirs: np.ndarray) -> StepRecord:
-        rows = theirs[np.argsort(theirs[:, _MAILBOX_NAMES.index("rank")])]
+        """Takes rank 0's step, if it ran one, and the other ranks' rows as the mailbox delivers them."""
+        rows = theirs[np.argsort(theirs[:, ROW_HEADER.index("rank")])]
         if own:
             rows = np.vstack([(0, 0, *row_of(own)), rows])
-        each = dict(zip((*_MAILBOX_NAMES, *_NAMES), rows[:, :-POINTS].T, strict=True))
-        each["rank"] = ranks = each["rank"].astype(int)
-        if not in_line(each["collectives"], each["batches"], each["errors"], self._collectives):
+        columns = dict(zip((*ROW_HEADER, *_NAMES), rows[:, :-POINTS].T, strict=True))
+        columns["rank"] = ranks = columns["rank"].astype(int)
+        if not in_line(columns["collectives"], columns["batches"], columns["errors"], self._collectives):
             raise OutOfLineError(f"an error has left the ranks at different batches in step {step}")
-        self._collectives = each["collectives"][0]
-        self._energy_j[ranks] = each["energy_j"]
+        self._collectives = columns["collectives"][0]
+        self._energy_j[ranks] = columns["energy_j"]
         return StepRecord(
             step,
-            _KINDS[int(each["kind"].max())],
-            self._work(each),
-            self._devices,
+            _KINDS[int(columns["kind"].max())],
+            self._work(columns),
+            devices=self._devices,
             outside=own.outside if own else (),
             gauges=own.gauges if own else {},
             energy_j=float(self._energy_j.sum()),
             straggler=widest_spread(rows[:, -POINTS:], ranks),
         )
 
-    def _work(self, each: Columns) -> Work:
-        total = Work(**{name: float(each[name].sum()) for name in Work.__struct_fields__})
-        peak_s = self._ideal_s(each, "flops", "peak_s")
-        seconds = float(each["seconds"][0])  # of the first rank that ran the step
+    def _work(self, columns: Columns) -> Work:
+        total = Work(**{name: float(columns[name].sum()) for name in Work.__struct_fields__})
+        peak_s = self._ideal_s(columns, "flops", "peak_s")
+        seconds = float(columns["seconds"][0])  # of the first rank that ran the step
         return replace(
             total,
             peak_s=peak_s,
-            mamf_s=self._ideal_s(each, "flops", "mamf_s"),
-            other_peak_s=self._ideal_s(each, "other_flops", "other_peak_s"),
+            mamf_s=self._ideal_s(columns, "flops", "mamf_s"),
+            other_peak_s=self._ideal_s(columns, "other_flops", "other_peak_s"),
             hardware_s=total.hardware_s * peak_s / total.peak_s if total.peak_s else total.hardware_s,
             seconds=seconds,
             wait_s=seconds * total.wait_s / total.seconds if total.seconds else 0.0,
-            **{name: self._over_replicas(each[name]) for name in ("samples", "tokens", "real_tokens")},
+            **{name: self._over_replicas(columns[name]) for name in ("samples", "tokens", "real_tokens")},
         )
 
-    def _ideal_s(self, each: Columns, flops_name: str, seconds_name: str) -> float:
-        """The job's FLOPs over the mean of its devices' peaks, in device-seconds."""
-        flops, seconds = each[flops_name], each[seconds_name]
+    def _ideal_s(self, columns: Columns, flops_name: str, seconds_name: str) -> float:
+        """Returns the job's FLOPs over the mean of its devices' peaks, in device-seconds."""
+        flops, seconds = columns[flops_name], columns[seconds_name]
         busy = seconds > 0
         if np.isnan(seconds).any() or not busy.any():
             return float(seconds.sum())
         peaks = self._peaks[seconds_name]
-        peaks[each["rank"][busy]] = flops[busy] / seconds[busy]
+        peaks[columns["rank"][busy]] = flops[busy] / seconds[busy]
         return float(flops.sum() / peaks[peaks > 0].mean())
 
     def _over_replicas(self, counts: np.ndarray) -> float:

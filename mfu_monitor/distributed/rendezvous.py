@@ -13,34 +13,35 @@ import torch
 from mfu_monitor.distributed.layout import Layout
 from mfu_monitor.torch_compat.distributed import collectives_issued
 
-_named: Counter[tuple[int, bool]] = Counter()
-_unnamed: set[RendezvousKey] = set()
+_named: Counter[tuple[int, bool]] = Counter()  # this process's monitors so far, by where they opened
+_unnamed: set[RendezvousKey] = set()  # those that are open, and have not ended a step yet
 
 
 class RendezvousKey:
-    """Made when a monitor opens."""
+    """Notes where in the job a monitor opens, and makes its name from that."""
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self._device = device
-        self._counts = layout.pipeline == 1  # gloo counts sends too, and stages make different numbers
-        self.move_here()
+        self._can_count = layout.pipeline == 1  # gloo counts sends too, and stages make different numbers
+        self.mark_opening()
         _unnamed.add(self)
 
-    def move_here(self) -> None:
+    def mark_opening(self) -> None:
         self._in_job, self._in_any_group = self._issued()
 
     def _issued(self) -> tuple[int, int]:
-        return collectives_issued(self._device) if self._counts else (0, 0)
+        return collectives_issued(self._device) if self._can_count else (0, 0)
 
     def name(self) -> str:
-        """Ask once, as the first step ends."""
-        self.leave()
-        # Steps that a rank runs by itself have no collective.
-        kind = self._in_job, self._issued()[1] != self._in_any_group
-        _named[kind] += 1
-        # Of two that were opened together on one rank only, neither can be told to be the job's.
+        """Returns the name. Call it only once, as the first step ends."""
+        self.discard()
+        _, in_any_group = self._issued()
+        communicates = in_any_group != self._in_any_group  # a step that one rank runs alone does not
+        _named[self._in_job, communicates] += 1
+        number = _named[self._in_job, communicates]
+        # Of two that were opened at one point on one rank only, neither can be told to be the job's.
         rivals = sum(other._in_job == self._in_job for other in _unnamed)
-        return "-".join(map(str, (*kind, _named[kind], rivals)))
+        return f"{self._in_job}-{communicates}-{number}-{rivals}"
 
-    def leave(self) -> None:
+    def discard(self) -> None:
         _unnamed.discard(self)

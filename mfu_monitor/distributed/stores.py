@@ -35,12 +35,12 @@ class Store(Protocol):
         """`for_all` says that no rank needs the keys any more."""
 
 
-def open_store(jobs: Any, name: str) -> Store:
-    """`jobs` is a connection to the job's store. Ranks that give the same name see the same keys."""
-    if isinstance(jobs, dist.FileStore) and sys.platform != "win32":
+def open_store(job_store: Any, name: str) -> Store:
+    """Ranks that give the same name see the same keys."""
+    if isinstance(job_store, dist.FileStore) and sys.platform != "win32":
         with contextlib.suppress(PermissionError):  # the job may have been given a file, and not its folder
-            return _File(f"{cast(Any, jobs).path}.mfu-monitor-{name.replace('/', '-')}")
-    return _JobStore(jobs)
+            return _SideFile(f"{cast(Any, job_store).path}.mfu-monitor-{name.replace('/', '-')}")
+    return _JobStore(job_store)
 
 
 class _JobStore:
@@ -65,7 +65,7 @@ class _JobStore:
         pass
 
 
-class _File:
+class _SideFile:
     """Holds only the keys that exist, which are a few steps' rows. It takes the lock that a FileStore takes."""
 
     def __init__(self, path: str) -> None:

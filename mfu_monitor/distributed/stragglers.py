@@ -1,14 +1,15 @@
 """Finds the rank that the others wait for.
 
-Ranks leave a step's last collective together. From then each times its way to a few points of the next step.
-Waiting can only even those times out, so the widest spread at any point is a rank's own delay.
+Step times cannot tell, since collectives make every rank's the same. But ranks leave a step's last collective at the
+same moment. From then each times its way to a few points of the next step, such as the end of forward. Waiting can
+only even those times out, so the widest spread at any point is a rank's own delay.
 """
 
 from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from itertools import islice
@@ -36,11 +37,13 @@ POINTS = _FIRST_COLLECTIVE + _COLLECTIVES
 
 class _Marks(NamedTuple):
     step: Step
-    start: Any  # which all ranks have in common
-    points: dict[int, Any]  # those that were passed
+    start: Any  # the clock's mark of a moment that all ranks have in common
+    points: dict[int, Any]  # its mark of each point that was passed
 
 
 class StragglerProbe(Observer):
+    """Times this rank's way to each point, as `StepRecord.arrivals`. Rank 0 compares them in `widest_spread`."""
+
     def __init__(self, model: nn.Module, device: torch.device, clock: Clock) -> None:
         self._clock = clock
         self._on_cuda = device.type == "cuda"
@@ -50,42 +53,36 @@ class StragglerProbe(Observer):
         self._next_collectives: list[Any] = []  # and since the next one
         self._thread = threading.get_ident()
         self._in_batch = self._in_backward = False
-        self._unhooked: nn.Module | None = model
+        self._unhooked: nn.Module | None = model  # until the first step ends
         self._unfinished: deque[_Marks] = deque()
         self._undo = ExitStack()
         weights = [p for p in model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
         if weights and weights[-1].is_leaf:
-            self._undo.enter_context(
-                weights[-1].register_post_accumulate_grad_hook(QuietHook(self._backward_runs))
-            )
+            hook = QuietHook(self._backward_runs)
+            self._undo.enter_context(weights[-1].register_post_accumulate_grad_hook(hook))
 
     def _hook(self, model: nn.Module) -> None:
         if isinstance(model, nn.parallel.DistributedDataParallel):
             model = model.module
         for index, module in enumerate(islice(_spine(model), _MODULES)):
             point = _FIRST_MODULE + 3 * index
+            begins = QuietHook(partial(self._mark_once, point))
+            ends = QuietHook(partial(self._forward_ends, point + 1))
             # Prepended, to come before FSDP's own hooks, which wait.
-            begins, ends = (
-                QuietHook(partial(self._first, point)),
-                QuietHook(partial(self._forward_ends, point + 1)),
-            )
             self._undo.enter_context(module.register_forward_pre_hook(begins, prepend=True))
             self._undo.enter_context(module.register_forward_hook(ends, prepend=True))
         before_collectives(self._undo.enter_context(Patches()), QuietHook(weakly(self._collective_begins)))
 
     def _collective_begins(self) -> None:
-        lists = (
-            [self._collectives] if self._next_start is None else [self._collectives, self._next_collectives]
-        )
-        if (
-            len(lists[-1]) < _COLLECTIVES
-            and threading.get_ident() == self._thread
-            and not self._is_capturing()
-        ):
-            mark = self._clock.mark()
-            for marks in lists:
-                if len(marks) < _COLLECTIVES:
-                    marks.append(mark)
+        """A collective after the end of backward is a point of this step, and of the next one too."""
+        latest = self._collectives if self._next_start is None else self._next_collectives
+        if len(latest) >= _COLLECTIVES or threading.get_ident() != self._thread or self._is_capturing():
+            return
+        mark = self._clock.mark()
+        if len(self._collectives) < _COLLECTIVES:
+            self._collectives.append(mark)
+        if latest is not self._collectives:
+            latest.append(mark)
 
     def _is_capturing(self) -> bool:
         return self._on_cuda and torch.cuda.is_current_stream_capturing()
@@ -93,18 +90,17 @@ class StragglerProbe(Observer):
     def _may_mark(self) -> bool:
         return self._in_batch and not self._is_capturing()
 
-    def _first(self, point: int, *_: Any) -> None:
+    def _mark_once(self, point: int, *_: Any) -> None:
         if point not in self._marks:
-            self._last(point)
+            self._mark(point)
 
-    def _last(self, point: int) -> None:
+    def _mark(self, point: int) -> None:
         if self._may_mark():
             self._marks[point] = self._clock.mark()
 
     def _forward_ends(self, point: int, module: nn.Module, args: Any, output: Any) -> None:
-        self._last(point)
-        parts = output.values() if isinstance(output, dict) else output
-        for part in islice(parts, 4) if isinstance(output, dict | tuple | list) else [output]:
+        self._mark(point)
+        for part in _first_parts(output):
             if self._in_batch and isinstance(part, torch.Tensor) and part.grad_fn is not None:
                 part.register_hook(torch.utils.hooks.unserializable_hook(self._backward_begins(point + 1)))
                 return
@@ -112,7 +108,7 @@ class StragglerProbe(Observer):
     def _backward_begins(self, point: int) -> Any:
         def hook(_: torch.Tensor) -> None:
             if not torch.compiler.is_compiling():
-                self._last(point)
+                self._mark(point)
                 self._backward_runs()
 
         return hook
@@ -123,8 +119,8 @@ class StragglerProbe(Observer):
             after_backward(self._gradients_ready)
 
     def _gradients_ready(self) -> None:
-        self._last(_GRADIENTS_READY)
-        after_backward(self._backward_ends)  # which DDP's wait for the other ranks comes before
+        self._mark(_GRADIENTS_READY)
+        after_backward(self._backward_ends)  # this runs after DDP has waited for the other ranks
 
     def _backward_ends(self) -> None:
         self._next_start = self._clock.mark()
@@ -134,7 +130,7 @@ class StragglerProbe(Observer):
     def start_batch(self, batch: Batch) -> None:
         self._in_batch = True
         self._in_backward = False
-        self._first(_BATCH_BEGINS)
+        self._mark_once(_BATCH_BEGINS)
 
     def end_batch(self, batch: Batch) -> None:
         self._in_batch = False
@@ -142,7 +138,7 @@ class StragglerProbe(Observer):
     abandon_batch = end_batch
 
     def interrupt(self) -> None:
-        """Ranks do not come out of validation or a save together, so this step tells nothing."""
+        """Ranks do not come out of validation or a save at the same moment, so this step tells nothing."""
         self._start = None
 
     def end_step(self, step: Step) -> None:
@@ -175,8 +171,14 @@ class StragglerProbe(Observer):
         self._undo.close()
 
 
+def _first_parts(output: Any) -> Iterable[Any]:
+    if not isinstance(output, dict | tuple | list):
+        return [output]
+    return islice(output.values() if isinstance(output, dict) else output, 4)
+
+
 def _spine(module: nn.Module) -> Iterator[nn.Module]:
-    """The model, its largest part, that part's largest part, and so on."""
+    """Yields the model, its largest part, that part's largest part, and so on."""
     if can_hook(module):
         if not isinstance(module, nn.ModuleList | nn.ModuleDict):
             yield module
