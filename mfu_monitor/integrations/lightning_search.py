@@ -1,4 +1,8 @@
-"""`BatchSizeSearch`: finds the batch size before a `fit`, with the run's own data, precision and optimizer."""
+"""`BatchSizeSearch`: finds the batch size before a `fit`, with the run's own data, precision and optimizer.
+
+Just before Lightning makes its optimizers, the callback rehearses training steps at several sizes. It then puts back
+all that they changed, and sets the size that won. The search itself is in tuning/batch_size/.
+"""
 
 from __future__ import annotations
 
@@ -76,6 +80,7 @@ class BatchSizeSearch(internals.EitherCallback):
         Patches().before_next(trainer.strategy, "setup_optimizers", lambda: self._choose(trainer, pl_module))
 
     def _obstacle(self, trainer: Any, module: Any) -> str | None:
+        """Returns why this run cannot be searched, if it cannot."""
         kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
         if not kinds & _SAFE_STRATEGIES or kinds & _UNSAFE_SUBCLASSES:
             name = type(trainer.strategy).__name__
@@ -86,24 +91,24 @@ class BatchSizeSearch(internals.EitherCallback):
             return f"neither the module, its hparams nor the datamodule has a `{self._attribute}` to set"
         if internals.fetches_itself(module):
             return "its training_step takes dataloader_iter"
-        if self._global and not module.automatic_optimization:
+        if self._global is None:
+            return None
+        if not module.automatic_optimization:
             return "global_batch_size needs gradient accumulation, which manual optimisation does not have"
-        if self._global and any(
-            type(c).__name__ == "GradientAccumulationScheduler" for c in trainer.callbacks
-        ):
+        if any(type(callback).__name__ == "GradientAccumulationScheduler" for callback in trainer.callbacks):
             return "global_batch_size sets the accumulation, and so does GradientAccumulationScheduler"
-        if self._global and not self._sizes(trainer, self._settings.max_size):
+        if not self._sizes(trainer, self._settings.max_size):
             bounds = f"{self._settings.min_size} to {self._settings.max_size}"
-            return f"no size from {bounds} divides a global batch of {self._global} over {trainer.world_size} device(s)"
+            batch = f"a global batch of {self._global} over {trainer.world_size} device(s)"
+            return f"no size from {bounds} divides {batch}"
         return None
 
     def _sizes(self, trainer: Any, largest: int) -> Sequence[int]:
-        sizes = range(self._settings.min_size, min(largest, self._global or largest) + 1)
-        return (
-            [size for size in sizes if self._global % (size * trainer.world_size) == 0]
-            if self._global
-            else sizes
-        )
+        """Returns the sizes that may be tried."""
+        if self._global is None:
+            return range(self._settings.min_size, largest + 1)
+        sizes = range(self._settings.min_size, min(largest, self._global) + 1)
+        return [size for size in sizes if self._global % (size * trainer.world_size) == 0]
 
     def _choose(self, trainer: Any, module: Any) -> None:
         # A resumed run keeps its size: another would change what its step counts and schedules mean.
@@ -132,7 +137,7 @@ class BatchSizeSearch(internals.EitherCallback):
         distributed.refuse_unsafe(list(module.modules()))
         device = trainer.strategy.root_device
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        objects = [module, *([scaler] if scaler else [])]
+        objects = [module, scaler] if scaler else [module]
         others = [getattr(trainer.datamodule, "__dict__", {}), *trainer.callbacks]
         try:
             with preserved(objects, device, others) as saved:
@@ -158,9 +163,9 @@ class BatchSizeSearch(internals.EitherCallback):
         return result
 
     def _steps(self, data: TrialData, step: Callable[[Any], Any], size: int) -> Steps:
-        turns = data.batches(size)
+        batches = data.batches(size)
         worst_case = self._worst_case
-        return Steps(lambda: step(next(turns)), (lambda: step(worst_case(size))) if worst_case else None)
+        return Steps(lambda: step(next(batches)), (lambda: step(worst_case(size))) if worst_case else None)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._size is not None:

@@ -1,4 +1,8 @@
-"""Takes the search's batches from `train_dataloader()`, and leaves the data as it was."""
+"""Takes the batch-size search's batches from `train_dataloader()`, and leaves the data as it was.
+
+Reading can move a sampler's generator, a cursor or a stream, and training would then see other batches than without
+the search. What can be put back is, and data that can be read only once is refused.
+"""
 
 from __future__ import annotations
 
@@ -39,11 +43,12 @@ class TrialData:
         self._min_size = min_size
         self._shapes_before: list[tuple[int, ...]] = []
         self._changed_on_host = internals.works_before_transfer(trainer)
-        other, self._loaders = (self._loader(size).flattened for size in (min_size + 1, min_size))
+        larger_loaders = self._loader(min_size + 1).flattened
+        self._loaders = self._loader(min_size).flattened
         sizes = [_batch_size(loader) for loader in self._loaders]
-        if None not in sizes and sizes == [_batch_size(loader) for loader in other]:
+        if None not in sizes and sizes == [_batch_size(loader) for loader in larger_loaders]:
             raise ValueError(f"train_dataloader() does not take its batch size from `{attribute}`")
-        streams = _streams(other)
+        streams = _streams(larger_loaders)
         for key, stream in _streams(self._loaders).items():
             if key in streams:
                 raise ValueError(
@@ -68,7 +73,7 @@ class TrialData:
     @contextmanager
     def watching_for_loss(self) -> Iterator[None]:
         """A stream may draw on what no inspection finds, such as a queue, so see how it behaves."""
-        repeats = not self._is_stream or self._opening() == self._opening()
+        repeats = not self._is_stream or self._first_batch() == self._first_batch()
         yield
         if self._is_stream and not all(distributed.from_all_ranks(bool(self._fetch(self._min_size, 1)))):
             raise ValueError(f"the search's trials used up the training data. {_START_ANEW}")
@@ -96,10 +101,9 @@ class TrialData:
             copied_by_transfer = array.device != self._trainer.strategy.root_device
             return array if copied_by_transfer and not self._changed_on_host else array.clone()
 
-        # A batch that is callable, as a graph's is, is not looked into.
-        return map_leaves(
-            copy.copy(batch) if callable(batch) else batch, torch.Tensor | np.ndarray, copy_array
-        )
+        if callable(batch):  # as a graph's batch is; `map_leaves` does not look into it
+            batch = copy.copy(batch)
+        return map_leaves(batch, torch.Tensor | np.ndarray, copy_array)
 
     def _loader(self, size: int) -> Any:
         internals.set_setting(self._trainer.lightning_module, self._attribute, size)
@@ -113,13 +117,14 @@ class TrialData:
             finally:
                 loader.reset()  # ends its workers
 
-    def _opening(self) -> str:
+    def _first_batch(self) -> str:
+        """Returns the first batch of a pass as text, without the addresses of its objects."""
         with same_randomness({self._trainer.strategy.root_device}):
             return re.sub(r" at 0x\w+", "", repr(self._fetch(self._min_size, 1)))
 
 
 def _streams(loaders: list[Any]) -> dict[int, Any]:
-    """The one-shot iterators that the loaders hold, or that a dataset's `__iter__` names."""
+    """Returns the one-shot iterators that the loaders hold, or that a dataset's `__iter__` names."""
     _, held = state_and_data((), loaders)
     for dataset in [value for value in held if isinstance(value, IterableDataset)]:
         with suppress(TypeError, ValueError):  # not written in Python, or a variable is still unset

@@ -1,4 +1,8 @@
-"""Brings the summary back from a process that `ddp_spawn` or `ddp_fork` started, through a temporary file."""
+"""Brings the summary back from a process that `ddp_spawn` or `ddp_fork` started.
+
+Under those strategies training runs on a copy of the callback, and Lightning sends none of its state back. So rank 0
+writes the summary to a temporary file, whose name it has from the parent, and the parent's `summary()` reads it.
+"""
 
 from __future__ import annotations
 
@@ -16,41 +20,47 @@ from mfu_monitor.schema.summary import Summary
 Address = tuple[int, str]  # the parent's process id, and a name that nobody else can guess
 
 
-def _path(address: Address) -> Path:
-    return Path(tempfile.gettempdir(), f"mfu-monitor-{address[1]}")
+def _path(name: str) -> Path:
+    return Path(tempfile.gettempdir(), f"mfu-monitor-{name}")
 
 
-def _remove(address: Address) -> None:
-    if address[0] == os.getpid():  # not from a forked copy
+def _remove(pid: int, name: str) -> None:
+    if pid == os.getpid():  # not from a forked copy
         with ignored(OSError):
-            _path(address).unlink()
+            _path(name).unlink()
 
 
 class SpawnResult:
     """No file exists unless a child has sent a summary that the parent has not read."""
 
     def __init__(self, reply_to: Address | None = None) -> None:
-        self._reply_to = reply_to  # of the one that was pickled; a fork has the same address as its parent
+        """A spawned copy is given its original's address. A forked one has that as its own."""
+        self._reply_to = reply_to
         self._summary: Summary | None = None
         self._renew()
 
     def _renew(self) -> None:
-        self.address = os.getpid(), secrets.token_hex(16)
-        self._remove = weakref.finalize(self, _remove, self.address)
+        self._pid = os.getpid()
+        self._name = secrets.token_hex(16)
+        self._remove = weakref.finalize(self, _remove, self._pid, self._name)
+
+    @property
+    def address(self) -> Address:
+        return self._pid, self._name
 
     def send(self, summary: Summary) -> None:
-        address = self._reply_to if self._reply_to and self.address[0] == os.getpid() else self.address
-        if address[0] == getattr(multiprocessing.parent_process(), "pid", None):
+        pid, name = self._reply_to if self._reply_to and self._pid == os.getpid() else self.address
+        if pid == getattr(multiprocessing.parent_process(), "pid", None):
             with ignored(OSError):  # the summary has been printed
-                path = _path(address)
+                path = _path(name)
                 path.unlink(missing_ok=True)
                 with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                     pickle.dump(summary, file)
 
     def received(self) -> Summary | None:
-        if self.address[0] == os.getpid():
+        if self._pid == os.getpid():
             with ignored(OSError, EOFError, pickle.UnpicklingError):
-                self._summary = pickle.loads(_path(self.address).read_bytes())
+                self._summary = pickle.loads(_path(self._name).read_bytes())
                 self._remove()
                 self._renew()  # the old name could be seen, and is now free for anyone to take
         return self._summary

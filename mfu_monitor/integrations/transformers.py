@@ -1,4 +1,8 @@
-"""`MFUTrainerCallback`: tells the meter where the Hugging Face Trainer's batches and steps begin and end."""
+"""`MFUTrainerCallback`: tells the meter where the Hugging Face Trainer's batches and steps begin and end.
+
+The Trainer's hooks are given neither the batch nor the Trainer. So the callback finds the Trainer on the call stack,
+and wraps a few of its methods for the length of the run. If it is not found, the hooks alone do what they can.
+"""
 
 from __future__ import annotations
 
@@ -90,35 +94,33 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
         return meter
 
     def _loggers(self, trainer: Any, callbacks: list[Any]) -> dict[str, LogFunction]:
-        loggers: dict[str, LogFunction] = {
-            "the console": lambda metrics, _: setattr(self, "_latest", metrics)
-        }
+        loggers: dict[str, LogFunction] = {"the console": self._keep_latest}
         for index, callback in enumerate(callbacks):
             if internals.is_reporter(callback) and not internals.is_wandb(callback):
                 loggers[f"callback {index} ({type(callback).__name__})"] = partial(_report, trainer, callback)
         return loggers
 
+    def _keep_latest(self, metrics: dict[str, float], step: int) -> None:
+        self._latest = metrics
+
     def _wrap(self, trainer: Any) -> None:
-        """Around all of an event's hooks, so that the order of the callbacks changes no figure."""
-        patches, handler = self._patches, trainer.callback_handler
+        """Patches go around all of an event's hooks, so that the order of the callbacks changes no figure."""
+        patches = self._patches
+        handler = trainer.callback_handler
         patches.around(trainer, "training_step", self._training_step)
         for method in ("evaluate", "predict", "save_model"):  # whose hooks come only afterwards
             patches.before(trainer, method, partial(self._tell, Meter.before_gap))
         patches.before(handler, "on_substep_end", partial(self._tell, Meter.end_batch))
         patches.before(handler, "on_step_end", lambda: self._end_step(trainer.state))
-        patches.before(
-            handler, "on_log", partial(self._tell, Meter.poll)
-        )  # the Trainer has just waited for the device
+        # Before it logs, the Trainer has just waited for the device.
+        patches.before(handler, "on_log", partial(self._tell, Meter.poll))
         patches.before(
             handler, "on_save", lambda: self._save_totals(trainer.args, trainer.state, self._folder)
         )
         internals.after_ray_saves(trainer, patches, partial(self._save_totals, trainer.args, trainer.state))
-        for event, cause in (
-            ("on_evaluate", VALIDATION),
-            ("on_predict", VALIDATION),
-            ("on_save", CHECKPOINT),
-        ):
-            patches.after(handler, event, partial(self._tell, Meter.skip_gap, cause))
+        patches.after(handler, "on_evaluate", partial(self._tell, Meter.skip_gap, VALIDATION))
+        patches.after(handler, "on_predict", partial(self._tell, Meter.skip_gap, VALIDATION))
+        patches.after(handler, "on_save", partial(self._tell, Meter.skip_gap, CHECKPOINT))
         # Reporters close in their own hook, and the progress bar lets go of the terminal.
         patches.before(handler, "on_train_end", self._close)
         patches.after(handler, "on_train_end", lambda: self._end(trainer.state))
@@ -130,8 +132,10 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
                 internals.add_to_logs(callback, patches, lambda: self._latest)
 
     def _headline(self) -> dict[str, Any]:
-        figures = {key: self._latest[key] for key in HEADLINE if key in self._latest}
-        return {**figures, "perf/mfu_note": note} if (note := caveat(self._latest)) else figures
+        figures: dict[str, Any] = {key: self._latest[key] for key in HEADLINE if key in self._latest}
+        if note := caveat(self._latest):
+            figures["perf/mfu_note"] = note
+        return figures
 
     def _training_step(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._start_batch(args[1] if len(args) > 1 else kwargs.get("inputs"))

@@ -1,4 +1,8 @@
-"""Everything that the Hugging Face callback needs of a Trainer beyond its hooks. Tests on a real one use each part."""
+"""Everything that the Hugging Face callback needs of a Trainer beyond its hooks.
+
+Any of it may change with a release of transformers, so it is kept in one file, and tests on a real Trainer use each
+part. A reporter is a callback that sends logs to a tracker, such as TensorBoard.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +23,14 @@ except ModuleNotFoundError as error:
 
 # What the training loop calls. The first covers the others, in the versions that have it.
 _LOOP = ("_run_epoch", "get_batch_samples", "training_step", "_maybe_log_save_evaluate", "_finalize_training")
-# Those that can be sent extra rows, under an earlier step. DVCLive, for one, counts its calls as steps.
+# The reporters that can be sent extra rows, under an earlier step. DVCLive, for one, counts its calls as steps.
 _REPORTERS = ("Wandb", "TensorBoard", "MLflow", "Comet", "ClearML", "Neptune", "Trackio")
 
 
 def running_trainer(state: Any) -> tuple[Any, str | None]:
-    """The Trainer that is calling a hook, and the checkpoint it resumed from. Hooks are given neither."""
-    frame, trainer = inspect.currentframe(), None
+    """Returns the Trainer that is calling a hook, and the checkpoint it resumed from. Hooks are given neither."""
+    trainer = None
+    frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code.co_varnames[:1] == ("self",):
             names = frame.f_locals
@@ -38,7 +43,7 @@ def running_trainer(state: Any) -> tuple[Any, str | None]:
 
 
 def run_folder(trainer: Any, args: Any, state: Any) -> Path:
-    """Where this run's checkpoints go. In a hyperparameter search, each trial has a folder of its own."""
+    """Returns the folder of this run's checkpoints. In a hyperparameter search, each trial has its own."""
     if trainer is None or not (state.is_hyper_param_search and trainer.hp_search_backend):
         return Path(args.output_dir)
     if state.trial_name:  # to ask the Trainer would call the user's `hp_name` once more
@@ -58,7 +63,7 @@ def after_ray_saves(trainer: Any, patches: Patches, action: Callable[[Path], Non
 
 
 def on_error(trainer: Any, patches: Patches, action: Callable[[], None]) -> None:
-    """No hook is called after an exception."""
+    """Calls `action` when training raises an exception, after which the Trainer calls no hook."""
     for name in _LOOP:
         if hasattr(trainer, name):
             patches.on_error(trainer, name, action)
@@ -66,9 +71,8 @@ def on_error(trainer: Any, patches: Patches, action: Callable[[], None]) -> None
 
 
 def _bases(callback: Any) -> list[str]:
-    return [
-        k.__name__ for k in type(callback).__mro__ if k.__module__.startswith("transformers.integrations")
-    ]
+    classes = type(callback).__mro__
+    return [base.__name__ for base in classes if base.__module__.startswith("transformers.integrations")]
 
 
 def is_wandb(callback: Any) -> bool:
@@ -88,16 +92,16 @@ def reads_logs(callback: Any) -> bool:
 
 
 def report(trainer: Any, reporter: Any, metrics: dict[str, float], step: int) -> None:
-    """To one reporter, under a step that may be over. `Trainer.log` would also reset TRL's running means."""
-    state, handler = copy.copy(trainer.state), trainer.callback_handler
+    """Logs to one reporter, under a step that may be over. `Trainer.log` would also reset TRL's running means."""
+    state = copy.copy(trainer.state)
     state.global_step = step
     names = ("model", "processing_class", "optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader")
-    given = {name: getattr(handler, name, None) for name in names}
+    given = {name: getattr(trainer.callback_handler, name, None) for name in names}
     reporter.on_log(trainer.args, state, copy.copy(trainer.control), logs=metrics, **given)
 
 
 def add_to_logs(callback: Any, patches: Patches, metrics: Callable[[], Mapping[str, float]]) -> None:
-    """This callback alone sees the metrics in the Trainer's own rows of training loss."""
+    """Lets this callback, and no other, see the metrics in the Trainer's own rows of training loss."""
 
     def on_log(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         logs = kwargs.get("logs") or {}

@@ -175,9 +175,14 @@ def test_the_worst_case_sets_the_limit_and_varying_batches_warn_without_it():
 
 
 def test_an_error_in_a_trial_leaves_the_module_and_trainer_as_they_were():
+    def fail_after_a_few_steps():
+        if len(module.seen) >= 4:
+            raise ZeroDivisionError
+
     module, search = Searchable(3), largest()
-    module.each_step = lambda: 1 / (len(module.seen) < 4)
-    fitted, weights = trainer(search), [p.clone() for p in module.parameters()]
+    module.each_step = fail_after_a_few_steps
+    fitted = trainer(search)
+    weights = [p.clone() for p in module.parameters()]
     with pytest.raises(ZeroDivisionError):
         fitted.fit(module)
     assert all(map(torch.equal, weights, module.parameters())) and "log" not in vars(module)
@@ -192,7 +197,9 @@ def test_a_resumed_run_keeps_its_size():
     fitted.save_checkpoint("last.ckpt")
     stored = read_log(FIXTURES / "batch_size_state_v1.json")[0]
     assert {key: torch.load("last.ckpt")[key] for key in stored} == stored
-    search, module.batch_size, module.limit = largest(), 1, 100
+    search = largest()
+    module.batch_size = 1
+    module.limit = 100
     trainer(search, max_epochs=2).fit(module, ckpt_path="last.ckpt")
     assert (module.batch_size, search.result) == (6, None)
 

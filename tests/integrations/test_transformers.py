@@ -14,7 +14,7 @@ from mfu_monitor.integrations.transformers import MFUTrainerCallback
 from tests.support import wandb_files
 from tests.support.hugging_face import INNER, LENGTH, ROWS, VOCAB, WIDTH, llama, make, settings, texts
 
-# Not tests/helpers.py's, which imports Lightning: this file is also the script of the two-rank test.
+# Not from tests/support/helpers.py, which imports Lightning: this file is also the script of the two-rank test.
 PEAKS = {"peak_tflops": 1000.0, "mamf_tflops": 800.0}
 WEIGHTS = 4 * WIDTH**2 + 3 * WIDTH * INNER + WIDTH * VOCAB
 TOKENS = ROWS * LENGTH
@@ -100,8 +100,8 @@ def test_the_console_says_when_mfu_is_a_lower_bound(capsys):
 def test_our_interval_falls_on_the_trainers_steps(wandb):
     make(MFUTrainerCallback(log_every_n_steps=4, **PEAKS), report_to="wandb").train()
     wandb.finish()
-    found = wandb_files.column(wandb_files.history(Path()), "train/perf/total_tokens", "train/global_step")
-    assert found == [(4, 4 * TOKENS), (6, 6 * TOKENS)]
+    totals = wandb_files.column(wandb_files.history(Path()), "train/perf/total_tokens", "train/global_step")
+    assert totals == [(4, 4 * TOKENS), (6, 6 * TOKENS)]
 
 
 def test_weights_random_state_and_the_log_history_are_unchanged():
@@ -126,7 +126,7 @@ def test_accumulation_with_a_short_last_group_and_activation_checkpointing(clock
     assert all(hfu > 1.1 * mfu for hfu, mfu in zip(logged("perf/hfu"), logged("perf/mfu"), strict=True))
 
 
-def test_evaluation_and_saves_are_booked_apart_whatever_the_order(clock):
+def test_evaluation_and_saves_are_counted_apart_whatever_the_order(clock):
     callback = MFUTrainerCallback(**PEAKS)
     upload = hook("on_save", lambda *_, **__: clock.advance(100))
 
@@ -262,8 +262,13 @@ def test_each_trial_of_a_search_has_its_own_run_log_and_totals(named, wandb):
             None, arguments, train_dataset=texts(12), model_init=llama, callbacks=list(callbacks)
         )
         trainer.hp_search_backend = HPSearchBackend.WANDB
+
+        def name_of(trial):
+            names.append(f"rows-{trial['per_device_train_batch_size']}")
+            return names[-1]
+
         if named:
-            trainer.hp_name = lambda trial: names.append(1) or f"rows-{trial['per_device_train_batch_size']}"
+            trainer.hp_name = name_of
         for rows, checkpoint in ((1, None), (4, None), (1, f"out/{prefix}-1/checkpoint-2")):
             with wandb.init(id=str(rows)):
                 trainer.train(checkpoint, trial={"per_device_train_batch_size": rows})
