@@ -48,10 +48,10 @@ def device_to_time(device: str | None) -> tuple[Any, bool]:
     """Returns the device, and whether it is a CPU, which gets smaller defaults."""
     from mfu_monitor.hardware.devices import find_device
 
-    found = find_device(device)
-    if found.type == "meta":
+    target = find_device(device)
+    if target.type == "meta":
         raise ValueError("the meta device computes nothing, so it cannot be timed")
-    return found, found.type == "cpu"
+    return target, target.type == "cpu"
 
 
 def usual_precision(cpu: bool) -> str:

@@ -36,14 +36,14 @@ def batch_size(
         min_size=min_size, max_size=max_size, objective=objective, headroom=headroom, budget_s=budget_s
     )
     spec = model_spec(model)
-    found = find_device(device)
-    precision = precision or arg.usual_precision(found.type == "cpu")
-    message = f"even a batch of {min_size} of {spec.name} does not fit in the memory of {found}"
+    target = find_device(device)
+    precision = precision or arg.usual_precision(target.type == "cpu")
+    message = f"even a batch of {min_size} of {spec.name} does not fit in the memory of {target}"
     with arg.too_large(lambda error: f"{message} ({describe(error)})"):
         training = Training(
             spec,
             precision=precision,
-            device=found,
+            device=target,
             compiled=compile,
             forward_only=forward_only,
             max_seq_len=seq_len,
@@ -64,11 +64,11 @@ def batch_size(
         result = find_batch_size(
             run_step,
             preserve=[training.model, training.optimizer],
-            device=found,
+            device=target,
             progress=show,
             **dataclasses.asdict(settings),
         )
-    name = str(identify(found))
+    name = str(identify(target))
     if json:
         context = {"model": spec.name, "device": name, "precision": precision, "seq_len": seq_len}
         print_json({**context, "forward_only": forward_only, **dataclasses.asdict(result)})

@@ -62,12 +62,12 @@ def model(
     from mfu_monitor.bench.model import MODES, ModelSweep
     from mfu_monitor.workloads.training import TRAINING_PRECISIONS, custom_spec, model_spec
 
-    found, cpu = _start(device, csv, json)
+    target, cpu = _start(device, csv, json)
     options = Options(attention=attention, peak_tflops=peak_tflops, mamf_tflops=mamf_tflops)
     snapshot = arg.expand_home(memory_snapshot) if memory_snapshot else None
     for flag, given in (("--nvtx", nvtx), ("--memory-snapshot", memory_snapshot)):
-        if given and found.type != "cuda":
-            raise ValueError(f"{flag} needs a CUDA device, not {found}")
+        if given and target.type != "cuda":
+            raise ValueError(f"{flag} needs a CUDA device, not {target}")
     if snapshot and (snapshot.is_dir() or not _is_writable_folder(snapshot.parent)):
         raise ValueError(f"--memory-snapshot must be a file in a folder that can be written, not {snapshot}")
     settings = cases.grid(
@@ -81,21 +81,22 @@ def model(
         raise ValueError("a custom size needs both --layers and --width")
     names = [] if custom and models is None else lists.items("--models", models, "tiny" if cpu else "124M")
     sweep = ModelSweep(
-        device=found,
+        device=target,
         options=options,
         forward_only=forward_only,
         repeats=repeats,
         nvtx=nvtx,
         snapshot=snapshot,
     )
-    result = report.sweep(sweep.cases([*map(model_spec, names), *custom], settings), columns.MODEL, found)
+    result = report.sweep(sweep.cases([*map(model_spec, names), *custom], settings), columns.MODEL, target)
     sources = dict.fromkeys(
         f"{label} is of {row[f'{key}_tflops']:.4g} TFLOP/s: {row[f'{key}_source']}"
         for key, label in (("peak", "MFU"), ("mamf", "MAMFU"))
         for row in result.rows
         if f"{key}_tflops" in row
     )
-    _print(result, csv, json, 3, f"Times are means. FLOPs count {attention} attention.", *sources)
+    legend = [f"Times are means. FLOPs count {attention} attention.", *sources]
+    _print(result, legend, csv=csv, json=json)
 
 
 @app.command()
@@ -119,7 +120,7 @@ def attention(
     from mfu_monitor.bench.attention import TOLERANCES, AttentionSweep
     from mfu_monitor.bench.attention_kernels import IMPLEMENTATIONS
 
-    found, cpu = _start(device, csv, json)
+    target, cpu = _start(device, csv, json)
     check_choice("--attention", attention, CONVENTIONS)
     usual = [name for name in IMPLEMENTATIONS if not (cpu and name == "compiled")]  # slow to compile there
     names = lists.choices("--implementations", implementations, ",".join(usual), IMPLEMENTATIONS)
@@ -131,10 +132,11 @@ def attention(
         d_head=lists.numbers("--d-heads", d_heads, ""),
         seq_len=lists.numbers("--seq-lens", seq_lens, "128,512" if cpu else "1024,4096"),
     )
-    sweep = AttentionSweep(device=found, attention=attention, forward_only=forward_only, repeats=repeats)
+    sweep = AttentionSweep(device=target, attention=attention, forward_only=forward_only, repeats=repeats)
     pairs = "every query-key pair" if attention == "full" else "only the pairs that the mask keeps"
     legend = f"Mean to TFLOP/s are of the forward pass. Relative is speed over explicit. FLOPs count {pairs}."
-    _print(report.sweep(sweep.cases(names, problems), columns.ATTENTION, found), csv, json, 3, legend)
+    result = report.sweep(sweep.cases(names, problems), columns.ATTENTION, target)
+    _print(result, [legend], csv=csv, json=json)
 
 
 @app.command()
@@ -160,21 +162,22 @@ def matmul(
     from mfu_monitor.bench.matmul import ROUTINGS, MatmulSweep
     from mfu_monitor.hardware.matmul import DTYPES, Shape
 
-    found, cpu = _start(device, csv, json)
+    target, cpu = _start(device, csv, json)
     if skew is not None:
         check_positive("--skew", skew)
     dense_only = shapes is not None and experts is None
     if dense_only and (routings is not None or skew is not None):
         raise ValueError("--routings and --skew need --experts")
     listed = lists.items("--shapes", shapes, "512x512x512" if cpu else "4096x4096x4096,16384x2048x4096")
-    cases = MatmulSweep(device=found, skew=skew or 1.0, repeats=repeats).cases(
+    cases = MatmulSweep(device=target, skew=skew or 1.0, repeats=repeats).cases(
         [Shape(*lists.sides(text)) for text in listed],
         lists.dtypes(dtypes, cpu, DTYPES),
         [] if dense_only else lists.numbers("--experts", experts, "8" if cpu else "8,64"),
         lists.choices("--routings", routings, ",".join(ROUTINGS), ROUTINGS),
     )
     legend = "Relative is speed over the dense product. Imbalance is the busiest expert's rows over the mean."
-    _print(report.sweep(cases, columns.MATMUL, found), csv, json, 2, "" if dense_only else legend)
+    result = report.sweep(cases, columns.MATMUL, target)
+    _print(result, [] if dense_only else [legend], csv=csv, json=json, text_columns=2)
 
 
 def _is_writable_folder(path: Path) -> bool:
@@ -187,12 +190,12 @@ def _start(device: str | None, csv: bool, json: bool) -> tuple[Any, bool]:
     return arg.device_to_time(device)
 
 
-def _print(result: "Report", csv: bool, json: bool, text_columns: int, *legend: str) -> None:
+def _print(result: "Report", legend: list[str], *, csv: bool, json: bool, text_columns: int = 3) -> None:
     if json:
         print_json(result.as_json())
     elif csv:
         print(result.as_csv(), end="")
     elif result.rows:
-        print_lines(*result.as_lines(text_columns), *filter(None, legend))
+        print_lines(*result.as_lines(text_columns), *legend)
     if result.interrupted:
         raise typer.Exit(130)

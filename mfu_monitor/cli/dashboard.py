@@ -1,4 +1,4 @@
-"""`mfu-monitor dashboard`."""
+"""`mfu-monitor dashboard` saves the monitor's charts as a view of a wandb project."""
 
 import contextlib
 import io
@@ -19,11 +19,11 @@ def dashboard(
     """Save a wandb workspace with the monitor's charts, and print its URL."""
     from mfu_monitor.sinks.wandb.dashboard_layout import SECTIONS
 
-    if not (found := re.fullmatch(r"([^/\\#?%:\s]+)/([^/\\#?%:]{1,128})/?", target.strip())):
+    if not (match := re.fullmatch(r"([^/\\#?%:\s]+)/([^/\\#?%:]{1,128})/?", target.strip())):
         raise ValueError(f"give the project as ENTITY/PROJECT, such as my-team/llama, not {target!r:.100}")
     if not name.strip():
         raise ValueError("--name is empty")
-    entity, project = found.groups()
+    entity, project = match.groups()
     result: dict[str, Any] = {"entity": entity, "project": project, "name": name}
     if not dry_run:
         from mfu_monitor.sinks.wandb.dashboard import save

@@ -47,7 +47,7 @@ def explain(
     from mfu_monitor.workloads.gpt import GPTConfig
     from mfu_monitor.workloads.training import ModelSpec, Training, custom_spec, model_spec
 
-    found, cpu = arg.device_to_time(device)
+    target, cpu = arg.device_to_time(device)
     options: dict[str, Any] = {"attention": attention, "peak_tflops": peak_tflops, "mamf_tflops": mamf_tflops}
     options["run_log"] = arg.expand_home(run_log) if run_log else None
     Options(**options)  # a mistake shows before the model is built
@@ -69,12 +69,12 @@ def explain(
     seq_len = seq_len or (128 if cpu else 1024)
     precision = precision or arg.usual_precision(cpu)
 
-    message = f"{spec.name} at {batch_size} x {seq_len} does not fit in the memory of {found}"
+    message = f"{spec.name} at {batch_size} x {seq_len} does not fit in the memory of {target}"
     with arg.too_large(lambda _: message):
         training = Training(
             spec,
             precision=precision,
-            device=found,
+            device=target,
             compiled=compile,
             forward_only=forward_only,
             max_seq_len=seq_len,

@@ -16,17 +16,18 @@ def option(*flags: str, help: str) -> Any:
 
 
 def items(flag: str, text: str | None, default: str) -> list[str]:
-    found = [item.strip() for item in (default if text is None else text).split(",") if item.strip()]
-    if not found:
+    """Splits an option's value, or `default` if it was not given. Repeats are dropped."""
+    values = [item.strip() for item in (default if text is None else text).split(",") if item.strip()]
+    if not values:
         raise ValueError(f"{flag} is empty")
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(values))
 
 
 def choices(flag: str, text: str | None, default: str, allowed: tuple[str, ...]) -> list[str]:
-    found = items(flag, text and text.lower().replace("_", "-"), default)
-    for item in found:
+    values = items(flag, text and text.lower().replace("_", "-"), default)
+    for item in values:
         check_choice(flag, item, allowed)
-    return found
+    return values
 
 
 def dtypes(text: str | None, cpu: bool, allowed: Iterable[str]) -> list[str]:

@@ -92,13 +92,13 @@ def mamf(
         )
     if device is not None and cuda_device is not None:
         raise ValueError("give either --device or --cuda_device")
-    found = find_device(device)
+    target = find_device(device)
     precision = precision_name(dtype)
-    if cuda_device is not None and (cuda_device or found.type != "cpu"):
-        found = find_device(f"{'cuda' if found.type == 'cpu' else found.type}:{cuda_device}")
+    if cuda_device is not None and (cuda_device or target.type != "cpu"):
+        target = find_device(f"{'cuda' if target.type == 'cpu' else target.type}:{cuda_device}")
 
     with contextlib.ExitStack() as stack:
-        header = _header(f"{identify(found)} ({found})", precision, notes)
+        header = _header(f"{identify(target)} ({target})", precision, notes)
         write = _output(stack, output_file and arg.expand_home(output_file), header)
         update = stack.enter_context(progress_bar(enabled=verbose, rapid=True))
         best: dict[Phase, MatmulTrial] = {}
@@ -110,7 +110,7 @@ def mamf(
             update(f"{trial.phase}: best {number(leader.mean_tflops)} TFLOP/s at {leader.shape}", done)
 
         result = find_mamf(
-            found,
+            target,
             precision,
             shapes=grid,
             iterations=num_iterations,
@@ -133,13 +133,14 @@ def _output(stack: contextlib.ExitStack, path: Path | None, header: str) -> Call
         return lambda _: None
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
-    files: list[TextIO] = []
+    file: TextIO | None = None
 
     def write(line: str) -> None:
-        if not files:
-            files.append(stack.enter_context(path.open("w", encoding="utf-8", errors="backslashreplace")))
-            print(header, file=files[0])
-        print(line, file=files[0], flush=True)
+        nonlocal file
+        if file is None:
+            file = stack.enter_context(path.open("w", encoding="utf-8", errors="backslashreplace"))
+            print(header, file=file)
+        print(line, file=file, flush=True)
 
     return write
 

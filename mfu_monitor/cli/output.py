@@ -20,7 +20,7 @@ def print_json(result: dict[str, Any]) -> None:
 
 
 def print_lines(*lines: str) -> None:
-    """A user's text must not steer the terminal, or fail on one that lacks its characters."""
+    """Text from a user or a file must not steer the terminal, or fail on one that lacks its characters."""
     text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", "\n".join(lines))
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "replace").decode(encoding))

@@ -1,15 +1,13 @@
-"""`mfu-monitor report`."""
+"""`mfu-monitor report` prints the summaries of run logs, or draws them as a page."""
 
 import dataclasses
-import re
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from mfu_monitor.cli.arguments import expand_home
-from mfu_monitor.cli.output import Json, print_json
+from mfu_monitor.cli.output import Json, print_json, print_lines
 
 
 def report(
@@ -34,12 +32,12 @@ def report(
     if json:
         print_json({"runs": list(map(_fields, runs)), "report": output and str(output)})
     elif output:
-        print(_printable(f"The report is in {output}"))
+        print_lines(f"The report is in {output}")
     else:
         texts = ["\n".join([str(run.summary), *run.notes]) for run in runs]
         if len(runs) > 1:
             texts = [f"== {run.name} ==\n{text}" for run, text in zip(runs, texts, strict=True)]
-        print(_printable("\n\n".join(texts)))
+        print_lines("\n\n".join(texts))
 
 
 def _fields(run: Any) -> dict[str, Any]:
@@ -56,9 +54,3 @@ def _fields(run: Any) -> dict[str, Any]:
         "explanation": to_builtins(run.summary.explanation),  # with only the fields that the log has
         "batch_size": dataclasses.asdict(run.batch_sizes) if run.batch_sizes else None,
     }
-
-
-def _printable(text: str) -> str:
-    """Text from a file must not steer the terminal, or fail on one that lacks its characters."""
-    encoding = sys.stdout.encoding or "utf-8"
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text).encode(encoding, "replace").decode(encoding)
