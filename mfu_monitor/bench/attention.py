@@ -106,7 +106,7 @@ def _check(row: Row, output: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
 def _host_bytes(name: str, batch_size: int, heads: int, seq_len: int, d_head: int) -> int:
     """Adds up inputs, outputs, their gradients, and the copies of the scores that are alive at once, all as fp32."""
     fused = name in BACKENDS and name != "sdpa-math"
-    queries = 0 if fused else min(TILE, seq_len) if name == "tiled" else seq_len
-    scores = batch_size * heads * queries * seq_len
+    queries = min(TILE, seq_len) if name == "tiled" else seq_len
+    scores = 0 if fused else batch_size * heads * queries * seq_len
     checked = min(batch_size * heads * seq_len**2, REFERENCE_SCORES)
     return 4 * (12 * batch_size * heads * seq_len * d_head + 5 * scores + 3 * checked)

@@ -18,12 +18,16 @@ def _memory(size: int) -> str:
     return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{number(size / 2**20)} MiB"
 
 
+def _ratio(ratio: float) -> str:
+    return f"{ratio:.2f}x"
+
+
 def _times(**headers: str) -> list[Column]:
     return [Column(f"{name}_s", header, duration) for name, header in headers.items()]
 
 
 _SPREAD = _times(mean="mean", median="median", min="min", max="max", std="std")
-_RELATIVE = Column("relative", "relative", lambda ratio: f"{ratio:.2f}x")
+_RELATIVE = Column("relative", "relative", _ratio)
 _TFLOPS = Column("tflops", "TFLOP/s", number)
 _MEMORY = Column("peak_memory_bytes", "memory", _memory)
 _OUTCOME = [Column("runs"), Column("status", "status"), Column("note", "note")]
@@ -55,7 +59,7 @@ ATTENTION = [
     *_SPREAD,
     _RELATIVE,
     _TFLOPS,
-    *_times(backward="backward"),
+    Column("backward_s", "backward", duration),
     Column("forward_memory_bytes", "forward memory", _memory),
     _MEMORY,
     *map(Column, ("flops", "attention", "error")),
@@ -66,7 +70,7 @@ MATMUL = [
     Column("routing", "routing"),
     *(Column(side, side.upper()) for side in "mnk"),
     Column("experts", "experts"),
-    Column("imbalance", "imbalance", lambda ratio: f"{ratio:.2f}x"),
+    Column("imbalance", "imbalance", _ratio),
     *_SPREAD,
     _RELATIVE,
     _TFLOPS,

@@ -94,38 +94,37 @@ def advise(step: Context) -> tuple[list[Advice], list[str]]:
     advice, notes, for_later = [], [], []
     for name, function in RULES.items():
         result = function(step)
-        for found in result if isinstance(result, Iterator) else [result]:
-            if isinstance(found, str):
-                notes.append(found)
-            elif found and step.breakdown.share(found.saved_s) >= MIN_GAIN:
-                if found.needs_busy_device and host_lags:
-                    for_later.append(f"Once the host keeps up: {found.title}. {found.evidence}")
+        for finding in result if isinstance(result, Iterator) else [result]:
+            if isinstance(finding, str):
+                notes.append(finding)
+            elif finding and step.breakdown.share(finding.saved_s) >= MIN_GAIN:
+                if finding.needs_busy_device and host_lags:
+                    for_later.append(f"Once the host keeps up: {finding.title}. {finding.evidence}")
                 else:
-                    advice.append(_as_advice(name, found, step))
+                    advice.append(_as_advice(name, finding, step))
     notes += for_later
     if len(advice) > 1:
         notes.append("Each gain is for that change alone. Gains overlap, and one limit can hide another.")
     return sorted(advice, key=lambda item: -item.saved_s), notes
 
 
-def _as_advice(name: str, found: Suggestion, step: Context) -> Advice:
+def _as_advice(name: str, finding: Suggestion, step: Context) -> Advice:
     return Advice(
         name=name,
-        title=found.title,
-        evidence=found.evidence,
-        change=found.change,
-        saved_s=found.saved_s,
-        predicted_step_time_s=step.breakdown.step.seconds - found.saved_s,
-        measured=found.measured,
+        title=finding.title,
+        evidence=finding.evidence,
+        change=finding.change,
+        saved_s=finding.saved_s,
+        predicted_step_time_s=step.breakdown.step.seconds - finding.saved_s,
+        measured=finding.measured,
     )
 
 
 @rule("data")
 def slow_loader(step: Context) -> Suggestion | None:
     waited, host_s = step.seconds(DATA), step.capture.host_s
-    if (
-        waited < 0.001 or step.share(DATA) < MIN_GAIN
-    ):  # a trainer's own work between batches takes nearly 1 ms
+    # A trainer's own work between batches takes nearly 1 ms.
+    if waited < 0.001 or step.share(DATA) < MIN_GAIN:
         return None
     # With batches at hand the host gets ahead, if it is the faster, and the gaps within a step close too.
     gaps = 0.0
@@ -233,7 +232,9 @@ def unfused_attention(step: Context) -> Suggestion | str | None:
     fusions = retiming.fusions(step.profile, step.recording)
     if not fusions:
         return None
-    heaviest, scale, timings = fusions[0], step.breakdown.scale, step.capture.retimings
+    heaviest = fusions[0]
+    scale = step.breakdown.scale
+    timings = step.capture.retimings
     seen = (
         f"Attention writes out its {heaviest.scores.queries} x {heaviest.scores.keys} scores, which takes "
         f"{step.describe(scale * sum(fusion.seconds for fusion in fusions))}."

@@ -59,9 +59,8 @@ def _is_listed_matmul(activity: Activity) -> bool:
 
 def _matmuls(profile: Profile, breakdown: Breakdown) -> list[Matmul]:
     def key(activity: Activity) -> tuple[str, str] | None:
-        return (
-            (activity.signature.shape, activity.signature.precision) if _is_listed_matmul(activity) else None
-        )
+        signature = activity.signature
+        return (signature.shape, signature.precision) if _is_listed_matmul(activity) else None
 
     return [
         Matmul(

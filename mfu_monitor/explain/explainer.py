@@ -23,7 +23,6 @@ from mfu_monitor.explain.capture import BATCH_END, BATCH_START, STEP_END, Captur
 from mfu_monitor.explain.profile import Profile, read_profile
 from mfu_monitor.explain.recorder import Recorder, another_is_active
 from mfu_monitor.explain.retiming import retime
-from mfu_monitor.flops.count import Count
 from mfu_monitor.options import Options
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
@@ -70,18 +69,21 @@ class Explainer(Observer):
         self._attention = options.attention
         self._warn_once = warn_once
         self._deliver = deliver
-        self._profiles = rank_and_world_size()[0] == 0
-        self._steps = self._batches = self._attempts = 0
+        self._is_rank_0 = rank_and_world_size()[0] == 0
+        self._steps = 0
+        self._batches = 0  # of the current step
+        self._attempts = 0
         self._last_steady_size = 0  # the batches of the last step, if it was steady
         self._is_steady = True
         self._slowed_until = -1  # the last step that we slow
         self._window: window.Window | None = None
         self._recorder: Recorder | None = None
         self._trace: tuple[str, Recording] | None = None
-        self._found: tuple[Profile, Recording, Retimings] | None = None
+        self._digested: tuple[Profile, Recording, Retimings] | None = None
         self._due = 0.0
         self._steady: deque[Work] = deque(maxlen=STEADY_STEPS)
-        self._batch_began = self._step_host_s = 0.0
+        self._batch_began = 0.0
+        self._step_host_s = 0.0
         self._host_s: deque[float] = deque(maxlen=STEADY_STEPS)
         self._done = False
         self._explanation: Explanation | None = None
@@ -100,10 +102,10 @@ class Explainer(Observer):
         if self._window:
             self._slowed_until = self._steps
         self._done = True
-        self._window = self._recorder = self._trace = self._found = None
+        self._window = self._recorder = self._trace = self._digested = None
         if recorder:
             recorder.discard()
-        if self._profiles:
+        if self._is_rank_0:
             self._warn_once("explain", f"there is no explanation: {reason}.")
 
     def start_batch(self, batch: Batch) -> None:
@@ -118,16 +120,17 @@ class Explainer(Observer):
         self._batch_began = time.perf_counter()
 
     def _start(self) -> bool:
-        busy = self._done or self._window or self._trace or self._found
+        """Opens the window if its time has come. Returns whether it tried."""
+        busy = self._done or self._window or self._trace or self._digested
         if busy or self._steps < FIRST_STEP or not self._last_steady_size:
             return False
-        if self._profiles and another_is_active():
+        if self._is_rank_0 and another_is_active():
             self._give_up(_ANOTHER)
             return True
         self._attempts += 1
         self._slowed_until = self._steps
         self._window = window.Window(self._device, self._last_steady_size)
-        self._recorder = Recorder(self._device) if self._profiles else None
+        self._recorder = Recorder(self._device) if self._is_rank_0 else None
         return True
 
     def end_batch(self, batch: Batch) -> None:
@@ -137,16 +140,16 @@ class Explainer(Observer):
         if self._window:
             self._slowed_until = self._steps
             with self._guarded():
-                self._add_batch(batch.kind, batch.count)
+                self._add_batch(batch)
         if batch.kind == STEADY and self._steps <= self._slowed_until:
             batch.kind = PROFILED
 
-    def _add_batch(self, kind: str, count: Count | None) -> None:
+    def _add_batch(self, batch: Batch) -> None:
         if self._recorder:
             self._recorder.mark(BATCH_END)
         if self._window:
-            self._window.add(count, steady=kind == STEADY)
-            if kind == COMPILE or len(self._window.batches) > window.MOST:
+            self._window.add(batch.count, steady=batch.kind == STEADY)
+            if batch.kind == COMPILE or len(self._window.batches) > window.MOST:
                 self._stop()
 
     def end_step(self, step: Step) -> bool:
@@ -157,7 +160,7 @@ class Explainer(Observer):
         self._batches = 0
         self._is_steady = True
         self._step_host_s = 0.0
-        if self._done or self._found:
+        if self._done or self._digested:
             return False
         with self._guarded():
             if self._recorder:
@@ -169,7 +172,9 @@ class Explainer(Observer):
                 self._stop()
             elif not self._trace:
                 # Here its start costs no step any time. If something came between, the next try is later.
-                return not self._attempts and self._last_steady_size <= window.WANTED + 2 and self._start()
+                if self._attempts or self._last_steady_size > window.WANTED + 2:
+                    return False
+                return self._start()
             self._digest()
         return True
 
@@ -177,7 +182,8 @@ class Explainer(Observer):
         if self._window is None:
             return
         recording = self._window.recording(self._attention)
-        recorder, self._recorder, self._window = self._recorder, None, None
+        recorder = self._recorder
+        self._recorder = self._window = None
         self._slowed_until = self._steps  # it starts with cold caches and an empty queue
         if recording and recorder:
             self._trace = recorder.finish(), recording
@@ -192,7 +198,8 @@ class Explainer(Observer):
     def _digest(self) -> None:
         if self._trace is None:
             return
-        (text, recording), self._trace = self._trace, None
+        text, recording = self._trace
+        self._trace = None
         self._slowed_until = self._steps
         profile, retimings = Profile(), {}
         try:
@@ -201,19 +208,21 @@ class Explainer(Observer):
             retimings = retime(profile, recording, self._device)
         except ours() as error:  # the steady steps alone still tell something
             self._warn_once("explain", f"the explanation is incomplete ({describe(error)}).")
-        self._found, self._due = (profile, recording, retimings), time.monotonic() + PATIENCE_S
+        self._digested = profile, recording, retimings
+        self._due = time.monotonic() + PATIENCE_S
 
     def finish_step(self, step: Step, record: StepRecord) -> None:
         if self._done or record.kind != STEADY or not record.work.seconds > 0:
             return
         self._steady.append(record.work)
-        if self._found and (len(self._steady) == STEADY_STEPS or time.monotonic() > self._due):
+        if self._digested and (len(self._steady) == STEADY_STEPS or time.monotonic() > self._due):
             with self._guarded():
                 self._explain()
 
     def _explain(self) -> None:
-        if self._found and self._steady:
-            (profile, recording, retimings), self._found = self._found, None
+        if self._digested and self._steady:
+            profile, recording, retimings = self._digested
+            self._digested = None
             host_s = statistics.median(self._host_s) if self._host_s else None
             capture = Capture(
                 recording=recording, retimings=retimings, steady=tuple(self._steady), host_s=host_s

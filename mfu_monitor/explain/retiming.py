@@ -150,15 +150,14 @@ class _Timer:
 
     def _product(self, product: Product) -> float:
         batch = (product.batch,) if product.batch > 1 else ()
-        a, b = (
-            self._random(product.precision, *batch, columns, rows).mT
-            if transposed
-            else self._random(product.precision, *batch, rows, columns)
-            for rows, columns, transposed in (
-                (product.m, product.k, product.transposed[0]),
-                (product.k, product.n, product.transposed[1]),
-            )
-        )
+
+        def factor(rows: int, columns: int, transposed: bool) -> torch.Tensor:
+            if transposed:
+                return self._random(product.precision, *batch, columns, rows).mT
+            return self._random(product.precision, *batch, rows, columns)
+
+        a = factor(product.m, product.k, product.transposed[0])
+        b = factor(product.k, product.n, product.transposed[1])
         out = a.new_empty(*batch, product.m, product.n)
         with exact_precision(self._device, product.precision):
             return self._seconds(lambda: (torch.bmm if batch else torch.mm)(a, b, out=out))

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 # Told apart with the common kinds of colour blindness too (after Okabe and Ito).
-COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#6f4fb3", "#3b4252")
-BLUE, _, GREEN, _, RED = COLORS[:5]
+BLUE, GREEN, RED = "#0072b2", "#009e73", "#d55e00"
+COLORS = (BLUE, "#e69f00", GREEN, "#cc79a7", RED, "#56b4e9", "#6f4fb3", "#3b4252")
 INK, GREY, GRID = "#1b2430", "#8b95a3", "#e9ecf0"
 FONT = "Inter, system-ui, -apple-system, 'Segoe UI', Roboto, sans-serif"
 

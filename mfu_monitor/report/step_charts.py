@@ -99,11 +99,9 @@ def _chart(title: str, metrics: list[Metric], runs: Sequence[Run]) -> Chart:
     top = max(max(own["y"]) for own in data)
     top = max(top, _LEAST_PERCENT) if metrics[0].is_loss else top
     y = plots.y_axis(top, suffix, range=[0, 1.1 * top or 1])
-    key = (
-        [(own.name, own.color) for own in series]
-        if metrics[0].name in _UTILISATIONS and len(runs) == 1
-        else []
-    )
+    key = []
+    if metrics[0].name in _UTILISATIONS and len(runs) == 1:
+        key = [(own.name, own.color) for own in series]
     if _STEP_TIME in metrics:
         if top > _SPIKE * scale * min(np.median(own.curve.line.values) for own in series):
             low = min(min(own["y"]) for own in data)

@@ -40,8 +40,12 @@ def waterfall(explanation: Explanation) -> Chart | None:
     level = 100.0
     for part in losses:
         share = 100 * part.seconds / whole
-        color = plots.GREEN if share < 0 else plots.RED if part is worst else _LOSS
-        color = color if part in avoidable else _GIVEN
+        if part not in avoidable:
+            color = _GIVEN
+        elif share < 0:
+            color = plots.GREEN
+        else:
+            color = plots.RED if part is worst else _LOSS
         text = f"{-share:+.1f}".replace("-", "\N{MINUS SIGN}") if has_mfu else f"{share:.1f}%"
         bars.append(_Bar(part.label, min(level, level - share), abs(share), color, text, part.seconds))
         level -= share
@@ -119,6 +123,8 @@ def _trials(run: Run, index: int, metric: Metric) -> list[Json]:
     if run.batch_sizes is None:
         return []
     ran = [trial for trial in run.batch_sizes.trials if getattr(trial, metric.name) is not None]
+    if not ran:
+        return []
     failed = [trial for trial in run.batch_sizes.trials if trial.status != OK]
     chosen = [trial.batch_size == run.batch_sizes.batch_size for trial in ran]
     color = plots.color_of(index)
@@ -142,6 +148,4 @@ def _trials(run: Run, index: int, metric: Metric) -> list[Json]:
         "hovertext": [f"{trial.batch_size}: {plain(trial.status)}" for trial in failed],
         "hoverinfo": "text+name",
     }
-    if not ran:
-        return []
     return [shared | curve, shared | crosses] if failed else [shared | curve]

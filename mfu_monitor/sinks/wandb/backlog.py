@@ -36,7 +36,7 @@ class Backlog:
         self._rows.append(row)
 
     def take(self, places: int) -> list[Row]:
-        """The oldest rows, for at most that many places. They also cover whatever lags too far behind."""
+        """Takes the oldest rows, for at most that many places. They also cover whatever lags too far behind."""
         taken: list[Row] = []
         while self._rows and places > 0 and (len(taken) < places or self.seconds > MAX_LAG_S):
             taken.append(self._rows.popleft())

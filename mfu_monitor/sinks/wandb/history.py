@@ -25,7 +25,7 @@ _histories: dict[tuple[int, int], History] = {}
 
 
 def history_of(run: Any) -> History:
-    """One for each run, since rows can outlast the monitor that made them."""
+    """Returns the run's one history, since rows can outlast the monitor that made them."""
     return _histories.get((os.getpid(), id(run))) or History(run)
 
 
@@ -37,17 +37,22 @@ class History:
         self.backlog = Backlog()
         self.final_summary: dict[str, Any] = {}
         self.flags: set[str] = set()  # those that any row has had
-        self._run, self._pid, self._lock = run, os.getpid(), threading.RLock()
-        self._keys: set[str] = set()
-        self._defined: set[str] = set()
-        self._user_numbers = self._user_is_writing = self._committed = self._failed = False
+        self._run = run
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._keys: set[str] = set()  # those that our rows have had
+        self._defined: set[str] = set()  # those whose axis wandb has been told
+        self._user_numbers = False  # they pass `step=`, so we may no longer take row numbers of our own
+        self._user_is_writing = False  # the open row holds data of theirs
+        self._committed = False  # we have taken a row number
+        self._failed = False
         self._user_position: Any = None  # their last value on the axis
         self._used = -1  # the last row number that holds one of our rows
         self._is_hooked = hasattr(type(run), "_log") and hasattr(type(run), "_finish")
         self._log: Callable[..., None] = run._log if self._is_hooked else run.log
         # In shared mode the server numbers the rows: `run.step` raises, and `step=` is ignored.
         self._is_numbered = self._is_hooked and run.settings.mode != "shared"
-        self._open: int = run.step if self._is_numbered else 0
+        self._open: int = run.step if self._is_numbered else 0  # the number of wandb's open row
         self._patches = Patches()
         if self._is_hooked:
             _histories[self._pid, id(run)] = self
@@ -77,7 +82,7 @@ class History:
                     self._commit_backlog()
 
     def attach(self, data: dict[str, Any]) -> None:
-        """To the open row, which moves nothing."""
+        """Adds to the open row, which moves nothing."""
         with self._lock:
             self._log(data, commit=False)
 
@@ -122,8 +127,11 @@ class History:
             data = self._safely(self._before_user, data, step) or data
             log(data, step, commit)
             if step is None or step >= self._open:
-                commits = bool(commit) or (commit is None and step is None)
-                self._open = int(self._open if step is None else step) + commits
+                commits = step is None if commit is None else commit
+                if step is not None:
+                    self._open = int(step)
+                if commits:
+                    self._open += 1
                 self._user_is_writing = not commits
             if self._has_own_rows and not self._user_is_writing:
                 self._safely(self._commit_backlog)
@@ -150,7 +158,8 @@ class History:
         try:
             return action(*args)
         except ours() as error:
-            self._failed, self.backlog = True, Backlog()
+            self._failed = True
+            self.backlog = Backlog()
             warn(f"no more rows go to wandb ({describe(error)})")
 
     def _flush(self) -> None:
