@@ -205,6 +205,11 @@ def inspect(batch: Any) -> tuple[BatchInfo, list[Any]]:
     return _understand(tuple(leaves)), arrays
 
 
+def info_of(batch: Any) -> BatchInfo:
+    info, _ = inspect(batch)
+    return info
+
+
 def count_values(info: BatchInfo, arrays: list[Any]) -> tuple[Any, Any]:
     """The samples and the tokens that are no padding.
 
@@ -226,7 +231,7 @@ def _count_nonzero(first: Any, *others: Any) -> torch.Tensor:
 def sequences_per_example(batch: Any, examples: int) -> int:
     """How many rows of tokens a collator made of each example: 2 where it stacks preference pairs, else 1."""
     try:
-        info, _ = inspect(batch)
+        info = info_of(batch)
     except ours():  # the meter reports a batch that cannot be read
         return 1
     stacked = info.token_shapes and info.boundaries is None and info.samples % examples == 0

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from mfu_monitor.core.aggregator import Aggregator
-from mfu_monitor.core.cached_search import recall
+from mfu_monitor.core.batch_size_curves import recall
 from mfu_monitor.core.ideal_time import IdealTime
 from mfu_monitor.core.job import Job
 from mfu_monitor.core.meter import Meter
@@ -36,12 +36,7 @@ from mfu_monitor.observers.hardware_check import HardwareCheck
 from mfu_monitor.observers.nvtx import NvtxRanges
 from mfu_monitor.observers.slowdown import Slowdown
 from mfu_monitor.observers.telemetry import Telemetry
-from mfu_monitor.options import (
-    Options,
-    arguments_of,
-    check_choice,
-    check_positive,
-)
+from mfu_monitor.options import Options, arguments_of, check_choice, check_positive
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce
 from mfu_monitor.schema.records import CHECKPOINT, OTHER, STARTUP, VALIDATION
@@ -52,7 +47,7 @@ from mfu_monitor.sinks.run_log import RunLogSink
 from mfu_monitor.sinks.wandb.sink import WandbSink, WandbTarget
 from mfu_monitor.timing.clock import clock_for, now
 from mfu_monitor.timing.timeline import Timeline
-from mfu_monitor.torch_compat.distributed import on_join, rank_and_world_size
+from mfu_monitor.torch_compat.distributed import get_rank, get_world_size, on_join
 from mfu_monitor.torch_compat.patching import Patches, weakly
 
 MAX_ACCUMULATION = 1024  # after this many batches without any update, a loop is taken to have none
@@ -90,7 +85,7 @@ def build_meter(
 
     job, tensor_group = Job(), TensorGroup()
     observers: list[Observer] = []
-    _, world_size = rank_and_world_size()
+    world_size = get_world_size()
     if world_size > 1:
         rank_state = RankState(model, model if wrapper is None else wrapper, device, options, warn_once)
         job = DistributedJob(rank_state, device, str(ideal_time.identity), warn_once)
@@ -202,7 +197,10 @@ class Monitor:
         self._latest: dict[str, float] = {}
         self._guessed = False  # whether the batches that wait for a step's end were taken for accumulation
         self._failed = False  # whether the last of them raised an error
-        self._in_step = self._stepped = self._closed = self._opened_by_pause = False
+        self._in_step = False
+        self._stepped = False
+        self._closed = False
+        self._opened_by_pause = False
 
     def _build(self, warn_once: WarnOnce) -> Meter:
         options, model = self._options, self._options.model
@@ -210,8 +208,8 @@ class Monitor:
         self._thread = threading.get_ident()
         self._updates = Updates(model)
         self._undo.callback(self._updates.close)
-        self._rank, ranks = rank_and_world_size()  # kept, as the state may outlive the process group
-        if ranks > 1:
+        self._rank = get_rank()  # kept, as the state may outlive the process group
+        if get_world_size() > 1:
             on_join(self._undo.enter_context(Patches()), weakly(self._join))
         return build_meter(
             model,
@@ -349,13 +347,13 @@ class Monitor:
             if meter:
                 self._settle(meter)
                 totals = meter.totals()
-        return totals.state(self._rank or rank_and_world_size()[0])
+        return totals.state(self._rank or get_rank())
 
     def load_state_dict(self, state: Mapping[str, float | None]) -> None:
         """Go on from a checkpoint's totals and step count. Call it before the first step."""
         if self._stepped:
             raise RuntimeError("load_state_dict must be called before the first step")
-        self._totals.load(state, rank_and_world_size()[0])
+        self._totals.load(state, get_rank())
         self._session.call(Meter.skip_gap, STARTUP)  # reading a checkpoint is no wait for data
 
     def close(self) -> None:

@@ -29,7 +29,7 @@ from mfu_monitor.torch_compat.internals import graphs_compiled
 
 WARM_UP_STEPS = 2
 POLL_INTERVAL_S = 0.5
-_UNREADABLE, _ = batches.inspect(None)
+_UNREADABLE = batches.info_of(None)
 _NO_WORK = Work(**dict.fromkeys(Work.__struct_fields__, 0.0))
 
 

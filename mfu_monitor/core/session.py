@@ -9,7 +9,7 @@ from mfu_monitor.core.meter import Meter
 from mfu_monitor.safety.interrupts import ignored, is_users
 from mfu_monitor.safety.warn_once import WarnOnce, describe
 from mfu_monitor.schema.summary import Summary
-from mfu_monitor.torch_compat.distributed import rank_and_world_size
+from mfu_monitor.torch_compat.distributed import get_rank
 
 
 class Session:
@@ -19,8 +19,7 @@ class Session:
     """
 
     def __init__(self) -> None:
-        rank, _ = rank_and_world_size()
-        self.warn_once = WarnOnce(quiet=rank != 0)
+        self.warn_once = WarnOnce(quiet=get_rank() != 0)
         self.meter: Meter | None = None
         self.opened = False
         self._final: Summary | None = None

@@ -23,14 +23,15 @@ from mfu_monitor.distributed.rendezvous import RendezvousKey
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
 from mfu_monitor.schema.records import OTHER, Outside, StepRecord
-from mfu_monitor.torch_compat.distributed import rank_and_world_size
+from mfu_monitor.torch_compat.distributed import get_rank, get_world_size
 
 
 class DistributedJob(Job):
     """Until the ranks have met, and wherever they cannot, each step is this rank's alone."""
 
     def __init__(self, state: RankState, device: torch.device, device_name: str, warn_once: WarnOnce) -> None:
-        self.rank, self.world_size = rank_and_world_size()
+        self.rank = get_rank()
+        self.world_size = get_world_size()
         self._state = state
         self._device_name = device_name
         self._warn_once = warn_once

@@ -24,7 +24,7 @@ from mfu_monitor.options import Options
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
 from mfu_monitor.schema.records import Position
-from mfu_monitor.torch_compat.distributed import collectives_issued, rank_and_world_size, replica_ranks
+from mfu_monitor.torch_compat.distributed import collectives_issued, get_world_size, replica_ranks
 
 
 class RankState(Observer):
@@ -49,7 +49,7 @@ class RankState(Observer):
         self._has_whole_sequences = True
         self._share_key: tuple[Count, bool] | None = None  # what `_cached_share` was worked out from
         self._cached_share: Count | None = None
-        _, world_size = rank_and_world_size()
+        world_size = get_world_size()
         try:
             self.layout = layout = find_layout(wrapper, options.parallelism, world_size)
         except ours() as error:

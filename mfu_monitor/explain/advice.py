@@ -1,17 +1,6 @@
 """What to change to make the step faster. Each rule looks at a profiled step for one kind of waste.
 
-To add a rule, write one decorated function in this file:
-
-    @rule("launches")
-    def many_launches(step: Context) -> Suggestion | None:
-        if step.profile.launches < 10_000:
-            return None
-        return Suggestion(
-            title="Launch fewer kernels",
-            evidence=f"The device is idle for {step.describe(step.seconds(HOST))}.",
-            change="torch.compile(model)",
-            saved_s=step.seconds(HOST) / 2,
-        )
+To add a rule, write one function with `@rule` in this file, as docs/development/extending.md shows.
 
 A rule that sees a cost, but no gain that it can stand behind, returns a string, which is shown as a note. One with
 several findings yields them. `advise` ranks the suggestions, and drops those that gain less than `MIN_GAIN`.

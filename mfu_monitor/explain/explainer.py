@@ -29,7 +29,7 @@ from mfu_monitor.safety.warn_once import WarnOnce, describe
 from mfu_monitor.schema.explanation import Explanation
 from mfu_monitor.schema.records import COMPILE, PROFILED, STEADY, WATCHED, StepRecord, Work
 from mfu_monitor.schema.summary import Summary
-from mfu_monitor.torch_compat.distributed import rank_and_world_size
+from mfu_monitor.torch_compat.distributed import get_rank
 
 FIRST_STEP = 5  # after the warm-up, and a few steady steps in case the run ends soon
 STEADY_STEPS, PATIENCE_S = 50, 60.0  # the explanation comes after either, or at the end of the run
@@ -69,7 +69,7 @@ class Explainer(Observer):
         self._attention = options.attention
         self._warn_once = warn_once
         self._deliver = deliver
-        self._is_rank_0 = rank_and_world_size()[0] == 0
+        self._is_rank_0 = get_rank() == 0
         self._steps = 0
         self._batches = 0  # of the current step
         self._attempts = 0

@@ -97,7 +97,8 @@ class Signatures:
         packet = getattr(getattr(torch.ops, namespace), short)
         forward_convolution = "convolution" in name and "backward" not in name
         out = packet(*args) if forward_convolution else None
-        cost = FORMULAS[name](Call(args, {}, internals.bind(packet.default, args, {}), out, False, False))
+        named = internals.bind(packet.default, args, {})
+        cost = FORMULAS[name](Call(args, {}, named, out, may_read=False, read_masks=False))
         flops, kept = (cost.flops, cost.kept) if isinstance(cost, Cost) else (cost, None)
         if kept is not None and self._recording.attention == "masked":
             flops *= kept

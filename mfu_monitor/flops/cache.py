@@ -58,7 +58,7 @@ class _Kind:
         if known or self._fit is None:
             return known
         fit = self._fit
-        latest = self._samples[-1][1]
+        _, latest = self._samples[-1]
         if self.varies:
             label = f"an average of {len(self._samples)} watched batches, as work differs at equal shapes"
             kind = LabelKind.AVERAGE

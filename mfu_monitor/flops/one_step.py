@@ -159,7 +159,7 @@ def _by_running(model: nn.Module, run: Callable[[], None], method: str) -> tuple
 
 def _by_formula(model: nn.Module, batch: Any) -> tuple[Trace, str]:
     try:
-        count = ConfigCounter(model).count(batches.inspect(batch)[0].token_shapes)
+        count = ConfigCounter(model).count(batches.info_of(batch).token_shapes)
     except ValueError as error:
         raise _CounterError(str(error)) from error
     full = count.total("full")

@@ -11,7 +11,7 @@ from mfu_monitor.options import Options, arguments_of
 from mfu_monitor.safety.interrupts import ignored, ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
 from mfu_monitor.schema.summary import Summary
-from mfu_monitor.torch_compat.distributed import rank_and_world_size
+from mfu_monitor.torch_compat.distributed import get_rank
 from mfu_monitor.torch_compat.patching import Patches
 
 # The keys that fit a console, and their labels in a progress bar.
@@ -65,7 +65,7 @@ def resumed_totals(read: Callable[[], Any], warn_once: WarnOnce) -> Totals:
     totals = Totals()
     try:
         if (state := read()) is not None:
-            totals.load(state, rank_and_world_size()[0])
+            totals.load(state, get_rank())
         return totals
     except ours(KeyError, OSError, TypeError, ValueError) as error:
         warn_once("totals", f"the checkpoint's totals cannot be used, so they start at 0 ({describe(error)})")

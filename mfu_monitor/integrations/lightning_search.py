@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from mfu_monitor.core.cached_search import remember
+from mfu_monitor.core.batch_size_curves import remember
 from mfu_monitor.hardware.devices import release_cached_memory
 from mfu_monitor.integrations import lightning_internals as internals
 from mfu_monitor.integrations.lightning_search_data import TrialData

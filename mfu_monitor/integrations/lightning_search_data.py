@@ -86,9 +86,9 @@ class TrialData:
     def batches(self, size: int) -> Iterator[Any]:
         """Gives a few batches of this size, over and over. Each is a copy, since a step may change its batch."""
         fetched = self._fetch(size, _BATCHES_PER_TRIAL + 1)
-        if not fetched or (len(fetched) == 1 and batches.inspect(fetched[0])[0].samples < size):
+        if not fetched or (len(fetched) == 1 and batches.info_of(fetched[0]).samples < size):
             raise OutOfDataError
-        shapes = [batches.inspect(batch)[0].dims for batch in fetched]
+        shapes = [batches.info_of(batch).dims for batch in fetched]
         if len(shapes) > 1 and shapes[0] and shapes == self._shapes_before:
             raise ValueError(f"train_dataloader() gives the same batches whatever `{self._attribute}` is")
         self._shapes_before = shapes

@@ -80,7 +80,8 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
             torch.device("cpu") if args.device.type == "cpu" else args.device,
             self._options,
             warn_once,
-            loggers=self._loggers(trainer, callbacks) if state.is_world_process_zero else {},
+            loggers=_loggers(trainer, callbacks) if state.is_world_process_zero else {},
+            console=self._keep_latest,
             wandb=_wandb_target(callbacks) if state.is_world_process_zero else None,
             run_log=self._options.run_log_path(self._folder / FILE_NAME),
             totals=resumed_totals(lambda: _read(saved) if state.global_step else None, warn_once),
@@ -92,13 +93,6 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
         if trainer is not None:
             self._wrap(trainer)
         return meter
-
-    def _loggers(self, trainer: Any, callbacks: list[Any]) -> dict[str, LogFunction]:
-        loggers: dict[str, LogFunction] = {"the console": self._keep_latest}
-        for index, callback in enumerate(callbacks):
-            if internals.is_reporter(callback) and not internals.is_wandb(callback):
-                loggers[f"callback {index} ({type(callback).__name__})"] = partial(_report, trainer, callback)
-        return loggers
 
     def _keep_latest(self, metrics: dict[str, float], step: int) -> None:
         self._latest = metrics
@@ -237,6 +231,14 @@ def _wandb_target(callbacks: list[Any]) -> WandbTarget:
     if any(map(internals.is_wandb, callbacks)):
         return WandbTarget(axis="train/global_step", prefix="train/", first_step=_FIRST_STEP)
     return WandbTarget(first_step=_FIRST_STEP)
+
+
+def _loggers(trainer: Any, callbacks: list[Any]) -> dict[str, LogFunction]:
+    return {
+        f"callback {index} ({type(callback).__name__})": partial(_report, trainer, callback)
+        for index, callback in enumerate(callbacks)
+        if internals.is_reporter(callback) and not internals.is_wandb(callback)
+    }
 
 
 def _report(trainer: Any, reporter: Any, metrics: dict[str, float], step: int) -> None:

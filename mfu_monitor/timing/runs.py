@@ -40,12 +40,13 @@ def time_runs(
         marks.append((start, clock.mark()))
         # A launch that the device was too busy to notice costs the sample nothing.
         launches.append(launch_s if clock.is_ready(start) else 0.0)
+    _, last_end = marks[-1]
     while while_busy:
         while_busy()
-        if clock.is_ready(marks[-1][1]):
+        if clock.is_ready(last_end):
             break
         time.sleep(_POLL_S)
-    clock.wait(marks[-1][1])
+    clock.wait(last_end)
     seconds = [clock.seconds(start, end) for start, end in marks[warmup:]]
     waited = statistics.median(launches[warmup:]) > 0.25 * statistics.median(seconds)
     return Runs(seconds, waited and isinstance(clock, EventClock))

@@ -369,7 +369,7 @@ def test_nccl_on_one_gpu():
 
 
 def test_the_formula_is_not_applied_to_what_may_be_part_of_a_sequence(monkeypatch):
-    monkeypatch.setattr("mfu_monitor.distributed.rank_state.rank_and_world_size", lambda: (0, 2))
+    monkeypatch.setattr("mfu_monitor.distributed.rank_state.get_world_size", lambda: 2)
     net = tiny_net()
     options = Options(parallelism={"context": 2}, tokens_per_batch=1024)
     state = RankState(net, net, torch.device("cpu"), options, WarnOnce())

@@ -11,14 +11,14 @@ from torch import nn
 
 from mfu_monitor.torch_compat import internals
 from mfu_monitor.torch_compat.dispatch import Operator, PassiveMode
-from mfu_monitor.torch_compat.distributed import around_group_calls, rank_and_world_size
+from mfu_monitor.torch_compat.distributed import around_group_calls, get_world_size
 from mfu_monitor.torch_compat.patching import Patches
 
 T = TypeVar("T")
 
 
 def from_all_ranks(value: T) -> list[T]:
-    world_size = rank_and_world_size()[1]
+    world_size = get_world_size()
     values = [value] * world_size
     if world_size > 1:
         dist.all_gather_object(values, value)
@@ -30,7 +30,7 @@ def refuse_unsafe(modules: Sequence[nn.Module]) -> None:
         sharded = any(type(p).__name__ == "DTensor" for p in module.parameters(recurse=False))
         if sharded or internals.is_sharded(module):
             raise ValueError(_refusal("a sharded model communicates inside forward and backward"))
-        if isinstance(module, nn.SyncBatchNorm) and rank_and_world_size()[1] > 1:
+        if isinstance(module, nn.SyncBatchNorm) and get_world_size() > 1:
             raise ValueError(_refusal("SyncBatchNorm communicates inside forward"))
 
 
@@ -48,7 +48,7 @@ def no_python_collectives() -> Iterator[None]:
         raise ValueError(_refusal(f"a step calls {original.__name__}"))
 
     with Patches() as patches:
-        if rank_and_world_size()[1] > 1:
+        if get_world_size() > 1:
             around_group_calls(patches, refuse)
         yield
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from mfu_monitor.core.cached_search import remember
+from mfu_monitor.core.batch_size_curves import remember
 from mfu_monitor.flops.watching.objects import with_submodules
 from mfu_monitor.hardware.devices import find_device, release_cached_memory, selected
 from mfu_monitor.options import check_choice, check_positive

@@ -32,7 +32,7 @@ from mfu_monitor.safety.interrupts import ignored, ours
 from mfu_monitor.safety.warn_once import WarnOnce
 from mfu_monitor.schema.batch_sizes import OUT_OF_DATA, OUT_OF_MEMORY, Trial
 from mfu_monitor.schema.records import BACKWARD
-from mfu_monitor.torch_compat.distributed import rank_and_world_size
+from mfu_monitor.torch_compat.distributed import get_world_size
 from mfu_monitor.torch_compat.internals import graphs_compiled
 from mfu_monitor.torch_compat.modes import watching
 from mfu_monitor.tuning.batch_size.data_end import DataEnd
@@ -82,7 +82,7 @@ class Runner:
         self._data_end = DataEnd(self._samples_at) if finds_data_end else None
         self._stepped: set[int] = set()  # the sizes of which a step has succeeded
         self._cold = True  # the optimizer has no state yet
-        self._checked = rank_and_world_size()[1] == 1  # that a step runs no collective
+        self._checked = get_world_size() == 1  # that a step runs no collective
 
     def run(self, size: int, *, with_fragmentation: bool) -> Trial:
         if self._data_end and size > self._data_end.rows:
@@ -115,7 +115,7 @@ class Runner:
         return " Smaller sizes ran, and max_size= limits them." if size > max(self._stepped) else ""
 
     def _samples_at(self, size: int) -> float:
-        return batches.inspect(self._prepare(size).usual())[0].samples
+        return batches.info_of(self._prepare(size).usual()).samples
 
     def _measure(self, size: int, with_fragmentation: bool) -> Trial:
         seen: list[batches.BatchInfo] = []
@@ -124,7 +124,7 @@ class Runner:
             batch = steps.usual()
             self._stepped.add(size)
             with ignored():  # it may have returned anything
-                seen.append(batches.inspect(batch)[0])
+                seen.append(batches.info_of(batch))
 
         memory = PeakMemory(self._device)
         resident = resident_bytes()
