@@ -51,6 +51,10 @@ class Case(NamedTuple):
     warm_up: int
     steps: int  # timed in each turn
 
+    def warm_up_of(self, variant):
+        # On a CPU, commit 91c18ce logs its first 100 steps one by one, which is slower than its later way.
+        return self.warm_up + (100 if variant == EARLIER and DEVICE == "cpu" else 0)
+
 
 class Chain(nn.Module):
     """1,000 small matmuls, whatever the number of weights, so that only that number differs."""
@@ -68,18 +72,14 @@ class Chain(nn.Module):
 
 
 TINY = GPTConfig(layers=1, width=64, heads=2, vocab=256, context=32)
-# On a CPU, commit 91c18ce logs its first 100 steps one by one, which is slower than its later way.
-SMALL_WARM_UP = 110 if DEVICE == "cpu" else 10
 CASES = {
     "gpt2": Case(lambda: {"GPT-2 small": GPT(GPT2_SIZES["124M"])}, (16, 1024), 5, 12),
-    "host-bound": Case(lambda: {"a tiny GPT": GPT(TINY)}, (2, 32), SMALL_WARM_UP, 250),
-    "weights": Case(lambda: {f"{n:,} matrices": Chain(n) for n in (10, 1000)}, (2, 8), SMALL_WARM_UP, 100),
+    "host-bound": Case(lambda: {"a tiny GPT": GPT(TINY)}, (2, 32), 10, 250),
+    "weights": Case(lambda: {f"{n:,} matrices": Chain(n) for n in (10, 1000)}, (2, 8), 10, 40),
 }
 
 
 class Module(lightning.LightningModule):
-    flops_per_batch = None
-
     def __init__(self, networks):
         super().__init__()
         self.networks, self.network = networks, next(iter(networks.values()))
@@ -113,7 +113,10 @@ class Turns(lightning.Callback):
         if self._step == 0:
             self._turn = network, variant = next(self._turns)
             module.network = module.networks[network]
-            module.flops_per_batch = 1e12 if variant == LIGHTNINGS else None
+            self._warm_up = self._case.warm_up_of(variant)
+            vars(module).pop("flops_per_batch", None)
+            if variant == LIGHTNINGS:  # which cannot count them
+                module.flops_per_batch = 1e12
             self._callback = self._variants[variant]()
             self._callback.setup(trainer, module, "fit")
             self._callback.on_train_start(trainer, module)
@@ -126,9 +129,9 @@ class Turns(lightning.Callback):
         hook(trainer, module, outputs, batch, batch_idx)
         self._in_hooks_s += perf_counter() - start
         self._step += 1
-        if self._step == self._case.warm_up:
+        if self._step == self._warm_up:
             self._began = self._read_clocks(trainer, module)
-        elif self._step == self._case.warm_up + self._case.steps:
+        elif self._step == self._warm_up + self._case.steps:
             wall_s, host_s = (self._read_clocks(trainer, module) - self._began) / self._case.steps
             self.step_s[self._turn].append(wall_s)
             self.host_s[self._turn].append(host_s)
@@ -173,7 +176,7 @@ def measure(case, variants, rounds, folder):
     trainer = lightning.Trainer(
         devices=1,
         precision="bf16-mixed" if DEVICE == "cuda" else "32-true",
-        max_steps=len(turns) * (case.warm_up + case.steps),
+        max_steps=sum(case.warm_up_of(variant) + case.steps for _, variant in turns),
         callbacks=[driver],
         logger=logger,
         log_every_n_steps=1,
