@@ -197,12 +197,20 @@ def _understand(found: tuple[tuple[Any, ...], ...]) -> BatchInfo:
     )
 
 
+_latest: tuple[list[tuple[Any, ...]], BatchInfo] = ([], _understand(()))
+
+
 def inspect(batch: Any) -> tuple[BatchInfo, list[Any]]:
     """What a batch holds, and its arrays. No value is read, so the device is not waited for."""
+    global _latest
     leaves: list[tuple[Any, ...]] = []
     arrays: list[Any] = []
     _collect(batch, (), leaves, arrays)
-    return _understand(tuple(leaves)), arrays
+    known, info = _latest
+    if leaves != known:  # most batches are like the one before, and comparing is quicker than hashing
+        info = _understand(tuple(leaves))
+        _latest = leaves, info
+    return info, arrays
 
 
 def info_of(batch: Any) -> BatchInfo:

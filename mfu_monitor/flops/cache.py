@@ -159,12 +159,20 @@ class _Kind:
                 return
 
 
+@dataclasses.dataclass(slots=True)
+class _Settled:
+    """A batch whose repeats need no further thought until a re-check."""
+
+    key: Hashable
+    count: Count
+    nodes: int  # in its autograd graph
+
+
 class CountCache:
     def __init__(self, attention: str) -> None:
         self._attention = attention
         self._kinds: dict[Hashable, _Kind] = {}
-        # The count and the graph's size of each sort of batch that needs no further thought until a re-check.
-        self._settled: dict[tuple[Hashable, Dims], tuple[Count, int]] = {}
+        self._settled: dict[Dims, _Settled] = {}
         self.usual_nodes = -1  # of the current batch, if it is one of those: `see_graph` has no news then
         self._batches = -1
         self._watches = 0
@@ -178,10 +186,14 @@ class CountCache:
     def next_batch(self, key: Hashable, dims: Dims) -> tuple[Count | None, bool]:
         """The best count there is for this batch, and whether to watch it."""
         self._batches += 1
-        settled = self._settled.get((key, dims))
-        if settled and (self._batches < self._recheck_at or not self._recheck_is_due()):
-            known, self.usual_nodes = settled
-            return known, False
+        settled = self._settled.get(dims)
+        if (
+            settled
+            and settled.key == key
+            and (self._batches < self._recheck_at or not self._recheck_is_due())
+        ):
+            self.usual_nodes = settled.nodes
+            return settled.count, False
         self.usual_nodes = -1
         kind = self._kinds.get(key)
         count = kind.lookup(dims) if kind else None
@@ -199,7 +211,7 @@ class CountCache:
         """After an unwatched batch: its count, if its autograd graph tells it from others of its shape."""
         kind = self._kinds[key]
         if kind.is_settled(dims, nodes, self._batches) and (count := kind.lookup(dims)):
-            self._settled[key, dims] = count, nodes
+            self._settled[dims] = _Settled(key, count, nodes)
             return None
         self._settled.clear()
         return kind.see_graph(dims, nodes, self._batches)
