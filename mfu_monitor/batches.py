@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from mfu_monitor.safety.interrupts import ours
@@ -70,12 +71,12 @@ def _collect(value: Any, path: tuple[Any, ...], leaves: list[tuple[Any, ...]], a
     """This runs at every batch, so a leaf is still a plain tuple, and the commonest batch is the first case."""
     if type(value) is dict and len(path) < MAX_DEPTH:
         for key, item in value.items():
-            if type(item) is torch.Tensor and not item.is_nested:
+            if type(item) is Tensor and not item.is_nested:
                 leaves.append(((*path, key), item.dtype, item.shape))
                 arrays.append(item)
             else:
                 _collect(item, (*path, key), leaves, arrays)
-    elif isinstance(value, torch.Tensor):
+    elif isinstance(value, Tensor):
         if value.is_nested:
             leaves.append(((*path, _RAGGED), value.dtype, (value.size(0), value.numel())))
         else:
@@ -229,8 +230,8 @@ def count_values(info: BatchInfo, arrays: list[Any]) -> tuple[Any, Any]:
     return samples, _count_nonzero(*[arrays[index] for index in info.masks]) if info.masks else math.nan
 
 
-def _count_nonzero(first: Any, *others: Any) -> torch.Tensor:
-    total = torch.count_nonzero(first if isinstance(first, torch.Tensor) else torch.as_tensor(first))
+def _count_nonzero(first: Any, *others: Any) -> Tensor:
+    total = torch.count_nonzero(first if isinstance(first, Tensor) else torch.as_tensor(first))
     for array in others:
         total = total + torch.count_nonzero(torch.as_tensor(array))
     return total if total.is_cpu else total.to("cpu", non_blocking=True)

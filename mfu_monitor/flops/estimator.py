@@ -12,7 +12,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import is_grad_enabled, nn
 
 from mfu_monitor.batches import BatchInfo
 from mfu_monitor.flops import thop_fvcore
@@ -64,6 +64,7 @@ class Estimator:
         group: TensorGroup,
     ) -> None:
         self._model = model
+        self._model_dict = vars(model)
         self._device = device
         self._options = options
         self._warn_once = warn_once
@@ -101,13 +102,13 @@ class Estimator:
         self._info = info
         method = self._methods[0] if self._methods else None
         # A module looks long for an attribute that it lacks, so its `__dict__` is asked first.
-        may_be_given = self._may_be_given or "flops_per_batch" in self._model.__dict__
+        may_be_given = self._may_be_given or "flops_per_batch" in self._model_dict
         if (may_be_given and self._given() is not None) or method is None or method == "formula":
             self._key = self._cached = None
             if self._needs_mix:
                 self._probe = WatchedBatch(self._model, self._device, read_masks=False)
         else:
-            self._key = (info.structure, self._weights.flags(), self._model.training, torch.is_grad_enabled())
+            self._key = (info.structure, self._weights.flags(), self._model.training, is_grad_enabled())
             self._first_node = next_node_number()
             self._cached, watch = self._cache.next_batch(self._key, info.dims)
             if watch:

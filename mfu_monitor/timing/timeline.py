@@ -30,20 +30,24 @@ class _Gap(NamedTuple):
     pauses: tuple[_Pause, ...]  # which keep their own causes
 
 
-class Span(Struct, gc=False):
+class Span(Struct, frozen=True, gc=False):
     """The marks of one batch. Its time runs from `since`, the end of the batch or gap before, to `end`."""
 
-    since: Any = None
-    start: Any = None
-    end: Any = None
-    pauses: tuple[_Pause, ...] = ()
-    gaps: tuple[_Gap, ...] = ()  # before `since`
+    since: Any
+    start: Any
+    end: Any
+    pauses: tuple[_Pause, ...]
+    gaps: tuple[_Gap, ...]  # before `since`
 
 
 class Timeline:
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
-        self._span = Span(clock.mark())  # of the batch that is running, or comes next
+        # What is known of the span of the batch that is running, or comes next.
+        self._since = clock.mark()
+        self._start: Any = None
+        self._pauses: tuple[_Pause, ...] = ()
+        self._gaps: tuple[_Gap, ...] = ()
         self._paused_at: Any = None
         self._paused_for = ""
         self._depth = 0
@@ -53,26 +57,29 @@ class Timeline:
         return self._depth > 0
 
     def start_batch(self) -> None:
-        self._span.start = self.clock.arrival()
+        self._start = self.clock.arrival()
 
     def end_batch(self) -> Span:
-        span = self._span
-        span.end = self.clock.mark()
-        self._span = Span(span.end)
+        end = self.clock.mark()
+        span = Span(self._since, self._start, end, self._pauses, self._gaps)
+        self._since = end
+        self._start = None
+        self._pauses = self._gaps = ()
         return span
 
     def abandon_batch(self, cause: str) -> None:
-        self._span.start = None
+        self._start = None
         self.skip_gap(cause)
 
     def skip_gap(self, cause: str) -> None:
         """Leaves out the time since the last batch ended."""
-        span = self._span
-        if span.start is None:
-            gap = _Gap(cause, span.since, self.clock.mark(), span.pauses)
-            self._span = Span(gap.end, gaps=(*span.gaps, gap))
+        if self._start is None:
+            end = self.clock.mark()
+            self._gaps += (_Gap(cause, self._since, end, self._pauses),)
+            self._since = end
+            self._pauses = ()
             if self._depth:
-                self._paused_at = gap.end
+                self._paused_at = end
 
     def pause(self, cause: str) -> None:
         self._depth += 1
@@ -83,8 +90,8 @@ class Timeline:
     def resume(self) -> None:
         self._depth -= 1
         if self._depth == 0:
-            in_batch = self._span.start is not None
-            self._span.pauses += (_Pause(self._paused_for, self._paused_at, self.clock.mark(), in_batch),)
+            in_batch = self._start is not None
+            self._pauses += (_Pause(self._paused_for, self._paused_at, self.clock.mark(), in_batch),)
 
     def read(self, span: Span) -> tuple[float, float, Outside]:
         """A finished span's time, the part of it before the batch started, and what was left out.
@@ -110,9 +117,9 @@ class Timeline:
 
     def read_rest(self, cause: str) -> Outside:
         """At the end of a run: what was left out after its last batch. This waits for the device."""
-        if self._span.pauses:
+        if self._pauses:
             self.abandon_batch(cause)
-        gaps, self._span.gaps = self._span.gaps, ()
+        gaps, self._gaps = self._gaps, ()
         if gaps:
             self.clock.wait(gaps[-1].end)
         return self._outside(gaps, ())

@@ -128,4 +128,4 @@ def stored_values(sparse: torch.Tensor) -> int:
 
 
 def graphs_compiled() -> int:
-    return counters["stats"].get("unique_graphs", 0)
+    return counters["stats"]["unique_graphs"] if "stats" in counters else 0
