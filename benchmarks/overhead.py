@@ -53,7 +53,7 @@ class Case(NamedTuple):
 
     def warm_up_of(self, variant):
         # On a CPU, commit 91c18ce logs its first 100 steps one by one, which is slower than its later way.
-        return self.warm_up + (100 if variant == EARLIER and DEVICE == "cpu" else 0)
+        return max(self.warm_up, 110) if variant == EARLIER and DEVICE == "cpu" else self.warm_up
 
 
 class Chain(nn.Module):
@@ -72,10 +72,12 @@ class Chain(nn.Module):
 
 
 TINY = GPTConfig(layers=1, width=64, heads=2, vocab=256, context=32)
+# A warm-up lasts past the first half second, in which a callback creates the CUDA events that it then reuses.
+# A turn ends before batch 400, which is watched again.
 CASES = {
-    "gpt2": Case(lambda: {"GPT-2 small": GPT(GPT2_SIZES["124M"])}, (16, 1024), 5, 12),
-    "host-bound": Case(lambda: {"a tiny GPT": GPT(TINY)}, (2, 32), 10, 250),
-    "weights": Case(lambda: {f"{n:,} matrices": Chain(n) for n in (10, 1000)}, (2, 8), 10, 40),
+    "gpt2": Case(lambda: {"GPT-2 small": GPT(GPT2_SIZES["124M"])}, (16, 1024), 16, 36),
+    "host-bound": Case(lambda: {"a tiny GPT": GPT(TINY)}, (2, 32), 140, 250),
+    "weights": Case(lambda: {f"{n:,} matrices": Chain(n) for n in (10, 1000)}, (2, 8), 20, 40),
 }
 
 
@@ -130,22 +132,32 @@ class Turns(lightning.Callback):
         self._in_hooks_s += perf_counter() - start
         self._step += 1
         if self._step == self._warm_up:
-            self._began = self._read_clocks(trainer, module)
+            self._catch_up(trainer, module)
+            self._began = perf_counter(), self._host_s()
         elif self._step == self._warm_up + self._case.steps:
-            wall_s, host_s = (self._read_clocks(trainer, module) - self._began) / self._case.steps
+            ended = self._catch_up(trainer, module), self._host_s()
+            wall_s, host_s = np.subtract(ended, self._began) / self._case.steps
             self.step_s[self._turn].append(wall_s)
             self.host_s[self._turn].append(host_s)
             self._callback.on_train_end(trainer, module)
             self._step = 0
 
-    def _read_clocks(self, trainer, module):
+    def _catch_up(self, trainer, module):
+        """Has every step so far finished and aggregated. Returns the time at which the device was done."""
+        self._aggregate(trainer, module)  # while the device is still at work, as in a real run
         torch.get_device_module(DEVICE).synchronize()
-        start = perf_counter()
-        if self._turn[1] in (OURS, EARLIER):  # this hook makes it aggregate the steps that are still waiting
-            self._callback.on_validation_batch_end(trainer, module)
-        end = perf_counter()
-        self._in_hooks_s += end - start
-        return np.array([end, self._in_hooks_s - self._logger.seconds])
+        done = perf_counter()
+        self._aggregate(trainer, module)
+        return done
+
+    def _aggregate(self, trainer, module):
+        if self._turn[1] in (OURS, EARLIER):
+            start = perf_counter()
+            self._callback.on_validation_batch_end(trainer, module)  # which takes up the finished steps
+            self._in_hooks_s += perf_counter() - start
+
+    def _host_s(self):
+        return self._in_hooks_s - self._logger.seconds
 
 
 def earlier_callback(commit, folder):
