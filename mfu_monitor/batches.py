@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -68,15 +68,8 @@ class BatchInfo:
 
 
 def _collect(value: Any, path: tuple[Any, ...], leaves: list[tuple[Any, ...]], arrays: list[Any]) -> None:
-    """This runs at every batch, so a leaf is still a plain tuple, and the commonest batch is the first case."""
-    if type(value) is dict and len(path) < MAX_DEPTH:
-        for key, item in value.items():
-            if type(item) is Tensor and not item.is_nested:
-                leaves.append(((*path, key), item.dtype, item.shape))
-                arrays.append(item)
-            else:
-                _collect(item, (*path, key), leaves, arrays)
-    elif isinstance(value, Tensor):
+    """This can run at every batch, so a leaf is still a plain tuple."""
+    if isinstance(value, Tensor):
         if value.is_nested:
             leaves.append(((*path, _RAGGED), value.dtype, (value.size(0), value.numel())))
         else:
@@ -88,7 +81,8 @@ def _collect(value: Any, path: tuple[Any, ...], leaves: list[tuple[Any, ...]], a
     elif isinstance(value, _SCALARS) or len(path) >= MAX_DEPTH:
         return
     elif isinstance(value, Mapping):
-        _collect(dict(value.items()), path, leaves, arrays)
+        for key, item in value.items():
+            _collect(item, (*path, key), leaves, arrays)
     elif isinstance(value, PackedSequence):
         leaves.append(((*path, _RAGGED), value.data.dtype, (int(value.batch_sizes[0]), value.data.numel())))
         arrays.append(value.data)
@@ -198,25 +192,35 @@ def _understand(found: tuple[tuple[Any, ...], ...]) -> BatchInfo:
     )
 
 
-_latest: tuple[list[tuple[Any, ...]], BatchInfo] = ([], _understand(()))
-
-
 def inspect(batch: Any) -> tuple[BatchInfo, list[Any]]:
     """What a batch holds, and its arrays. No value is read, so the device is not waited for."""
-    global _latest
     leaves: list[tuple[Any, ...]] = []
     arrays: list[Any] = []
     _collect(batch, (), leaves, arrays)
-    known, info = _latest
-    if leaves != known:  # most batches are like the one before, and comparing is quicker than hashing
-        info = _understand(tuple(leaves))
-        _latest = leaves, info
-    return info, arrays
+    return _understand(tuple(leaves)), arrays
 
 
 def info_of(batch: Any) -> BatchInfo:
     info, _ = inspect(batch)
     return info
+
+
+def signature_of(batch: Any) -> list[Any] | None:
+    """Quicker than `inspect`, and equal only for batches of which that says the same.
+
+    It is None unless the batch is a tensor, or a dict, list or tuple of tensors.
+    """
+    items: Iterable[tuple[Any, Any]] = ((None, batch),)
+    if type(batch) is dict:
+        items = batch.items()
+    elif type(batch) in (list, tuple):
+        items = enumerate(batch)
+    signature: list[Any] = []
+    for key, item in items:
+        if type(item) is not Tensor or item.is_nested:
+            return None
+        signature += key, item.dtype, item.shape
+    return signature
 
 
 def count_values(info: BatchInfo, arrays: list[Any]) -> tuple[Any, Any]:

@@ -153,7 +153,7 @@ class _LoopOptions(Options):
     """
     Args:
         model: The model that is trained. Its parameters tell which device to follow.
-        log: Called as `log(metrics, step)` for each logged step, up to half a second late.
+        log: Called as `log(metrics, step)` for each logged step, at the end of that step or a later one.
         total_steps: The run's length in optimizer steps, for the time that is left.
         run_log: Path of the JSON Lines record. A plain loop has no log folder, so by default there is none.
     """

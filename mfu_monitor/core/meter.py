@@ -52,12 +52,16 @@ class Meter:
         self._warn_once = warn_once
         self._timeline = timeline
         self._estimator = estimator
+        self._streak = estimator.streak
         self._ideal_time = ideal_time
         self._hooks = hooks
         self._job = job
         self._aggregator = aggregator
-        self._steps = self._first_step = 0
+        self._steps = 0
+        self._first_step = 0
         self._graphs = graphs_compiled()
+        self._info = _UNREADABLE  # of the latest batch
+        self._shapes_tell_the_sizes = False
         self._count: Count | None = None  # the latest, which `_work` is made from
         self._work = Work()
         self._next_poll = -POLL_INTERVAL_S
@@ -66,6 +70,18 @@ class Meter:
         if self.batch is not None:
             self.fail_batch()
         self._timeline.start_batch()
+        is_repeat = self._streak.continues(data)
+        if is_repeat and self._shapes_tell_the_sizes:
+            batch = Batch(self._info.tokens, self._info.samples)
+        else:
+            batch = self._read(data)
+        if not is_repeat and self._estimator.begin(data, self._info):
+            batch.kind = WATCHED
+        self.batch = batch
+        for hook in self._hooks.start_batch:
+            hook(batch)
+
+    def _read(self, data: Any) -> Batch:
         try:
             info, arrays = batches.inspect(data)
             batch = Batch(info.tokens, info.samples)
@@ -80,11 +96,9 @@ class Meter:
             batch.tokens = self._given_tokens(data)
             if batch.tokens != info.tokens:
                 batch.real_tokens = nan  # the mask describes other tokens than those
-        if self._estimator.begin(data, info):
-            batch.kind = WATCHED
-        self.batch = batch
-        for hook in self._hooks.start_batch:
-            hook(batch)
+        self._info = info
+        self._shapes_tell_the_sizes = self._tokens_per_batch is None and not info.has_values_to_count
+        return batch
 
     def _given_tokens(self, data: Any) -> float:
         try:

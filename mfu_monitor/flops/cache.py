@@ -25,6 +25,7 @@ PROBE = 8  # and to find out whether it does, when the autograd graph's size has
 _FIRST_RECHECK = 400
 _RECHECK_GAP = (1500, 2500)
 _RUN_TIME_PER_REPLAY_TIME = 1000  # a replay takes longer than a step, and is kept under 0.1% of the run
+_REPEATS_WHILE_A_RECHECK_WAITS = 20  # for that share of the run to pass
 _SAMPLING_GAP = (20, 60)  # while an average is being refined
 # After this many watched batches, at most one in `_BATCHES_PER_WATCH` is. The rest get the best fit, or no count.
 _WATCH_ALLOWANCE = 256
@@ -32,7 +33,15 @@ _BATCHES_PER_WATCH = 100
 
 
 class _Kind:
-    """What is known of the batches that differ in their sizes only."""
+    """What is known of the batches that differ in their sizes only. It is in one of three states:
+
+    - At first, the shape is taken to settle the work. A count is the watched one, or else fitted to the shape.
+    - `varies`: two batches of one shape have disagreed. After a burst of watched batches, their average is used, and
+      it is refined now and then. If the burst shows one lasting change instead, the first state comes back.
+    - `varies` and `cyclic`: the burst has shown a cycle, whose average is exact and needs no more samples.
+
+    In the first, an autograd graph of unknown size may start a probe, once between two re-checks (`may_probe`).
+    """
 
     def __init__(self, attention: str, opaque: bool) -> None:
         self._attention = attention
@@ -40,7 +49,7 @@ class _Kind:
         self._predicted: dict[Dims, Count] = {}
         self._samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)
         self._fit: Fit | None = None
-        self._strays = 0
+        self._strays = 0  # watched batches in a row with a shape that the cycle did not have
         self._odd_graph = self._probed = (-1, 0)  # a graph's size, and its batch
         self.graphs = GraphSizes(self.lookup)
         self.may_probe = True
@@ -159,21 +168,10 @@ class _Kind:
                 return
 
 
-@dataclasses.dataclass(slots=True)
-class _Settled:
-    """A batch whose repeats need no further thought until a re-check."""
-
-    key: Hashable
-    count: Count
-    nodes: int  # in its autograd graph
-
-
 class CountCache:
     def __init__(self, attention: str) -> None:
         self._attention = attention
         self._kinds: dict[Hashable, _Kind] = {}
-        self._settled: dict[Dims, _Settled] = {}
-        self.usual_nodes = -1  # of the current batch, if it is one of those: `see_graph` has no news then
         self._batches = -1
         self._watches = 0
         self._recheck_at = _FIRST_RECHECK
@@ -186,15 +184,6 @@ class CountCache:
     def next_batch(self, key: Hashable, dims: Dims) -> tuple[Count | None, bool]:
         """The best count there is for this batch, and whether to watch it."""
         self._batches += 1
-        settled = self._settled.get(dims)
-        if (
-            settled
-            and settled.key == key
-            and (self._batches < self._recheck_at or not self._recheck_is_due())
-        ):
-            self.usual_nodes = settled.nodes
-            return settled.count, False
-        self.usual_nodes = -1
         kind = self._kinds.get(key)
         count = kind.lookup(dims) if kind else None
         if kind and count and not (kind.owed or kind.graphs.due == self._batches or self._recheck_is_due()):
@@ -209,12 +198,19 @@ class CountCache:
 
     def see_graph(self, key: Hashable, dims: Dims, nodes: int) -> Count | None:
         """After an unwatched batch: its count, if its autograd graph tells it from others of its shape."""
+        return self._kinds[key].see_graph(dims, nodes, self._batches)
+
+    def repeats_allowed(self, key: Hashable, dims: Dims, nodes: int) -> int:
+        """How many more batches in a row like this one, with a graph of this size, need not be asked about."""
         kind = self._kinds[key]
-        if kind.is_settled(dims, nodes, self._batches) and (count := kind.lookup(dims)):
-            self._settled[dims] = _Settled(key, count, nodes)
-            return None
-        self._settled.clear()
-        return kind.see_graph(dims, nodes, self._batches)
+        if not (kind.is_settled(dims, nodes, self._batches) and kind.lookup(dims)):
+            return 0
+        until_recheck = self._recheck_at - self._batches - 1
+        return until_recheck if until_recheck >= 0 else _REPEATS_WHILE_A_RECHECK_WAITS
+
+    def skip(self, batches: int) -> None:
+        """So many repeats have run."""
+        self._batches += batches
 
     def learn(
         self,
@@ -226,7 +222,6 @@ class CountCache:
         replay_s: float = 0.0,
         opaque: bool = False,
     ) -> None:
-        self._settled.clear()
         if key not in self._kinds:
             put(self._kinds, key, _Kind(self._attention, opaque), MAX_KINDS)
         kind = self._kinds[key]

@@ -12,13 +12,15 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import is_grad_enabled, nn
+from torch import nn
 
 from mfu_monitor.batches import BatchInfo
 from mfu_monitor.flops import thop_fvcore
 from mfu_monitor.flops.cache import CountCache
 from mfu_monitor.flops.count import LEAST, MOST, Count, GapKind, Method, Part, count_of
 from mfu_monitor.flops.from_config import ConfigCounter
+from mfu_monitor.flops.given import GivenFlops
+from mfu_monitor.flops.streak import Streak
 from mfu_monitor.flops.watching.sharding import TensorGroup
 from mfu_monitor.flops.watching.step import SOURCE, UnseenError, WatchedBatch
 from mfu_monitor.options import THOP_FVCORE, Options, per_batch, require_estimator
@@ -64,7 +66,6 @@ class Estimator:
         group: TensorGroup,
     ) -> None:
         self._model = model
-        self._model_dict = vars(model)
         self._device = device
         self._options = options
         self._warn_once = warn_once
@@ -74,7 +75,8 @@ class Estimator:
         self._config: ConfigCounter | None = None
         self._patches = Patches()
         self._weights = TrainedWeights(model, self._patches)
-        self._may_be_given = self._can_give_count()
+        self._given = GivenFlops(model, options)
+        self.streak = Streak(model)
         # A count that is not made of operators is spread over the precisions that one watched batch ran in.
         self._mix = {precision: 1.0}
         self._bounds: dict[Part, float] = {}  # on what the hardware executes, for each FLOP of that batch
@@ -84,32 +86,22 @@ class Estimator:
         self._batch: Any = None
         self._info: BatchInfo
         self._key: Hashable = None  # None while the cache is not in use
-        self._first_node = 0
         self._cached: Count | None = None
 
-    def _can_give_count(self) -> bool:
-        return self._options.flops_per_batch is not None or hasattr(self._model, "flops_per_batch")
-
-    def _given(self) -> Any:
-        given = self._options.flops_per_batch
-        return getattr(self._model, "flops_per_batch", None) if given is None else given
-
     def begin(self, batch: Any, info: BatchInfo) -> bool:
-        """Returns whether this batch is watched, which makes it slower."""
+        """For a batch that does not continue the streak. Returns whether it is watched, which makes it slower."""
+        self._cache.skip(self.streak.end())
         if self._probe:
             self.abort()
         self._batch = batch
         self._info = info
         method = self._methods[0] if self._methods else None
-        # A module looks long for an attribute that it lacks, so its `__dict__` is asked first.
-        may_be_given = self._may_be_given or "flops_per_batch" in self._model_dict
-        if (may_be_given and self._given() is not None) or method is None or method == "formula":
+        if self._given.value() is not None or method is None or method == "formula":
             self._key = self._cached = None
             if self._needs_mix:
                 self._probe = WatchedBatch(self._model, self._device, read_masks=False)
         else:
-            self._key = (info.structure, self._weights.flags(), self._model.training, is_grad_enabled())
-            self._first_node = next_node_number()
+            self._key = (info.structure, self._weights.flags(), self._model.training, torch.is_grad_enabled())
             self._cached, watch = self._cache.next_batch(self._key, info.dims)
             if watch:
                 self._probe = self._new_probe(method)
@@ -146,22 +138,26 @@ class Estimator:
         self._probe = self._batch = None  # only now, so that a stop which a signal cut short is made again
 
     def end(self) -> Count | None:
+        """The batch's count. The size of its autograd graph tells whether it did the work that was expected."""
+        nodes = next_node_number() - self.streak.first_node
+        if nodes == self.streak.nodes:  # the path of a steady step
+            return self._cached
+        self._cache.skip(self.streak.end())
         probe, batch = self._probe, self._batch
-        if probe is None and self._cached is not None:  # the path of a steady step
-            self._batch = None
-            nodes = next_node_number() - self._first_node
-            if nodes == self._cache.usual_nodes:
-                return self._cached
-            return self._cache.see_graph(self._key, self._info.dims, nodes) or self._cached
         self.abort()
+        if probe is None and self._cached is not None:
+            # A streak would not see these change.
+            if self._weights.all_patched and not self._given.is_computed:
+                self.streak.start(nodes, self._cache.repeats_allowed(self._key, self._info.dims, nodes))
+            return self._cache.see_graph(self._key, self._info.dims, nodes) or self._cached
         count = None
         try:
-            count = self._learn(probe) if probe else None
+            count = self._learn(probe, nodes) if probe else None
         except UnseenError as error:
             self._go_without_watching(error)
         except ours() as error:
             self._fall_back(describe(error))
-        if (given := self._given()) is not None:  # a module may have set it during this very step
+        if (given := self._given.value()) is not None:  # a module may have set it during this very step
             return self._given_count(given, batch)
         if self._methods[:1] == ["formula"]:
             try:
@@ -170,10 +166,9 @@ class Estimator:
                 self._drop_method(describe(error))
         return count
 
-    def _learn(self, probe: WatchedBatch | thop_fvcore.ThopFvcoreBatch) -> Count | None:
-        nodes = next_node_number() - self._first_node
+    def _learn(self, probe: WatchedBatch | thop_fvcore.ThopFvcoreBatch, nodes: int) -> Count | None:
         self._weights.look_again()
-        self._may_be_given = self._can_give_count()
+        self._given.look_again()
         if isinstance(probe, thop_fvcore.ThopFvcoreBatch):
             method = self._methods[0]
             count = count_of(probe.result(), thop_fvcore.source(method), Method(method))
@@ -192,7 +187,7 @@ class Estimator:
             }
         self._needs_mix = False
         self._last_spread = None
-        if self._key is None or self._given() is not None:
+        if self._key is None or self._given.value() is not None:
             return None
         if GapKind.COMPILED in count.gap_kinds:
             if self._formula_is_next():
@@ -249,6 +244,7 @@ class Estimator:
     def _drop_method(self, reason: str) -> None:
         failed = self._methods.pop(0)
         self._cache = CountCache(self._options.attention)
+        self._cached = None
         sequel = f'estimator="{self._methods[0]}" takes over.' if self._methods else _GIVE_A_COUNT
         self._warn_once(failed, f'estimator="{failed}" could not count FLOPs ({reason}). {sequel}')
 
@@ -266,9 +262,8 @@ class Estimator:
             self._warn_once("flops_per_batch", f"flops_per_batch gave no count ({describe(error)})")
             return None
         if self._last_spread is None or self._last_spread[0] != flops:
-            is_argument = self._options.flops_per_batch is not None
-            source = "flops_per_batch argument" if is_argument else "the module's flops_per_batch attribute"
-            count = Count({Part(self._options.attention, False, ""): flops}, source, method=Method.GIVEN)
+            parts = {Part(self._options.attention, recomputed=False, precision=""): flops}
+            count = Count(parts, self._given.source, method=Method.GIVEN)
             self._last_spread = flops, self._spread(count)
         return self._last_spread[1]
 

@@ -17,7 +17,7 @@ from mfu_monitor.torch_compat.patching import Patches, untraced
 _FLAG: Any = torch.Tensor.requires_grad
 _METHOD: Any = torch.Tensor.requires_grad_
 _requires_grad = attrgetter("requires_grad")
-_changes = 0  # of any parameter in the process
+changes = 0  # of any parameter in the process
 
 
 class _LikeTorchs:
@@ -35,16 +35,16 @@ class _Flag(_LikeTorchs, property):
 
 @untraced
 def _set_flag(weight: torch.Tensor, value: bool) -> None:
-    global _changes
+    global changes
     _FLAG.__set__(weight, value)
-    _changes += 1
+    changes += 1
 
 
 class _Method(_LikeTorchs):
     @untraced
     def __get__(self, weight: torch.Tensor | None, kind: type | None = None) -> Any:
-        global _changes
-        _changes += 1  # the call follows
+        global changes
+        changes += 1  # the call follows
         return _METHOD.__get__(weight, kind)
 
 
@@ -59,12 +59,12 @@ class TrainedWeights:
         """The model may have gained or lost weights."""
         self._weights = list(self._model.parameters())
         # FSDP2's weights are DTensors, which the patches do not reach. Those are read at every batch.
-        self._all_patched = all(isinstance(type(weight).requires_grad, _Flag) for weight in self._weights)
+        self.all_patched = all(isinstance(type(weight).requires_grad, _Flag) for weight in self._weights)
         self._read_at = -1
 
     def flags(self) -> bytes:
         """A 1 for each weight that is trained, and a 0 for each that is frozen."""
-        if self._read_at != _changes or not self._all_patched:
-            self._read_at = _changes
+        if self._read_at != changes or not self.all_patched:
+            self._read_at = changes
             self._flags = bytes(map(_requires_grad, self._weights))
         return self._flags

@@ -12,7 +12,7 @@ from mfu_monitor import MFUCallback, Monitor
 from tests.support.helpers import PEAKS, ROOT, Tiny, fit, ids
 
 # Python calls into the package a step. Before you raise one, see whether the work can wait for the aggregator.
-LIGHTNING_BUDGET, LOOP_BUDGET, AGGREGATION_BUDGET = 20, 28, 24
+LIGHTNING_BUDGET, LOOP_BUDGET, AGGREGATION_BUDGET = 18, 24, 24
 WARM_UP, STEPS = 10, 50
 
 

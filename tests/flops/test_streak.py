@@ -1,0 +1,94 @@
+"""A batch like the one before takes its count unasked. Whatever changes a count must end that at once."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from mfu_monitor.batches import info_of, signature_of
+from tests.support.helpers import FLOPS_PER_TOKEN, ids, is_watched, monitored, tiny_net
+
+SETTLED = 8  # batches, after which a streak is running
+
+
+@pytest.mark.parametrize(
+    "pack", [lambda x: x, lambda x: (x, x), lambda x: {"input_ids": x}], ids=["tensor", "tuple", "dict"]
+)
+def test_another_shape_shows_at_once(pack):
+    model, lengths = tiny_net(), [8] * SETTLED + [5] + [8] * SETTLED + [5] * SETTLED
+    inputs = [ids(4, length) for length in lengths]
+    fed = iter(inputs)
+    rows, _ = monitored(model, map(pack, inputs), lambda _: model(next(fed)).sum().backward())
+    assert rows.values("perf/step_tokens") == [4 * length for length in lengths]
+    assert rows.values("perf/step_flops") == [4 * length * FLOPS_PER_TOKEN for length in lengths]
+
+
+def test_padding_and_given_tokens_are_read_from_every_batch():
+    model, real = tiny_net(), [*range(1, 9)] * 2
+    batches = [{"input_ids": ids(1, 8), "attention_mask": torch.arange(8)[None] < n} for n in real]
+
+    def step(batch):
+        model(batch["input_ids"]).sum().backward()
+
+    assert monitored(model, batches, step)[0].values("perf/step_real_tokens") == real
+    batches = [{"input_ids": ids(1, 8), "length": torch.tensor(n)} for n in real]
+    rows, _ = monitored(model, batches, step, tokens_per_batch=lambda batch: int(batch["length"]))
+    assert rows.values("perf/step_tokens") == real
+
+
+class Computed(nn.Sequential):
+    late = None
+
+    @property
+    def flops_per_batch(self):
+        return self.late
+
+
+@pytest.mark.parametrize(("kind", "attribute"), [(nn.Sequential, "flops_per_batch"), (Computed, "late")])
+def test_a_count_that_the_module_gives_later_takes_over_at_the_next_batch(kind, attribute):
+    model = kind(*tiny_net())
+
+    def batches():
+        yield from [ids()] * SETTLED
+        setattr(model, attribute, 1e6)
+        yield from [ids()] * 2
+
+    rows, _ = monitored(model, batches(), lambda batch: model(batch).sum().backward())
+    assert rows.values("perf/step_flops") == [32 * FLOPS_PER_TOKEN] * SETTLED + [1e6] * 2
+
+
+def test_a_streak_does_not_put_off_the_recheck():
+    model, watched = tiny_net(), []
+
+    def step(batch):
+        watched.append(is_watched())
+        model(batch).sum().backward()
+
+    monitored(model, [ids()] * 410, step)
+    assert [number for number, is_it in enumerate(watched) if is_it] == [0, 1, 400]
+
+
+TENSORS = st.builds(
+    lambda shape, dtype: torch.zeros(shape, dtype=dtype),
+    st.sampled_from([(), (2,), (2, 3), (3, 2)]),
+    st.sampled_from([torch.int64, torch.float32]),
+)
+BATCHES = st.recursive(
+    TENSORS | st.lists(st.just("text"), max_size=2),
+    lambda items: (
+        st.lists(items, max_size=2)
+        | st.tuples(items)
+        | st.dictionaries(st.sampled_from(["input_ids", "labels", 0]), items, max_size=2)
+    ),
+    max_leaves=2,
+)
+
+
+@settings(max_examples=20)
+@given(st.lists(BATCHES, min_size=20, max_size=20))
+def test_batches_of_one_signature_are_read_alike(batches):
+    read = {}
+    for batch in batches:
+        if (signature := signature_of(batch)) is not None:
+            assert read.setdefault(tuple(signature), repr(info_of(batch))) == repr(info_of(batch))
