@@ -20,7 +20,7 @@ from tests.docs.pages import PAGES, blocks_of, edited, text_of
 from tests.support.helpers import ROOT, cli
 
 # These commands set up the environment and run this suite, which is the job of .ci/run.
-SETUP = ("pip", "pytest", ".ci/run")
+SETUP = ("pip", "pytest", "ruff", ".ci/run")
 
 # Replacements that make an example quick.
 SMALLER = {

@@ -40,7 +40,8 @@ def test_a_sink_an_observer_a_metric_and_a_rule_take_only_the_edits_shown(tmp_pa
     assert result.returncode == 0, result.stderr
     records = read_log("run.jsonl")
     steps = [record for record in records if record["type"] == "step"]
-    assert Path("mfu.txt").read_text().splitlines() == [f"{n} {steps[n]['perf/mfu']}" for n in range(15)]
+    lines = [f"{n} {steps[n]['perf/mfu']}" for n in range(15)]
+    assert Path("mfu.txt").read_text().splitlines() == [*lines, f"steady {records[-1]['mfu']}"]
     assert [step["perf/micro_batches"] for step in steps] == [3] * 15
     [explanation] = [record for record in records if record["type"] == "explain"]
     assert "matmul" in [advice["name"] for advice in explanation["advice"]]
