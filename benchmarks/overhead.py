@@ -1,6 +1,6 @@
 """What monitoring costs a step: MFUCallback beside no callback, an earlier commit and ThroughputMonitor.
 
-    python benchmarks/overhead.py host-bound weights    # on any machine
+    python benchmarks/overhead.py host-bound weights    # on any machine; weights is slow on a GPU
     python benchmarks/overhead.py gpt2                  # GPT-2 small, batch 16 x 1024, bf16, on a GPU
 
 Each case is one `fit`, in which the variants take many short turns in shuffled order, so that a drifting clock or
