@@ -105,6 +105,7 @@ class Options:
         attention: "full" counts every query-key pair, as PaLM does; "masked" only those that the mask keeps.
         peak_tflops: One device's theoretical dense peak, for whatever dtype the step runs in.
         mamf_tflops: One device's maximum achievable matmul rate, likewise.
+        peak_gb_per_s: One device's peak memory bandwidth, for the MBU of generation.
         log_every_n_steps: Our own interval, whatever the Trainer's is. Values cover the whole interval.
         run_log: Path of the JSON Lines record, by default in the trainer's log folder. False for none.
         nvtx: Put each batch in an NVTX range, for Nsight.
@@ -119,6 +120,7 @@ class Options:
     attention: str = "full"
     peak_tflops: float | None = None
     mamf_tflops: float | None = None
+    peak_gb_per_s: float | None = None
     log_every_n_steps: int = 1
     run_log: RunLog = None
     nvtx: bool = False
@@ -137,6 +139,10 @@ class Options:
                 check_positive(name, value)
                 if value >= 1e9:
                     raise ValueError(f"{name} is in TFLOP/s: for {value:g} FLOP/s pass {value / 1e12:g}")
+        if self.peak_gb_per_s is not None:
+            check_positive("peak_gb_per_s", self.peak_gb_per_s)
+            if self.peak_gb_per_s >= 1e9:
+                raise ValueError(f"peak_gb_per_s is in GB/s: pass {self.peak_gb_per_s / 1e9:g}")
         check_choice("estimator", self.estimator, ESTIMATORS)
         require_estimator(self.estimator)
         check_choice("attention", self.attention, CONVENTIONS)

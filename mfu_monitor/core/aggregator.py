@@ -50,6 +50,7 @@ class Aggregator:
         self._steady = steady
         self._rows: list[Row] = []  # until they are published
         self._energy_j = nan
+        self._saw_loader = False  # in the latest step
         self._is_busy = False
         self._in_hand: tuple[Step, int] | None = None  # the step being read, and the total of steps before it
 
@@ -94,9 +95,15 @@ class Aggregator:
     def _read(self, step: Step) -> StepRecord:
         record = StepRecord(step.number, WARM_UP if step.is_warm_up else STEADY, _UNKNOWN)
         all_failed = True
+        # One fetch may serve a whole step, or the last step too. Without any, all time between batches is a wait.
+        sees_loader, self._saw_loader = self._saw_loader, False
         for batch in step.batches:
-            seconds, wait_s, outside = self._timeline.read(batch.span)
-            work = _work_of(batch, seconds, wait_s)
+            seconds, idle_s, outside = self._timeline.read(batch.span)
+            fetch_s = batch.span.fetch_s
+            if fetch_s is not None:
+                sees_loader = self._saw_loader = True
+            wait_s = min(idle_s, fetch_s or 0.0) if sees_loader else idle_s
+            work = _work_of(batch, seconds, wait_s, idle_s - wait_s)
             record.work = work if record.work is _UNKNOWN else record.work.plus(work)
             record.outside += outside
             record.position = batch.position
@@ -184,7 +191,7 @@ def _end_of(step: Step) -> Any:
     return step.batches[-1].span.end
 
 
-def _work_of(batch: Batch, seconds: float = 0.0, wait_s: float = 0.0) -> Work:
+def _work_of(batch: Batch, seconds: float = 0.0, wait_s: float = 0.0, between_s: float = 0.0) -> Work:
     """Once the device has finished the batch. What is not known of a failed one stays NaN."""
     return replace(
         batch.work,
@@ -193,4 +200,5 @@ def _work_of(batch: Batch, seconds: float = 0.0, wait_s: float = 0.0) -> Work:
         real_tokens=float(batch.real_tokens) * batch.token_scale,
         seconds=seconds,
         wait_s=wait_s,
+        between_s=between_s,
     )

@@ -48,6 +48,7 @@ class Meter:
     ) -> None:
         self.batch: Batch | None = None  # the one that is running
         self.batches: list[Batch] = []  # those that have ended, until their step does
+        self.fetched = timeline.fetched
         self._tokens_per_batch = options.tokens_per_batch
         self._warn_once = warn_once
         self._timeline = timeline
@@ -195,6 +196,12 @@ class Meter:
     def _interrupt(self) -> None:
         for observer in self._hooks.observers:
             observer.interrupt()
+
+    def start_generation(self) -> None:
+        """Until `end_generation`, the time is generation's. This may be inside a batch or between two."""
+
+    def end_generation(self) -> None:
+        pass
 
     def before_gap(self) -> None:
         """Something long, such as validation, is about to begin."""

@@ -10,6 +10,11 @@ peak of its own, so we divide first: FLOPs / peak is the ideal time, which adds 
     MFU = ideal time / (seconds x devices)
 
 MAMFU puts the measured matmul peak in place of the theoretical one. HFU counts recomputation too.
+
+Decoding reads every weight to make one token of each sequence, so memory limits it and not arithmetic. Its measure is
+memory-bandwidth utilisation (MBU), as in Databricks' "LLM Inference Performance Engineering" (2023):
+
+    MBU = (weights read + cache read and written) / (seconds of decoding x peak bytes/s)
 """
 
 from __future__ import annotations
@@ -45,6 +50,29 @@ def rates(work: Work, devices: int = 1, steps: int = 1, *, whole_job: bool = Tru
         values["perf/step_flops"] = (work.flops or nan) / steps
         values["perf/step_tokens"] = work.tokens / steps
         values["perf/step_real_tokens"] = work.real_tokens / steps
+    if work.between_s:
+        values["perf/between_batches_fraction"] = work.between_s / seconds
+    if work.generation_s > 0:
+        values |= _generation_rates(work, devices, steps, whole_job)
+    if work.estimated_flops:
+        values["perf/flops_estimated"] = 1.0
     if work.incomplete:
         values["perf/flops_incomplete"] = 1.0
     return {key: value for key, value in values.items() if not isnan(value)}
+
+
+def _generation_rates(work: Work, devices: int, steps: int, whole_job: bool) -> dict[str, float]:
+    training_s = work.seconds - work.generation_s
+    values = {"perf/generation_fraction": work.generation_s / (work.seconds or nan)}
+    if work.flops > 1.000001 * work.generation_flops and training_s > 0:
+        values["perf/training_mfu"] = (work.peak_s - work.generation_peak_s) / (training_s * devices)
+    if work.prompts:
+        values["perf/time_to_first_token_s"] = work.first_token_s / work.prompts
+    if work.later_tokens and work.decode_s > 0:
+        values["perf/time_per_token_s"] = work.decode_s / work.later_tokens
+        values["perf/decode_gb_per_s"] = (work.decode_bytes or nan) / work.decode_s / 1e9
+        values["perf/mbu"] = (work.decode_peak_s or nan) / work.decode_s
+    if whole_job and work.generated_tokens:
+        values["perf/step_generated_tokens"] = work.generated_tokens / steps
+        values["perf/generated_tokens_per_s"] = work.generated_tokens / work.generation_s
+    return values

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from math import nan
+from math import inf, nan
 
 import numpy as np
 from msgspec.structs import astuple, replace
@@ -32,6 +32,10 @@ from mfu_monitor.schema.records import (
 # One slowed rank slows them all, so the latest of these that any rank had is the job's kind of step.
 _KINDS = (FAILED, STEADY, WATCHED, PROFILED, COMPILE, WARM_UP)
 _NAMES = ("kind", "energy_j", *Work.__struct_fields__, *Position.__struct_fields__)
+# Fields of `Work` that are not simply summed.
+_PARTS_OF_THE_STEP = ("wait_s", "between_s", "generation_s")
+_OF_ONE_DEVICE = ("prompts", "first_token_s", "later_tokens", "decode_s", "decode_bytes", "decode_peak_s")
+_OF_A_REPLICA = ("samples", "tokens", "real_tokens", "generated_tokens")
 WIDTH = len(_NAMES) + POINTS
 
 Columns = Mapping[str, np.ndarray]  # a value for each rank
@@ -94,8 +98,10 @@ class Reducer:
             other_peak_s=self._ideal_s(columns, "other_flops", "other_peak_s"),
             hardware_s=total.hardware_s * peak_s / total.peak_s if total.peak_s else total.hardware_s,
             seconds=seconds,
-            wait_s=seconds * total.wait_s / total.seconds if total.seconds else 0.0,
-            **{name: self._over_replicas(columns[name]) for name in ("samples", "tokens", "real_tokens")},
+            generation_peak_s=total.generation_peak_s * (peak_s / total.peak_s if total.peak_s else 1.0),
+            **{name: getattr(total, name) * seconds / (total.seconds or inf) for name in _PARTS_OF_THE_STEP},
+            **{name: float(columns[name].mean()) for name in _OF_ONE_DEVICE},
+            **{name: self._over_replicas(columns[name]) for name in _OF_A_REPLICA},
         )
 
     def _ideal_s(self, columns: Columns, flops_name: str, seconds_name: str) -> float:

@@ -55,7 +55,7 @@ class Metric:
     @property
     def suffix(self) -> str:
         """What follows a number, where the label does not tell the unit."""
-        return f" {self.unit}" if self.unit in ("s", "GiB", "W", "MHz", "kWh") else ""
+        return f" {self.unit}" if self.unit in ("s", "GiB", "GB/s", "W", "MHz", "kWh") else ""
 
     def text(self, value: float) -> str:
         if self.unit == FRACTION:
@@ -74,7 +74,7 @@ LATEST, FLAG = Aggregate.LATEST, Aggregate.FLAG
 HIGHER, LOWER, NEITHER = Better.HIGHER, Better.LOWER, Better.NEITHER
 
 UTILISATION, THROUGHPUT, STEP_TIME = "Utilisation", "Throughput", "Step time"
-DEVICE, STRAGGLERS = "Device", "Stragglers"
+GENERATION, DEVICE, STRAGGLERS = "Generation", "Device", "Stragglers"
 # The GPU's counters have no panel of their own, which would be empty on most devices.
 _COUNTERS = "HFU, and any readings of the GPU's counters"
 
@@ -116,11 +116,32 @@ _TABLE = (
     Metric("padding_fraction", "Padding", FRACTION, RATE, LOWER,
            "The share of tokens that the attention mask does not keep"),
     Metric("data_wait_fraction", "Data wait", FRACTION, RATE, LOWER,
-           "The share of step time between batches: loading, transfer, loggers and other callbacks. On a GPU, "
-           "only the part that the device really waited",
+           "The share of step time spent waiting for the next batch. Where no loader can be seen, all time between "
+           "batches. On a GPU, only the part that the device really waited",
            compared=True, chart="Data wait, of step time", section=STEP_TIME, panel="Share spent waiting for data"),
+    Metric("between_batches_fraction", "Between batches", FRACTION, RATE, LOWER,
+           "The share of step time between batches that is no wait for data: an EMA update, loggers, callbacks"),
+    Metric("flops_estimated", "Estimated count", "flag", FLAG, LOWER,
+           "1 if the FLOP count was neither seen nor derived exactly. Otherwise absent"),
     Metric("flops_incomplete", "Incomplete count", "flag", FLAG, LOWER,
            "1 if the FLOP count lacks something, which makes MFU a lower bound. Otherwise absent"),
+
+    Metric("generation_fraction", "Generation", FRACTION, RATE, NEITHER,
+           "The share of step time spent generating. Like the next keys, it is only in steps that generate"),
+    Metric("training_mfu", "Training MFU", FRACTION, RATE, HIGHER,
+           "MFU of the FLOPs and the time outside generation", counted=True),
+    Metric("mbu", "MBU", FRACTION, RATE, HIGHER,
+           "While decoding: bytes of weights and cache moved a second, over the peak memory bandwidth"),
+    Metric("decode_gb_per_s", "Decoding bandwidth", "GB/s", RATE, HIGHER,
+           "Those bytes a second, per device"),
+    Metric("generated_tokens_per_s", "Generated tokens/s", "1/s", RATE, HIGHER,
+           "Generated tokens of the whole job, over the time spent generating"),
+    Metric("step_generated_tokens", "Generated tokens a step", "tokens", PER_STEP, NEITHER,
+           "Of the whole job. A sequence that has ended counts until its batch has"),
+    Metric("time_to_first_token_s", "Time to first token", "s", RATE, LOWER,
+           "From the start of a generation to its first token"),
+    Metric("time_per_token_s", "Time per token", "s", RATE, LOWER,
+           "From each token of a sequence to its next"),
 
     Metric("total_tokens", "Total tokens", "tokens", LATEST, NEITHER,
            "Since the start of training, across resumes"),

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from math import nan
+from operator import add
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import astuple
 
 # The kinds of step. Only steady ones are in the summary. One whose every batch raised an error is never logged.
 STEADY, WARM_UP, WATCHED, COMPILE, PROFILED = "steady", "warm-up", "watched", "compile", "profiled"
@@ -15,6 +17,9 @@ FAILED = "failed"
 # The causes of time that belongs to no step.
 VALIDATION, CHECKPOINT, STARTUP, OTHER = "validation", "checkpoint", "startup", "other"
 CAUSES = (VALIDATION, CHECKPOINT, STARTUP, OTHER)
+
+# The stages that a summary can be of, with VALIDATION. A loop of your own that trains nothing is inference.
+TRAINING, INFERENCE, TEST, PREDICTION = "training", "inference", "test", "prediction"
 
 # The parts of a step in which an operator can run.
 FORWARD, BACKWARD, RECOMPUTE, OPTIMIZER = "forward", "backward", "recompute", "optimizer"
@@ -41,27 +46,27 @@ class Work(Struct, frozen=True, gc=False):
     other_peak_s: float = nan  # `peak_s` under the other attention convention
     other_flops: float = nan
     incomplete: float = 0.0  # batches whose count lacks something
+    estimated_flops: float = 0.0  # those of `flops` that were neither seen nor derived exactly
     samples: float = nan
     tokens: float = nan
     real_tokens: float = nan  # without padding
     seconds: float = 0.0
-    wait_s: float = 0.0  # the part of `seconds` between batches
+    wait_s: float = 0.0  # the part of `seconds` spent waiting for data
+    between_s: float = 0.0  # and on all else between batches, where the loader can be seen
+    # Generation. Its FLOPs and seconds are a part of those above, and its tokens are not.
+    generation_s: float = 0.0
+    generation_flops: float = 0.0
+    generation_peak_s: float = 0.0
+    generated_tokens: float = 0.0
+    prompts: float = 0.0  # batches of prompts that were continued
+    first_token_s: float = 0.0  # from each of those to its first token
+    later_tokens: float = 0.0  # for one sequence of each, the tokens after the first
+    decode_s: float = 0.0  # in which those were decoded
+    decode_bytes: float = 0.0  # of weights and cache that one device moved for them
+    decode_peak_s: float = 0.0  # the time that those bytes take at the peak bandwidth
 
     def plus(self, other: Work) -> Work:
-        return Work(
-            flops=self.flops + other.flops,
-            peak_s=self.peak_s + other.peak_s,
-            mamf_s=self.mamf_s + other.mamf_s,
-            hardware_s=self.hardware_s + other.hardware_s,
-            other_peak_s=self.other_peak_s + other.other_peak_s,
-            other_flops=self.other_flops + other.other_flops,
-            incomplete=self.incomplete + other.incomplete,
-            samples=self.samples + other.samples,
-            tokens=self.tokens + other.tokens,
-            real_tokens=self.real_tokens + other.real_tokens,
-            seconds=self.seconds + other.seconds,
-            wait_s=self.wait_s + other.wait_s,
-        )
+        return Work(*map(add, astuple(self), astuple(other)))
 
 
 class Straggler(Struct, frozen=True):

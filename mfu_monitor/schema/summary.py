@@ -10,6 +10,7 @@ from mfu_monitor.schema.records import (
     CONFIRMED,
     TOO_HIGH,
     TOO_LOW,
+    TRAINING,
     Amount,
     DevicePeak,
     Share,
@@ -19,10 +20,12 @@ from mfu_monitor.text import duration, number, percent
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
-    """Rates are over steady steps only. What is not known is None. `print` it for the text form."""
+    """Rates are over steady steps, or as `rates_note` says. What is not known is None. `print` it to read it."""
 
+    stage: str = TRAINING  # or "validation", "test", "prediction" or "inference"
     steps: int = 0
     steady_steps: int = 0
+    rates_note: str = ""  # what the rates rest on, if few steps were steady
     left_out: dict[str, int] = field(default_factory=dict)
     device: str = ""
     devices: int = 1
@@ -43,7 +46,17 @@ class Summary:
     step_time_p10_s: Amount | None = None
     step_time_p90_s: Amount | None = None
     data_wait_fraction: Share | None = None
+    between_batches_fraction: Share | None = None
     padding_fraction: Share | None = None
+    generation_fraction: Share | None = None
+    training_mfu: Share | None = None
+    mbu: Amount | None = None
+    decode_gb_per_s: Amount | None = None
+    generated_tokens_per_s: Amount | None = None
+    time_to_first_token_s: Amount | None = None
+    time_per_token_s: Amount | None = None
+    peak_gb_per_s: Amount | None = None  # the memory bandwidth that MBU was divided by
+    peak_gb_per_s_source: str = ""  # or why there is none, in a run that decodes
     peak_memory_gib: Amount | None = None
     goodput: Share | None = None
     time_outside_steps: dict[str, Share] = field(default_factory=dict)  # shares of the wall time, by cause
@@ -52,10 +65,12 @@ class Summary:
     straggler_spread: Share | None = None
     slowest_rank: int | None = None
     flops_source: str = ""
+    estimated_fraction: Share | None = None  # of the FLOPs of all steps
     missing: tuple[str, ...] = ()
     peaks: tuple[DevicePeak, ...] = ()
     warnings: tuple[str, ...] = ()
     explanation: Explanation | None = None
+    validation: Summary | None = None  # of the validation inside a training run
 
     def __str__(self) -> str:
         return summary_text(self)

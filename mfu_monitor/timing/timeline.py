@@ -38,6 +38,7 @@ class Span(Struct, frozen=True, gc=False):
     end: Any
     pauses: tuple[_Pause, ...]
     gaps: tuple[_Gap, ...]  # before `since`
+    fetch_s: float | None  # the host's time in a loader between `since` and `start`, if it was in one
 
 
 class Timeline:
@@ -48,6 +49,7 @@ class Timeline:
         self._start: Any = None
         self._pauses: tuple[_Pause, ...] = ()
         self._gaps: tuple[_Gap, ...] = ()
+        self._fetch_s: float | None = None
         self._paused_at: Any = None
         self._paused_for = ""
         self._depth = 0
@@ -56,14 +58,19 @@ class Timeline:
     def is_paused(self) -> bool:
         return self._depth > 0
 
+    def fetched(self, seconds: float) -> None:
+        """The host has just spent so long on getting a batch."""
+        if self._start is None and not self._depth:
+            self._fetch_s = (self._fetch_s or 0.0) + seconds
+
     def start_batch(self) -> None:
         self._start = self.clock.arrival()
 
     def end_batch(self) -> Span:
         end = self.clock.mark()
-        span = Span(self._since, self._start, end, self._pauses, self._gaps)
+        span = Span(self._since, self._start, end, self._pauses, self._gaps, self._fetch_s)
         self._since = end
-        self._start = None
+        self._start = self._fetch_s = None
         self._pauses = self._gaps = ()
         return span
 
@@ -78,6 +85,7 @@ class Timeline:
             self._gaps += (_Gap(cause, self._since, end, self._pauses),)
             self._since = end
             self._pauses = ()
+            self._fetch_s = None
             if self._depth:
                 self._paused_at = end
 
