@@ -1,4 +1,4 @@
-"""Power, energy, clock, throttle reasons and performance counters of one NVIDIA GPU. Everything here only reads."""
+"""Power, energy, clocks, throttle reasons, memory bus and counters of one NVIDIA GPU. Everything here only reads."""
 
 from __future__ import annotations
 
@@ -22,6 +22,12 @@ class Reading:
     power_w: float | None
     sm_clock_mhz: float | None
     throttle_reasons: tuple[str, ...] | None
+
+
+@dataclass(frozen=True)
+class MemoryBus:
+    bits: int
+    top_clock_mhz: int
 
 
 class Sensors:
@@ -71,6 +77,16 @@ class Sensors:
 
     def top_clock_mhz(self) -> float:
         return self._nvml.nvmlDeviceGetMaxClockInfo(self._handle, self._nvml.NVML_CLOCK_SM)
+
+    def memory_bus(self) -> MemoryBus | None:
+        """Returns None where the card does not tell, and where we have only a part of the card that it tells of."""
+        nvml = self._nvml
+        mode = self._ask(nvml.nvmlDeviceGetVirtualizationMode)
+        if self._is_slice or mode == nvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU:
+            return None
+        bits = self._ask(nvml.nvmlDeviceGetMemoryBusWidth)
+        clock = self._ask(nvml.nvmlDeviceGetMaxClockInfo, nvml.NVML_CLOCK_MEM)
+        return MemoryBus(bits, clock) if bits and clock else None
 
     def new_counter_sample(self) -> Any:
         """The caller must give the sample to `close` in the end."""

@@ -32,6 +32,28 @@ class Measurement:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MigMemory:
+    """MIG cuts a card's memory into equal slices, each with its own part of the bus.
+
+    The figures are from NVIDIA's MIG user guide, or from the name of the card's largest profile.
+    """
+
+    gb: int
+    slices: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    """The peak memory bandwidth of a row's devices, or only of those with the given names or SM counts."""
+
+    gb_per_s: int | float
+    reported_as: Sequence[str] = ()
+    sm_counts: Sequence[int] = ()
+    mig: MigMemory | None = None
+    source: str = ""  # where it is not among the row's
+
+
+@dataclass(frozen=True, kw_only=True)
 class Row:
     """Dense peaks, with fp32 accumulation, of the unit that torch shows as one device."""
 
@@ -46,10 +68,21 @@ class Row:
     shared_name: str | None = None  # a name that only the SM count can settle
     note: str = ""
     measurements: tuple[Measurement, ...] = ()
+    memory: tuple[Memory, ...] = ()
 
     def mamf(self, dtype: str) -> Measurement | None:
         """The first listed figure that was taken by the MAMF method."""
         return next((m for m in self.measurements if (m.dtype, m.method) == (dtype, "mean")), None)
+
+    def memory_of(self, name: str, sm_count: int | None) -> Memory | None:
+        """The memory of the variant with this name and SM count, if they single one out."""
+        fitting = [
+            memory
+            for memory in self.memory
+            if (not memory.reported_as or _card_words(name) in map(_words, memory.reported_as))
+            and (not memory.sm_counts or sm_count is None or sm_count in memory.sm_counts)
+        ]
+        return fitting[0] if len(fitting) == 1 else None
 
 
 @dataclass(frozen=True)
@@ -70,6 +103,16 @@ def _words(name: str) -> tuple[str, ...]:
     return tuple(word for word in words if word not in _IGNORED_WORDS)
 
 
+def is_mig_slice(name: str) -> bool:
+    return "mig" in _words(name)
+
+
+def _card_words(name: str) -> tuple[str, ...]:
+    """A MIG slice is named after its card, with "MIG" and its profile at the end."""
+    words = _words(name)
+    return words[: words.index("mig")] if is_mig_slice(name) else words
+
+
 @cache
 def _index() -> dict[tuple[str, ...], Row]:
     return {_words(name): row for row in rows() for name in (row.name, *row.reported_as)}
@@ -83,13 +126,16 @@ def _not_found(name: str) -> str:
     return f"{reason} (similar names: {similar})" if similar else reason
 
 
+def card(name: str) -> Row | None:
+    """The row with this name, or that of the card which a MIG slice is cut from."""
+    return _index().get(_card_words(name))
+
+
 def match(name: str, sm_count: int | None = None) -> Match:
     """Whole names only: "L4" is inside "L40S", and a laptop part inside its desktop namesake."""
-    words = _words(name)
-    is_slice = "mig" in words
-    if is_slice:
-        words = words[: words.index("mig")]
-    row = _index().get(words)
+    words = _card_words(name)
+    is_slice = is_mig_slice(name)
+    row = card(name)
     if row is None:
         sharing = [r for r in rows() if r.shared_name and _words(r.shared_name) == words]
         row = next((r for r in sharing if r.sm_count == sm_count), None)
