@@ -26,7 +26,7 @@ def devices(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Show theoretical dense peaks and matmul measurements, in TFLOP/s."""
+    """Show theoretical dense peaks and matmul measurements, in TFLOP/s, and peak memory bandwidth."""
     wanted = (precision_name(dtype),) if dtype else None
     if name is not None:
         _show_one(name, wanted or PRECISIONS, sm_count, json)
@@ -41,10 +41,12 @@ def _show_all(precisions: tuple[str, ...]) -> None:
         mamf = row.mamf(precisions[0])
         figures = [*(row.tflops.get(precision) for precision in precisions), mamf.tflops if mamf else None]
         name = f"{row.name} *" if row.confidence == "derived" else row.name
-        return [name, *("-" if f is None else f"{f:g}" for f in figures)]
+        bandwidths = " or ".join(f"{memory.gb_per_s:g}" for memory in row.memory)
+        return [name, *("-" if f is None else f"{f:g}" for f in figures), bandwidths or "-"]
 
-    print_table(["device", *precisions, f"MAMF {precisions[0]}"], map(cells, device_table.rows()))
-    print("\nDense TFLOP/s. * is derived rather than published. For sources: mfu-monitor devices NAME")
+    print_table(["device", *precisions, f"MAMF {precisions[0]}", "GB/s"], map(cells, device_table.rows()))
+    print("\nDense TFLOP/s, and peak memory bandwidth. * is derived rather than published.")
+    print("For sources: mfu-monitor devices NAME")
 
 
 def _show_one(name: str, precisions: tuple[str, ...], sm_count: int | None, json: bool) -> None:
@@ -67,11 +69,14 @@ def _show_one(name: str, precisions: tuple[str, ...], sm_count: int | None, json
             fields.append((f"{peak.dtype} peak", f"{peak.theoretical_tflops:g} TFLOP/s{source}"))
         if peak.mamf_tflops:
             fields.append((f"{peak.dtype} MAMF", f"{number(peak.mamf_tflops)} TFLOP/s; {peak.mamf_source}"))
+    gb_per_s, source = known[0].peak_gb_per_s, known[0].peak_gb_per_s_source
+    fields.append(("memory peak", f"{number(gb_per_s)} GB/s; {source}" if gb_per_s else source))
     if row:
         fields.append(("confidence", row.confidence))
         if row.note:
             fields.append(("note", row.note))
         fields += [("peak source", source) for source in row.sources]
+        fields += [("memory source", memory.source) for memory in row.memory if memory.source]
         fields += [
             (f"{m.dtype} {m.method}", f"{m.tflops:g} TFLOP/s at {m.shape}, {m.software}; {m.source}")
             for m in row.measurements

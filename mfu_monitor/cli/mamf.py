@@ -73,7 +73,7 @@ def mamf(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Measure the fastest matmul of a device, and save it for MAMFU."""
+    """Measure a device's fastest matmul, which is saved for MAMFU, and its memory bandwidth."""
     from mfu_monitor.hardware.devices import find_device, identify
     from mfu_monitor.hardware.mamf import shapes
     from mfu_monitor.hardware.mamf.find import find_mamf
@@ -167,6 +167,15 @@ def _rates(trial: "MatmulTrial") -> str:
     return f"mean {number(trial.mean_tflops):<8} median {number(trial.median_tflops):<8} max {number(trial.max_tflops)}"
 
 
+def _bandwidth(result: "MamfResult") -> str:
+    copy, peak = result.copy_gb_per_s, result.peak_gb_per_s
+    measured = f"{number(copy)} GB/s in a large copy" if copy else "not measured"
+    if peak is None:
+        return f"{measured}; {result.peak_gb_per_s_source}"
+    share = f" ({percent(copy / peak)} of peak)" if copy else ""
+    return f"{measured}{share}; peak {number(peak)} GB/s ({result.peak_gb_per_s_source})"
+
+
 def _report(result: "MamfResult") -> str:
     peak, published = result.theoretical_tflops, result.published_mamf_tflops
 
@@ -189,6 +198,7 @@ def _report(result: "MamfResult") -> str:
         ("sustained", figure(result.sustained_tflops, result.sustained_shape, sustained)),
         ("peak", f"{number(peak)} TFLOP/s" if peak else "not known"),
         ("published", f"{number(published)} TFLOP/s MAMF" if published else "none"),
+        ("memory", _bandwidth(result)),
         ("searched", f"{searched}, then interrupted" if result.interrupted else searched),
     ]
     if result.saved_to:

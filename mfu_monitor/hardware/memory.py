@@ -33,6 +33,12 @@ def free_host_bytes() -> int:
     return int(max(min(psutil.virtual_memory().available, cgroups.free_bytes()), 0))
 
 
+def free_bytes(device: torch.device) -> int:
+    """A device that does not tell, such as an Apple GPU, is taken to share the host's memory."""
+    read = getattr(getattr(torch, device.type, None), "mem_get_info", None)
+    return read(device)[0] if read else free_host_bytes()
+
+
 def require_room(device: torch.device, needed_bytes: int) -> None:
     """An accelerator raises when it is full. A CPU's kernel kills the process, so ask first."""
     if device.type != "cpu" or needed_bytes <= free_host_bytes():

@@ -12,6 +12,7 @@ import re
 import torch
 
 from mfu_monitor.hardware import calibration, cgroups, cpu, table
+from mfu_monitor.hardware.bandwidth import Bandwidth, listed_bandwidth, peak_bandwidth
 from mfu_monitor.hardware.calibration import Calibration
 from mfu_monitor.hardware.devices import Identity, find_device, identify
 from mfu_monitor.schema.precisions import precision_name
@@ -24,7 +25,7 @@ def device_peak(
     *,
     sm_count: int | None = None,
 ) -> DevicePeak:
-    """Look up a device's peaks. Nothing is measured.
+    """Look up a device's peak matmul rates and memory bandwidth. Nothing is measured.
 
     Args:
         device: A name as the driver reports it, or a device of this machine (by default its accelerator).
@@ -34,11 +35,18 @@ def device_peak(
     """
     precision = precision_name(dtype)
     if isinstance(device, str) and not re.fullmatch(r"(cpu|cuda|xpu|mps|hpu)(:\d+)?", device):
-        return peak_of(Identity("accelerator", device, sm_count), precision, None)
+        identity = Identity("accelerator", device, sm_count)
+        return _with_bandwidth(peak_of(identity, precision, None), listed_bandwidth(identity))
     if device is not None and not isinstance(device, str | torch.device):
         raise TypeError(f"device must be a name or a torch.device, not {device!r}")
-    identity = identify(find_device(device))
-    return peak_of(identity, precision, calibration.load(identity, precision))
+    found = find_device(device)
+    identity = identify(found)
+    peak = peak_of(identity, precision, calibration.load(identity, precision))
+    return _with_bandwidth(peak, peak_bandwidth(found, identity))
+
+
+def _with_bandwidth(peak: DevicePeak, bandwidth: Bandwidth) -> DevicePeak:
+    return dataclasses.replace(peak, peak_gb_per_s=bandwidth.gb_per_s, peak_gb_per_s_source=bandwidth.source)
 
 
 def peak_of(identity: Identity, dtype: str, measured: Calibration | None) -> DevicePeak:

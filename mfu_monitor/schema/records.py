@@ -121,6 +121,9 @@ class DevicePeak:
     theoretical_source: str = ""
     mamf_tflops: Amount | None = None
     mamf_source: str = ""
+    # Only `device_peak` fills these in. A run has one memory bandwidth for all dtypes, which is in its summary.
+    peak_gb_per_s: Amount | None = field(default=None, compare=False)
+    peak_gb_per_s_source: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,8 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mfu_monitor import MFUCallback, MonitorWarning, device_peak, find_mamf
-from mfu_monitor.hardware import calibration, matmul
+from mfu_monitor.hardware import calibration, matmul, memory_copy
 from mfu_monitor.hardware.benchmark import Timing
+from mfu_monitor.hardware.devices import Identity
 from mfu_monitor.hardware.mamf import find, phases, shapes
 from tests.support.features import needs_fp8_matmul
 from tests.support.helpers import FIXTURES, Tiny, cli, fit, ids, monitored
@@ -45,6 +46,8 @@ def slowdown(monkeypatch, home):
 
     monkeypatch.setattr(matmul.Matmuls, "of", of)
     monkeypatch.setattr(phases, "benchmark", benchmark)
+    monkeypatch.setattr(memory_copy, "benchmark", lambda fn, **_: Timing(samples=(0.001,)))
+    monkeypatch.setattr(memory_copy, "_CPU_BYTES", 10**6)
     return state
 
 
@@ -233,6 +236,22 @@ def test_ctrl_c_prints_the_best_so_far():
         process.kill()
     assert (process.returncode, result["interrupted"], result["saved_to"]) == (130, True, None)
     assert result["mamf_tflops"] == max(trial["mean_tflops"] for trial in result["trials"])
+
+
+def test_memory_bandwidth_is_printed_beside_its_peak(capsys, monkeypatch):
+    line = ["mamf", "--m", 8, "--n", 8, "--k", 8, *SMALL]  # its copy reads 1 MB and writes 1 MB in 1 ms
+    assert "2 GB/s in a large copy; a CPU's peak memory bandwidth is not known" in cli(capsys, *line)[1]
+    monkeypatch.setattr(find, "identify", lambda device: Identity("cuda", "Tesla T4", 40))
+    assert "2 GB/s in a large copy (0.62% of peak); peak 320 GB/s (device table, T4)" in cli(capsys, *line)[1]
+    result = json.loads(cli(capsys, *line, "--json")[1])
+    assert (result["copy_gb_per_s"], result["peak_gb_per_s"]) == pytest.approx((2, 320))
+
+
+def test_a_search_without_room_for_the_copy_is_still_saved(monkeypatch):
+    monkeypatch.setattr(memory_copy, "free_bytes", lambda device: 2**20)
+    result = find_mamf("cpu", "fp32")
+    assert result.saved_to and result.copy_gb_per_s is None
+    assert result.notes == ("memory bandwidth was not measured (too little memory is free)",)
 
 
 def test_rocm_advice(monkeypatch):

@@ -11,13 +11,17 @@ from pathlib import Path
 import torch
 
 from mfu_monitor.hardware import calibration
+from mfu_monitor.hardware.bandwidth import peak_bandwidth
 from mfu_monitor.hardware.devices import find_device, identify, release_cached_memory, selected, software
 from mfu_monitor.hardware.mamf.phases import MatmulSearch, MatmulTrial, Phase, Progress
 from mfu_monitor.hardware.mamf.shapes import candidates
 from mfu_monitor.hardware.matmul import Shape, exact_precision
+from mfu_monitor.hardware.memory import is_out_of_memory
+from mfu_monitor.hardware.memory_copy import copy_gb_per_s
 from mfu_monitor.hardware.nvml import open_sensors
 from mfu_monitor.hardware.peaks import peak_of
 from mfu_monitor.options import check_positive
+from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import describe
 from mfu_monitor.schema.precisions import precision_name
 
@@ -47,6 +51,9 @@ class MamfResult:
     skipped: tuple[str, ...]
     notes: tuple[str, ...]
     trials: tuple[MatmulTrial, ...]
+    copy_gb_per_s: float | None = None  # the achievable memory bandwidth
+    peak_gb_per_s: float | None = None
+    peak_gb_per_s_source: str = ""  # or why there is none
 
 
 def find_mamf(
@@ -59,7 +66,7 @@ def find_mamf(
     save: bool | None = None,
     progress: Progress | None = None,
 ) -> MamfResult:
-    """Measure a device's MAMF, burst and sustained matmul rates. Ctrl-C returns the best so far.
+    """Measure a device's MAMF, burst and sustained matmul rates and memory bandwidth. Ctrl-C returns the best so far.
 
     Args:
         device: By default the machine's accelerator, or else its CPU.
@@ -80,6 +87,8 @@ def find_mamf(
     identity = identify(device)
     started = time.monotonic()
     interrupted = shared = False
+    copy_rate = None
+    notes: list[str] = []
     search = MatmulSearch(device, precision, iterations, warmup_iterations, progress)
     try:
         with selected(device), exact_precision(device, precision):
@@ -89,6 +98,9 @@ def find_mamf(
             else:
                 search.automatic(candidates(identity))
             shared = shared or _is_shared(device)
+            if search.trials:
+                search.release()
+                copy_rate = _copy_rate(device, notes)
     except KeyboardInterrupt:
         interrupted = True
     finally:
@@ -107,7 +119,8 @@ def find_mamf(
         measured = calibration.new(
             identity, precision, method=calibration.SEARCH, forced=bool(save), **figures
         )
-    notes = _rocm_advice() if device.type == "cuda" and torch.version.hip else []
+    if device.type == "cuda" and torch.version.hip:
+        notes += _rocm_advice()
     if shared:
         notes.append("another process was using the device, so the figures may be too low")
     elif measured and measured.disturbed:
@@ -133,6 +146,7 @@ def find_mamf(
             except OSError as error:
                 notes.append(f"the calibration could not be saved ({describe(error)})")
     sustained = search.sustained
+    bandwidth = peak_bandwidth(device, identity)
     return MamfResult(
         device=str(identity),
         dtype=precision,
@@ -153,7 +167,20 @@ def find_mamf(
         skipped=tuple(dict.fromkeys(search.skipped)),
         notes=tuple(notes),
         trials=tuple(search.trials),
+        copy_gb_per_s=copy_rate,
+        peak_gb_per_s=bandwidth.gb_per_s,
+        peak_gb_per_s_source=bandwidth.source,
     )
+
+
+def _copy_rate(device: torch.device, notes: list[str]) -> float | None:
+    """A copy that fails adds a note, and leaves the search's result standing."""
+    try:
+        return copy_gb_per_s(device)
+    except ours(RuntimeError, MemoryError) as error:
+        reason = "too little memory is free" if is_out_of_memory(error) else describe(error)
+        notes.append(f"memory bandwidth was not measured ({reason})")
+        return None
 
 
 def _is_shared(device: torch.device) -> bool:
