@@ -77,6 +77,10 @@ UTILISATION, THROUGHPUT, STEP_TIME = "Utilisation", "Throughput", "Step time"
 GENERATION, DEVICE, STRAGGLERS = "Generation", "Device", "Stragglers"
 # The GPU's counters have no panel of their own, which would be empty on most devices.
 _COUNTERS = "HFU, and any readings of the GPU's counters"
+# Nor has the time between batches, which is told from the wait only where a loader can be seen.
+_GAPS = "Share spent waiting for data, or between batches"
+_SHARES = "Share spent generating, and any MBU and training MFU"
+_LATENCY = "Time to first token, and per token (s)"
 
 # Charts, panels and columns come in this order.
 # fmt: off
@@ -118,30 +122,38 @@ _TABLE = (
     Metric("data_wait_fraction", "Data wait", FRACTION, RATE, LOWER,
            "The share of step time spent waiting for the next batch. Where no loader can be seen, all time between "
            "batches. On a GPU, only the part that the device really waited",
-           compared=True, chart="Data wait, of step time", section=STEP_TIME, panel="Share spent waiting for data"),
+           compared=True, chart="Data wait, of step time", section=STEP_TIME, panel=_GAPS),
     Metric("between_batches_fraction", "Between batches", FRACTION, RATE, LOWER,
-           "The share of step time between batches that is no wait for data: an EMA update, loggers, callbacks"),
+           "The share of step time between batches that is no wait for data: an EMA update, loggers, callbacks",
+           compared=True, chart="Other work between batches, of step time", section=STEP_TIME, panel=_GAPS),
     Metric("flops_estimated", "Estimated count", "flag", FLAG, LOWER,
            "1 if the FLOP count was neither seen nor derived exactly. Otherwise absent"),
     Metric("flops_incomplete", "Incomplete count", "flag", FLAG, LOWER,
            "1 if the FLOP count lacks something, which makes MFU a lower bound. Otherwise absent"),
 
     Metric("generation_fraction", "Generation", FRACTION, RATE, NEITHER,
-           "The share of step time spent generating. Like the next keys, it is only in steps that generate"),
+           "The share of step time spent generating. Like the next keys, it is only in steps that generate",
+           compared=True, chart="Generation, of step time", section=GENERATION, panel=_SHARES),
     Metric("training_mfu", "Training MFU", FRACTION, RATE, HIGHER,
-           "MFU of the FLOPs and the time outside generation", counted=True),
+           "MFU of the FLOPs and the time outside generation", counted=True,
+           compared=True, chart="MFU outside generation", section=GENERATION, panel=_SHARES),
     Metric("mbu", "MBU", FRACTION, RATE, HIGHER,
-           "While decoding: bytes of weights and cache moved a second, over the peak memory bandwidth"),
+           "While decoding: bytes of weights and cache moved a second, over the peak memory bandwidth",
+           compared=True, chart="MBU while decoding", section=GENERATION, panel=_SHARES),
     Metric("decode_gb_per_s", "Decoding bandwidth", "GB/s", RATE, HIGHER,
-           "Those bytes a second, per device"),
+           "Those bytes a second, per device",
+           chart="Decoding bandwidth, per device", section=GENERATION),
     Metric("generated_tokens_per_s", "Generated tokens/s", "1/s", RATE, HIGHER,
-           "Generated tokens of the whole job, over the time spent generating"),
+           "Generated tokens of the whole job, over the time spent generating",
+           compared=True, chart="Generated tokens per second", section=GENERATION),
     Metric("step_generated_tokens", "Generated tokens a step", "tokens", PER_STEP, NEITHER,
            "Of the whole job. A sequence that has ended counts until its batch has"),
     Metric("time_to_first_token_s", "Time to first token", "s", RATE, LOWER,
-           "From the start of a generation to its first token"),
+           "From the start of a generation to its first token",
+           compared=True, chart="Time to first token", section=GENERATION, panel=_LATENCY),
     Metric("time_per_token_s", "Time per token", "s", RATE, LOWER,
-           "From each token of a sequence to its next"),
+           "From each token of a sequence to its next",
+           compared=True, chart="Time per token", section=GENERATION, panel=_LATENCY),
 
     Metric("total_tokens", "Total tokens", "tokens", LATEST, NEITHER,
            "Since the start of training, across resumes"),

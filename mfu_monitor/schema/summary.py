@@ -1,11 +1,11 @@
-"""A run's steady-state figures, kept in bounded memory."""
+"""A run's summary, and its text form."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
 
-from mfu_monitor.schema.explanation import Explanation
+from mfu_monitor.schema.explanation import VISIBLE, Explanation
 from mfu_monitor.schema.records import (
     CONFIRMED,
     TOO_HIGH,
@@ -76,6 +76,58 @@ class Summary:
         return summary_text(self)
 
 
+def has_rates(s: Summary) -> bool:
+    figures = s.tokens_per_s, s.samples_per_s, s.tflops, s.mfu, s.generation_fraction, s.step_time_median_s
+    return s.steady_steps > 0 or any(figure is not None for figure in figures)
+
+
+def generates_without_training(s: Summary) -> bool:
+    return s.stage != TRAINING and s.generation_fraction is not None
+
+
+def shows_time_between_batches(s: Summary) -> bool:
+    return (s.between_batches_fraction or 0.0) >= VISIBLE
+
+
+def bounded(text: str, s: Summary) -> str:
+    """Marks a figure that is made from the FLOP count as a lower bound, if it is one."""
+    return f"at least {text}" if s.missing else text
+
+
+def estimated_text(s: Summary) -> str:
+    return f"{percent(s.estimated_fraction or 0.0)} of the FLOPs were neither seen nor derived exactly"
+
+
+def brief_text(s: Summary) -> str:
+    """The main figures in one line, for the validation that is shown beside training."""
+    figures = []
+    if s.tokens_per_s:
+        figures.append(f"{number(s.tokens_per_s)} tokens/s")
+    elif s.samples_per_s:
+        figures.append(f"{number(s.samples_per_s)} samples/s")
+    if s.mfu is not None:
+        figures.append(f"MFU {bounded(percent(s.mfu), s)}")
+    elif s.tflops is not None:
+        figures.append(f"{bounded(number(s.tflops), s)} TFLOP/s per device")
+    if s.generated_tokens_per_s is not None:
+        figures.append(f"{number(s.generated_tokens_per_s)} generated tokens/s")
+    if s.mbu is not None:
+        figures.append(f"MBU {percent(s.mbu)}")
+    if s.data_wait_fraction is not None:
+        figures.append(f"data wait {s.data_wait_fraction:.1%}")
+    return f"{', '.join(figures) or 'no rates'} ({s.steady_steps:,} steady steps of {s.steps:,})"
+
+
+def caveats(s: Summary) -> list[str]:
+    """What a reader of `brief_text` must know before trusting it."""
+    found = [text for text in (s.rates_note, s.layout) if text]
+    if s.estimated_fraction:
+        found.append(estimated_text(s))
+    if s.missing:
+        found.append("not counted: " + "; ".join(s.missing))
+    return found
+
+
 _VERDICTS = {
     CONFIRMED: "the GPU's counters confirm the count",
     TOO_HIGH: "the GPU's counters say that the count is too high",
@@ -92,11 +144,38 @@ def _hardware(s: Summary) -> str:
     return f"OFU {percent(s.ofu)}, memory bandwidth {percent(s.dram_active)}; {verdict}"
 
 
-def _figures(s: Summary) -> list[tuple[str, str]]:
+def _generation(s: Summary) -> list[tuple[str, str]]:
     rows = []
-    if s.tokens_per_s is not None:
+    if s.generated_tokens_per_s is not None:
+        rows.append(("generated", f"{number(s.generated_tokens_per_s)} tokens/s while generating"))
+    latencies = []
+    if s.time_to_first_token_s is not None:
+        latencies.append(f"{duration(s.time_to_first_token_s)} to the first token")
+    if s.time_per_token_s is not None:
+        latencies.append(f"{duration(s.time_per_token_s)} for each later token")
+    if latencies:
+        rows.append(("latency", ", ".join(latencies)))
+    if s.mbu is not None or s.decode_gb_per_s is not None:
+        mbu = "not known: see below" if s.mbu is None else percent(s.mbu)
+        if s.decode_gb_per_s is not None:
+            mbu += f" (decoding moves {number(s.decode_gb_per_s)} GB/s per device)"
+        rows.append(("MBU", mbu))
+    if s.generation_fraction is None:
+        return rows
+    share = ("generation", f"{percent(s.generation_fraction)} of step time")
+    if s.stage != TRAINING:
+        return [*rows, share]
+    if s.training_mfu is not None:
+        rows.insert(0, ("training MFU", f"{bounded(percent(s.training_mfu), s)} outside generation"))
+    return [share, *rows]
+
+
+def _throughput(s: Summary) -> list[tuple[str, str]]:
+    rows = []
+    if s.tokens_per_s is not None and (s.tokens_per_s or not generates_without_training(s)):
         padding = f" ({percent(s.padding_fraction)} of them padding)" if s.padding_fraction else ""
-        rows.append(("tokens/s", number(s.tokens_per_s) + padding))
+        apart = "" if s.generated_tokens_per_s is None else ", not counting the generated ones"
+        rows.append(("tokens/s", number(s.tokens_per_s) + padding + apart))
     if s.samples_per_s is not None:
         rows.append(("samples/s", number(s.samples_per_s)))
     bound = "at least " if s.missing else ""
@@ -115,25 +194,49 @@ def _figures(s: Summary) -> list[tuple[str, str]]:
         is_same = math.isclose(s.tflops_by_attention[other], s.tflops_by_attention[s.attention], rel_tol=1e-3)
         differs = f", same as {other}" if is_same else f"; counted as {other}: {shown[other]}"
         rows.append(("attention", s.attention + differs))
-    if s.step_time_median_s is not None and s.step_time_p10_s is not None and s.step_time_p90_s is not None:
-        spread = f"p10 to p90: {duration(s.step_time_p10_s)} to {duration(s.step_time_p90_s)}"
-        rows.append(("step time", f"median {duration(s.step_time_median_s)} ({spread})"))
-    if s.data_wait_fraction is not None:
-        rows.append(("data wait", f"{s.data_wait_fraction:.1%} of step time"))
     return rows
 
 
+def _times(s: Summary) -> list[tuple[str, str]]:
+    rows = []
+    if s.step_time_median_s is not None and not s.steady_steps:
+        rows.append(("step time", duration(s.step_time_median_s)))
+    elif s.step_time_median_s is not None and s.step_time_p10_s is not None and s.step_time_p90_s is not None:
+        spread = f"p10 to p90: {duration(s.step_time_p10_s)} to {duration(s.step_time_p90_s)}"
+        rows.append(("step time", f"median {duration(s.step_time_median_s)} ({spread})"))
+    if s.data_wait_fraction is not None:
+        wait = f"{s.data_wait_fraction:.1%} of step time"
+        if shows_time_between_batches(s):
+            wait += f"; other work between batches {s.between_batches_fraction:.1%}"
+        rows.append(("data wait", wait))
+    return rows
+
+
+def _figures(s: Summary) -> list[tuple[str, str]]:
+    if not has_rates(s):
+        return [("rates", s.rates_note or "none: the run ended before its first steady step")]
+    note = [("rates", s.rates_note)] if s.rates_note else []
+    if generates_without_training(s):
+        return [*note, *_generation(s), *_throughput(s), *_times(s)]
+    return [*note, *_throughput(s), *_times(s), *_generation(s)]
+
+
 def summary_text(s: Summary) -> str:
-    title = f"mfu-monitor: {s.steady_steps:,} steady steps of {s.steps:,}"
+    stage = "" if s.stage == TRAINING else f"{s.stage}, "
+    title = f"mfu-monitor: {stage}{s.steady_steps:,} steady steps of {s.steps:,}"
     if s.device:
         title += f" on {f'{s.devices} x ' if s.devices > 1 else ''}{s.device}"
-    rows = _figures(s) if s.steady_steps else [("rates", "none: the run ended before its first steady step")]
+    rows = _figures(s)
+    if s.validation:
+        rows.append(("validation", brief_text(s.validation)))
+        if remarks := caveats(s.validation):
+            rows.append(("", "; ".join(remarks)))
     if s.layout:
         rows.append(("layout", s.layout))
     if s.straggler_spread is not None:
         spread = f"ranks arrive {s.straggler_spread:.1%} of a step apart"
         rows.append(("stragglers", f"{spread}; rank {s.slowest_rank} is waited for most"))
-    if s.goodput is not None:
+    if s.goodput is not None and not generates_without_training(s):
         rest = (f"{cause} {share:.1%}" for cause, share in s.time_outside_steps.items() if share >= 0.0005)
         rows.append(
             ("goodput", "; ".join(filter(None, [f"{s.goodput:.1%} of the wall time", ", ".join(rest)])))
@@ -151,6 +254,8 @@ def summary_text(s: Summary) -> str:
         rows.append(("left out", ", ".join(f"{steps} {kind}" for kind, steps in s.left_out.items())))
     if s.flops_source:
         rows.append(("FLOP count", s.flops_source))
+    if s.estimated_fraction:
+        rows.append(("estimated", estimated_text(s)))
     if s.missing:
         rows.append(("incomplete", "not counted: " + "; ".join(s.missing)))
     for peak in s.peaks:
@@ -161,6 +266,11 @@ def summary_text(s: Summary) -> str:
             rows.append(
                 (f"{peak.dtype} {label}", f"{f'{number(tflops)} TFLOP/s' if tflops else 'unknown'}; {source}")
             )
+    if s.peak_gb_per_s or s.peak_gb_per_s_source:
+        bandwidth = f"{number(s.peak_gb_per_s)} GB/s" if s.peak_gb_per_s else "unknown"
+        rows.append(("MBU peak", "; ".join(filter(None, [bandwidth, s.peak_gb_per_s_source]))))
     rows += [("warning", message) for message in s.warnings]
+    if s.validation:
+        rows += [("warning", f"in validation: {message}") for message in s.validation.warnings]
     lines = [title, *(f"  {label:<12} {text}" for label, text in rows)]
     return "\n".join(lines if s.explanation is None else [*lines, "", str(s.explanation)])
