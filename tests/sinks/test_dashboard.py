@@ -7,6 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,8 +16,11 @@ from lightning.pytorch.loggers import WandbLogger
 from mfu_monitor import MFUCallback, MonitorWarning
 from mfu_monitor.hardware.nvml import Reading
 from mfu_monitor.observers.telemetry import Telemetry
-from mfu_monitor.schema.records import Straggler
-from mfu_monitor.sinks.wandb.dashboard_process import THREAD_NAME
+from mfu_monitor.options import Options
+from mfu_monitor.safety.warn_once import WarnOnce
+from mfu_monitor.schema.records import Row, Straggler
+from mfu_monitor.sinks.wandb.dashboard_process import GENERATES_VARIABLE, THREAD_NAME
+from mfu_monitor.sinks.wandb.sink import WandbSink, WandbTarget
 from tests.support import wandb_files
 from tests.support.helpers import PEAKS, Tiny, cli, ids, loader, trainer
 from tests.support.loops import loop
@@ -52,6 +56,7 @@ class Server(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.views, self.requests, self.may_save = [], 0, threading.Event()
         self.rows = []
+        self.generating_runs = 0
         self.may_save.set()
 
     def answer(self, query, given):
@@ -65,6 +70,9 @@ class Server(ThreadingHTTPServer):
         if "allViews" in query:
             edges = [{"node": view} for view in self.views if view["name"] == given["viewName"]]
             return {"project": {"allViews": {"edges": edges}} if given["name"] == "llama" else None}
+        if "runCount" in query and "generation_fraction" in given.get("filters", ""):
+            runs = {"edges": [], "pageInfo": {"endCursor": None, "hasNextPage": False}}
+            return {"project": {"runCount": self.generating_runs, "readOnly": False, "runs": runs}}
         if "createRunFiles" in query:
             return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}
         if "upsertBucket" in query:
@@ -111,6 +119,48 @@ def test_a_second_call_updates_the_view_and_keeps_its_run_filter(server, capsys)
 
     assert cli(capsys, "dashboard", "team/llama", "--name", "Other")[1] != url
     assert [view["displayName"] for view in server.views] == ["MFU", "Other"]
+
+
+@pytest.mark.parametrize("told_by", ["the server", "the run"])
+def test_generation_gets_a_section_once_a_run_has_generated_and_keeps_it(
+    server, capsys, monkeypatch, told_by
+):
+    def has_section():
+        assert cli(capsys, "dashboard", "team/llama")[0] == 0
+        return "Generation" in panels(server.views[0])
+
+    assert not has_section()
+    with monkeypatch.context() as patch:
+        if told_by == "the server":
+            patch.setattr(server, "generating_runs", 1)
+        else:
+            patch.setenv(GENERATES_VARIABLE, "1")
+        assert has_section()
+    assert has_section() and "train/perf/mbu" in panels(server.views[0])["Generation"][0]["metrics"]
+
+
+@pytest.mark.parametrize(("generating", "expected"), [((), [""]), ((0, 4), ["1"]), ((3, 5), ["", "1"])])
+def test_the_option_saves_the_view_again_when_a_later_step_generates(monkeypatch, generating, expected):
+    told = []
+
+    def run_command(command, env, **_):
+        told.append(env.get(GENERATES_VARIABLE, ""))
+        return SimpleNamespace(returncode=0, stdout="its address")
+
+    monkeypatch.setattr(
+        "mfu_monitor.sinks.wandb.dashboard_process.subprocess", SimpleNamespace(run=run_command, DEVNULL=None)
+    )
+    settings = SimpleNamespace(base_url="", api_key="", mode="online")
+    run = Mock(
+        spec=["log", "define_metric"], offline=False, entity="team", project="llama", settings=settings
+    )
+    sink = WandbSink(WandbTarget(run), Options(dashboard=True), WarnOnce())
+    for step in range(6):
+        sink.write(
+            [Row(step, {"perf/generation_fraction": 0.5} if step in generating else {"perf/mfu": 0.1})]
+        )
+    wait_for_the_dashboard()
+    assert told == expected
 
 
 def test_a_dry_run_uses_no_network(server, capsys):
@@ -220,6 +270,7 @@ def every_source(monkeypatch):
     rare = dict.fromkeys(
         ("perf/flops_incomplete", "perf/flops_contradicted", "perf/ofu", "perf/dram_active"), 1.0
     )
+    rare["perf/between_batches_fraction"] = 0.01
 
     class OnAGpu(Telemetry):
         def __init__(self, device, warn_once, **options):

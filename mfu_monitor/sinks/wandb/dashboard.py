@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from typing import Any
 
-from mfu_monitor.sinks.wandb.dashboard_layout import SECTIONS, Panel
-from mfu_monitor.sinks.wandb.figures import STEP_KEY
+from mfu_monitor.schema.metrics import GENERATION
+from mfu_monitor.sinks.wandb.dashboard_layout import ALL_SECTIONS, PREFIXES, SECTIONS, Panel
+from mfu_monitor.sinks.wandb.dashboard_process import GENERATES_VARIABLE
+from mfu_monitor.sinks.wandb.figures import GENERATES, STEP_KEY
 
 TIMEOUT_S = 10
 
@@ -28,7 +31,7 @@ def _panel(panel: Panel) -> Any:
     return panels.ScatterPlot(title=panel.title, x=panel.x, y=panel.keys[0])
 
 
-def _sections() -> list[Any]:
+def _sections(layout: dict[str, list[Panel]]) -> list[Any]:
     return [
         workspaces.Section(
             name=title,
@@ -36,7 +39,7 @@ def _sections() -> list[Any]:
             is_open=True,
             layout_settings=workspaces.SectionLayoutSettings(columns=len(members), rows=1),
         )
-        for title, members in SECTIONS.items()
+        for title, members in layout.items()
     ]
 
 
@@ -46,7 +49,7 @@ def _new_view(entity: str, project: str, name: str) -> Any:
             entity=entity,
             project=project,
             name=name,
-            sections=_sections(),
+            sections=_sections(SECTIONS),
             settings=workspaces.WorkspaceSettings(x_axis=STEP_KEY),
         )
     except ValueError as error:
@@ -65,12 +68,28 @@ def _existing(view: Any) -> Any:
         raise
 
 
+def _has_generation(api: Any, existing: Any, path: str) -> bool:
+    """The view is the whole project's, so a run that does not generate leaves the section to those that do."""
+    if os.environ.get(GENERATES_VARIABLE):
+        return True
+    if existing and any(section.name == GENERATION for section in existing.sections):
+        return True
+    logged = [{f"summary_metrics.{prefix}{GENERATES}": {"$exists": True}} for prefix in PREFIXES]
+    try:
+        return len(api.runs(path, filters={"$or": logged}, per_page=1)) > 0
+    except Exception:  # the rest of the view is still worth saving
+        return False
+
+
 def save(entity: str, project: str, name: str) -> tuple[str, bool]:
     """Returns the view's URL, and whether it existed. Its run filters and colours are kept."""
     view = _new_view(entity, project, name)
     try:
-        wandb.Api(timeout=TIMEOUT_S)  # fails early without a login or a connection
-        if existing := _existing(view):
+        api = wandb.Api(timeout=TIMEOUT_S)  # fails early without a login or a connection
+        existing = _existing(view)
+        if _has_generation(api, existing, f"{entity}/{project}"):
+            view.sections = _sections(ALL_SECTIONS)
+        if existing:
             existing.sections = view.sections
         return (existing or view).save().url, existing is not None
     except Exception as error:  # the classes differ between wandb's versions and transports

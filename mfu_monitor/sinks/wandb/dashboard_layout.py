@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from mfu_monitor.schema.metrics import BY_NAME, METRICS, Metric
+from mfu_monitor.schema.metrics import BY_NAME, GENERATION, METRICS, Metric
 from mfu_monitor.sinks.wandb.figures import AT_LEAST, STEP_KEY
 
 PREFIXES = ("", "train/")  # the Hugging Face Trainer's
@@ -45,7 +45,7 @@ def _curves() -> dict[str, list[Panel]]:
 
 _MFU, _MAMFU, _TOKENS, _TFLOPS = (BY_NAME[name] for name in ("mfu", "mamfu", "tokens_per_s", "tflops"))
 
-SECTIONS = {
+ALL_SECTIONS = {
     "Headline": [
         *(Panel("number", _title(metric), (metric.key,)) for metric in (_MFU, _MAMFU, _TOKENS, _TFLOPS)),
         Panel("bar", "Runs whose MFU is only a lower bound", (_MFU.key + AT_LEAST,)),
@@ -57,3 +57,5 @@ SECTIONS = {
         Panel("scatter", "MFU against peak memory (GiB)", (_MFU.key,), BY_NAME["peak_memory_gib"].key),
     ],
 }
+# A project in which nothing generates gets these, and so no empty panels.
+SECTIONS = {title: panels for title, panels in ALL_SECTIONS.items() if title != GENERATION}

@@ -10,12 +10,13 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from mfu_monitor.schema.metrics import FLAG, METRICS, keys_of
-from mfu_monitor.schema.records import CONFIRMED
+from mfu_monitor.schema.records import CONFIRMED, TRAINING
 from mfu_monitor.text import percent
 
 STEP_KEY = "perf/step"
 INCOMPLETE = "perf/flops_incomplete"
 CONTRADICTED = "perf/flops_contradicted"
+GENERATES = "perf/generation_fraction"
 FLAGS = keys_of(FLAG)
 AT_LEAST = "_at_least"
 TOTAL_FLOPS = "perf/total_flops"
@@ -33,9 +34,23 @@ def run_summary(fields: Mapping[str, Any], flags: Collection[str], prefix: str) 
 
     `fields` are a summary record's, and `flags` those of `FLAGS` that any row had.
     """
+    figures = _figures(fields, flags)
+    if validation := fields.get("validation"):
+        for key, value in _figures(validation, ()).items():
+            figures[key.replace("perf/", "perf/validation/")] = value
+        figures.pop("perf/validation/stage", None)
+    return figures | {prefix + key: value for key, value in figures.items()}
+
+
+def _figures(fields: Mapping[str, Any], flags: Collection[str]) -> dict[str, Any]:
     figures = {key: fields.get(metric.summary_field) for key, metric in METRICS.items()}
-    for name in ("steady_steps", "step_time_p10_s", "step_time_p90_s"):
+    for name in ("steady_steps", "step_time_p10_s", "step_time_p90_s", "estimated_fraction", "peak_gb_per_s"):
         figures[f"perf/{name}"] = fields.get(name)
+    for name in ("rates_note", "peak_gb_per_s_source"):
+        figures[f"perf/{name}"] = fields.get(name) or None
+    if fields.get("stage", TRAINING) != TRAINING:
+        figures["perf/stage"] = fields["stage"]
+        figures["perf/training_mfu"] = None
     if check := fields.get("hardware_check"):
         figures["perf/hardware_check"] = check
         if check == CONFIRMED and CONTRADICTED in flags:
@@ -45,4 +60,4 @@ def run_summary(fields: Mapping[str, Any], flags: Collection[str], prefix: str) 
         figures[INCOMPLETE] = 1.0
         figures["perf/mfu_note"] = f"{mfu}; not counted: {'; '.join(fields['missing']) or 'some operators'}"
     known = {key: value for key, value in figures.items() if value is not None}
-    return with_bounds(known, "") | with_bounds(known, prefix)
+    return with_bounds(known, "")

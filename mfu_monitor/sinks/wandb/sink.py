@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +21,15 @@ from mfu_monitor.schema.summary import Summary
 from mfu_monitor.sinks.buffered import BufferedSink
 from mfu_monitor.sinks.wandb.backlog import MAX_LAG_S
 from mfu_monitor.sinks.wandb.dashboard_process import save_in_background
-from mfu_monitor.sinks.wandb.figures import AT_LEAST, FLAGS, INCOMPLETE, TOTAL_FLOPS, run_summary, with_bounds
+from mfu_monitor.sinks.wandb.figures import (
+    AT_LEAST,
+    FLAGS,
+    GENERATES,
+    INCOMPLETE,
+    TOTAL_FLOPS,
+    run_summary,
+    with_bounds,
+)
 from mfu_monitor.sinks.wandb.history import History, history_of
 
 CONFIG_KEY = "mfu_monitor"
@@ -39,7 +48,8 @@ class WandbSink(BufferedSink):
         super().__init__("wandb", options, warn_once)
         self._target = target
         self._run = target.run
-        self._dashboard = options.dashboard  # until it is saved
+        self._dashboard = options.dashboard  # until nothing more can be added to it
+        self._saving: threading.Thread | None = None
         self._history: History | None = None
         self._notes: list[Note] = []  # until there is a run
         self._config: dict[str, Any] = {}
@@ -75,6 +85,7 @@ class WandbSink(BufferedSink):
                 # One step with an incomplete count leaves the total short for good.
                 metrics = {**metrics, TOTAL_FLOPS + AT_LEAST: metrics[TOTAL_FLOPS]}
             history.add(replace(row, step=row.step + self._target.first_step, metrics=metrics))
+            self._save_dashboard(generates=GENERATES in metrics)
             self._take_notes(history)
             self._unshown_s = self._unshown_s + row.work.seconds if history.backlog else 0.0
             if self._unshown_s > MAX_LAG_S:  # the user logs rarely: the runs table, at least, is up to date
@@ -86,14 +97,25 @@ class WandbSink(BufferedSink):
             return
         self._notes.append(note)
         if history := self._connect():
+            if isinstance(note, Summary):
+                self._save_dashboard(generates=False)
             self._take_notes(history)
-        elif isinstance(note, Summary) and self._dashboard:
+        elif isinstance(note, Summary) and self._dashboard and not self._saving:
             self._warn_once("dashboard", "no dashboard was saved, since no wandb run was active")
 
+    def _save_dashboard(self, *, generates: bool) -> None:
+        """With the first row, and once more if only a later one generates."""
+        name = self._dashboard
+        if not name or (self._saving and not generates):
+            return
+        self._dashboard = False
+        self._saving = save_in_background(
+            self._run, name, self._warn_once, generates=generates, after=self._saving
+        )
+        if self._saving and not generates:
+            self._dashboard = name
+
     def _take_notes(self, history: History) -> None:
-        if dashboard := self._dashboard:
-            self._dashboard = False
-            save_in_background(self._run, dashboard, self._warn_once)
         while self._notes:
             match note := self._notes.pop(0):
                 case Header():
@@ -114,9 +136,9 @@ class WandbSink(BufferedSink):
         """A summary knows more than the header: a later step can bring a new dtype or source."""
         names = ("device", "world_size", "layout", "attention", "estimator", "flops_source")
         self._config |= {name: value for name in names if (value := getattr(note, name, None))}
+        of_a_dtype = ("theoretical_tflops", "theoretical_source", "mamf_tflops", "mamf_source")
         self._config["peaks"] = {
-            peak.dtype: {key: value for key, value in vars(peak).items() if key not in ("device", "dtype")}
-            for peak in note.peaks
+            peak.dtype: {name: getattr(peak, name) for name in of_a_dtype} for peak in note.peaks
         }
         if isinstance(note, Header):
             self._config["version"] = note.environment["mfu_monitor"]
