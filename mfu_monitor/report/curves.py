@@ -15,6 +15,7 @@ from mfu_monitor.report.steps import Steps
 from mfu_monitor.schema.metrics import LATEST, METRICS
 
 BUCKETS = 600  # a run of up to this many steps is drawn step by step
+_ESTIMATED_BUCKETS = 50
 
 
 class Points(NamedTuple):
@@ -25,6 +26,7 @@ class Points(NamedTuple):
 class Curve(NamedTuple):
     line: Points  # each step, or in a long run the figure of each bucket of steps
     extremes: Points | None  # the lowest and the highest step of each bucket
+    estimated: Points | None = None  # the steps whose FLOP count was estimated, or some of them
 
     def thinned(self, buckets: int) -> Curve:
         """Makes it shorter still, for a page of many runs. The extremes keep the spikes."""
@@ -32,7 +34,8 @@ class Curve(NamedTuple):
         if len(steps) <= buckets:
             return self
         every = -(-len(steps) // buckets)
-        return Curve(Points(steps[::every], values[::every]), extremes(self.extremes or self.line, buckets))
+        line = Points(steps[::every], values[::every])
+        return Curve(line, extremes(self.extremes or self.line, buckets), self.estimated)
 
 
 def _buckets(count: int, buckets: int) -> list[slice]:
@@ -67,4 +70,7 @@ def curves(steps: Steps, steady: np.ndarray) -> dict[str, Curve]:
         if len(places):
             points = Points(steps["step"][places], steps[metric.name][places])
             found[metric.name] = curve(points, places, partial(steps.figure, metric))
+            if metric.counted and (marked := steps["flops_estimated"][places] > 0).any():
+                estimated = extremes(Points(points.steps[marked], points.values[marked]), _ESTIMATED_BUCKETS)
+                found[metric.name] = found[metric.name]._replace(estimated=estimated)
     return found

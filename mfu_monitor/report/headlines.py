@@ -9,9 +9,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mfu_monitor.report.runs import Run
-from mfu_monitor.schema.metrics import BY_NAME, FRACTION, HIGHER, METRICS, RATE, Metric
-from mfu_monitor.schema.records import TOO_HIGH, TOO_LOW
-from mfu_monitor.schema.summary import Summary
+from mfu_monitor.schema.metrics import BY_NAME, FRACTION, GENERATION, HIGHER, METRICS, RATE, Metric
+from mfu_monitor.schema.records import TOO_HIGH, TOO_LOW, TRAINING
+from mfu_monitor.schema.summary import (
+    Summary,
+    bounded,
+    caveats,
+    estimated_text,
+    generates_without_training,
+    has_rates,
+    shows_time_between_batches,
+)
 from mfu_monitor.text import duration, number, percent
 
 _CONTRADICTIONS = {TOO_HIGH: "too high", TOO_LOW: "too low"}
@@ -31,11 +39,6 @@ class Cell(NamedTuple):
     fill: float | None = None
 
 
-def bounded(text: str, summary: Summary) -> str:
-    """Marks a figure that is made from the FLOP count as a lower bound, if it is one."""
-    return f"at least {text}" if summary.missing else text
-
-
 def _against(name: str, peaks: list[tuple[str, float | None]], value: float | None) -> str:
     """Says which peak a utilisation was divided by, or which is lacking. `peaks` are dtypes and their TFLOP/s."""
     if value is None:
@@ -47,7 +50,37 @@ def _against(name: str, peaks: list[tuple[str, float | None]], value: float | No
     return f"of the {' and '.join(dict.fromkeys(dtype for dtype, _ in peaks))} {name}s"
 
 
-def tiles(s: Summary) -> list[Tile]:
+def tile_rows(s: Summary) -> list[list[Tile]]:
+    """What matters most comes first, which for inference is generation."""
+    if not has_rates(s):
+        return []
+    rows = [_step_tiles(s), _generation_tiles(s)]
+    if generates_without_training(s):
+        rows.reverse()
+    return [row for row in rows if row]
+
+
+def _generation_tiles(s: Summary) -> list[Tile]:
+    moved = f"{number(s.decode_gb_per_s)} GB/s" if s.decode_gb_per_s else "while decoding"
+    captions = {
+        "training_mfu": "outside generation",
+        "mbu": f"{moved}, of a peak of {number(s.peak_gb_per_s)} GB/s" if s.peak_gb_per_s else moved,
+        "generated_tokens_per_s": "while generating",
+        "time_to_first_token_s": "mean",
+        "time_per_token_s": "mean, after the first",
+        "generation_fraction": "of step time",
+    }
+    found = []
+    for name, caption in captions.items():
+        metric = BY_NAME[name]
+        if figure := _figure(s, metric):
+            found.append(Tile(metric.label, figure.text, caption, figure.fill))
+        elif name == "mbu" and s.decode_gb_per_s:
+            found.append(Tile(metric.label, None, f"{moved}; no peak bandwidth"))
+    return found
+
+
+def _step_tiles(s: Summary) -> list[Tile]:
     speed = f"{number(s.samples_per_s)} samples/s" if s.samples_per_s else ""
     recomputed = s.hfu is not None and s.hfu != s.mfu
     captions = {
@@ -59,8 +92,13 @@ def tiles(s: Summary) -> list[Tile]:
         "tflops": f"per device; HFU {bounded(percent(s.hfu or 0), s)}" if recomputed else "per device",
         "step_time_s": f"median; p90 {duration(s.step_time_p90_s)}" if s.step_time_p90_s else "median",
         "data_wait_fraction": "of step time",
+        "between_batches_fraction": "of step time, on other work",
     }
-    if s.tokens_per_s is not None:
+    if not s.steady_steps:
+        captions["step_time_s"] = "not steady"
+    if generates_without_training(s) and not s.tokens_per_s:
+        del captions["tokens_per_s"]
+    elif s.tokens_per_s is not None:
         del captions["samples_per_s"]
     found = []
     for name, caption in captions.items():
@@ -72,26 +110,42 @@ def tiles(s: Summary) -> list[Tile]:
     return found
 
 
-def comparison(runs: Sequence[Run]) -> dict[str, list[Cell]]:
-    """Returns the table's columns by their titles. Runs are ranked by the metrics in which higher is better."""
+def comparisons(runs: Sequence[Run]) -> list[dict[str, list[Cell]]]:
+    """Generation has a table of its own, since one for everything would be wider than a screen."""
+    compared = [metric for metric in METRICS.values() if metric.compared]
+    steps = _comparison(runs, [metric for metric in compared if metric.section != GENERATION])
+    generation = _comparison(runs, [metric for metric in compared if metric.section == GENERATION])
+    if not generation:
+        return [steps]
+    is_inference = all(generates_without_training(run.summary) for run in runs)
+    return [generation, steps] if is_inference else [steps, generation]
+
+
+def _comparison(runs: Sequence[Run], metrics: Sequence[Metric]) -> dict[str, list[Cell]]:
+    """Returns a table's columns by their titles. Runs are ranked by the metrics in which higher is better."""
     columns = {}
-    for metric in (metric for metric in METRICS.values() if metric.compared):
+    for metric in metrics:
         figures = [_figure(run.summary, metric) for run in runs]
         if not any(figures):
             continue
         if metric.name == "samples_per_s" and all(run.summary.tokens_per_s for run in runs):
             continue
         ranked = metric.better is HIGHER
-        best = _best(figures) if ranked else None
+        best = _best(figures) if ranked and len(_stages(runs)) == 1 else None
         cells = []
-        for figure in figures:
+        for run, figure in zip(runs, figures, strict=True):
             if figure is None:
                 cells.append(Cell(None))
                 continue
-            ratio = _ratio(figure, figures[0]) if ranked and figure is not figures[0] else ""
-            cells.append(Cell(figure.text, figure.contradiction or ratio, figure.value == best, figure.fill))
+            has_ratio = ranked and run is not runs[0] and run.summary.stage == runs[0].summary.stage
+            ratio = _ratio(figure, figures[0]) if has_ratio else ""
+            cells.append(Cell(figure.text, figure.doubt or ratio, figure.value == best, figure.fill))
         columns[metric.label] = cells
     return columns
+
+
+def _stages(runs: Sequence[Run]) -> list[str]:
+    return list(dict.fromkeys(run.summary.stage for run in runs))
 
 
 class _Figure(NamedTuple):
@@ -99,7 +153,7 @@ class _Figure(NamedTuple):
     text: str
     fill: float | None
     is_bound: bool
-    contradiction: str
+    doubt: str  # why it cannot be ranked
 
 
 def _has_bar(metric: Metric) -> bool:
@@ -109,12 +163,19 @@ def _has_bar(metric: Metric) -> bool:
 def _figure(s: Summary, metric: Metric) -> _Figure | None:
     if (value := getattr(s, metric.summary_field, None)) is None:
         return None
+    if metric.name == "training_mfu" and s.stage != TRAINING:
+        return None
+    if metric.name == "between_batches_fraction" and not shows_time_between_batches(s):
+        return None
+    doubt = "" if s.steady_steps or metric.better is not HIGHER else "not steady"
+    if metric.counted and s.hardware_check in _CONTRADICTIONS:
+        doubt = s.hardware_check
     return _Figure(
         value=value,
         text=bounded(metric.text(value), s) if metric.counted else metric.text(value),
         fill=value if _has_bar(metric) else None,
         is_bound=metric.counted and bool(s.missing),
-        contradiction=s.hardware_check if metric.counted and s.hardware_check in _CONTRADICTIONS else "",
+        doubt=doubt,
     )
 
 
@@ -123,13 +184,13 @@ def _best(figures: Sequence[_Figure | None]) -> float | None:
     known = [figure for figure in figures if figure]
     best = max(figure.value for figure in known)
     beaten = [figure for figure in known if figure.value != best]
-    if not beaten or any(own.is_bound for own in beaten) or any(own.contradiction for own in known):
+    if not beaten or any(own.is_bound for own in beaten) or any(own.doubt for own in known):
         return None
     return best
 
 
 def _ratio(figure: _Figure, first: _Figure | None) -> str:
-    if not first or not first.value or first.contradiction or (figure.is_bound and first.is_bound):
+    if not first or not first.value or first.doubt or (figure.is_bound and first.is_bound):
         return ""
     text = f"{figure.value / first.value:.2f}\N{MULTIPLICATION SIGN}"
     if figure.is_bound:
@@ -137,22 +198,35 @@ def _ratio(figure: _Figure, first: _Figure | None) -> str:
     return f"at most {text}" if first.is_bound else text
 
 
+def _counted_labels(s: Summary) -> str:
+    metrics = [m for m in METRICS.values() if m.counted and m.aggregate is RATE]
+    *others, last = (m.label for m in metrics if m.name != "training_mfu" or _figure(s, m))
+    return f"{', '.join(others)} and {last}"
+
+
 def notices(runs: Sequence[Run]) -> dict[str, list[str]]:
     """Returns what to know before trusting the numbers, each with the names of the runs that it is about."""
     found: dict[str, list[str]] = {}
     if len({run.summary.attention for run in runs}) > 1:
         found["These runs count attention differently, so their MFU, MAMFU and TFLOP/s do not compare."] = []
-    *others, last = (m.label for m in METRICS.values() if m.counted and m.aggregate is RATE)
-    counted = f"{', '.join(others)} and {last}"
+    if len(stages := _stages(runs)) > 1:
+        found[f"These runs are of different stages ({', '.join(stages)}), so they are not ranked."] = []
     for run in runs:
         s = run.summary
+        counted = _counted_labels(s)
         texts = []
-        if not s.steady_steps:
+        if s.rates_note:
+            texts.append(f"Rates: {s.rates_note.removesuffix('.')}.")
+        elif not has_rates(s):
             texts.append("There are no rates, since the log has no steady step.")
+        if s.estimated_fraction:
+            texts.append(f"{counted} rest on an estimate: {estimated_text(s)}.")
         if s.missing:
             texts.append(f"{counted} are lower bounds. Not counted: {'; '.join(s.missing)}")
         if how := _CONTRADICTIONS.get(s.hardware_check):
             texts.append(f"By the GPU's own counters the FLOP count is {how}, and so are {counted}.")
+        if s.validation:
+            texts += [f"Validation: {text}" for text in (*caveats(s.validation), *s.validation.warnings)]
         for text in (*texts, *run.notes, *s.warnings):
             found.setdefault(text, []).append(run.name)
     return found

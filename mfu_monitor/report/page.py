@@ -14,6 +14,8 @@ from plotly.offline import get_plotlyjs
 from mfu_monitor.report import headlines, plots, tuning_charts
 from mfu_monitor.report.runs import Run
 from mfu_monitor.report.step_charts import step_charts
+from mfu_monitor.schema.records import TRAINING
+from mfu_monitor.schema.summary import bounded, brief_text, generates_without_training
 from mfu_monitor.schema.version import __version__
 from mfu_monitor.text import duration, number, percent
 
@@ -40,15 +42,20 @@ def render(runs: Sequence[Run]) -> str:
         percent=percent,
         grouped="{:,}".format,
         color=plots.color_of,
-        bounded=headlines.bounded,
-        tiles=headlines.tiles,
+        bounded=bounded,
+        brief=brief_text,
+        tile_rows=headlines.tile_rows,
         waterfall=tuning_charts.waterfall,
+    )
+    templates.tests.update(
+        of_training=lambda summary: summary.stage == TRAINING,
+        generating_without_training=generates_without_training,
     )
     scripts = [get_plotlyjs(), _asset("page.js")]
     return templates.get_template("page.html").render(
         runs=runs,
         notices=notices | headlines.notices(runs),
-        comparison=headlines.comparison(runs),
+        comparisons=headlines.comparisons(runs),
         step_charts=step_charts(runs),
         averaged=any(curve.extremes for run in runs for curve in run.curves.values()),
         batch_size_charts=tuning_charts.batch_size_charts(runs),

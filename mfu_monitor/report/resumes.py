@@ -57,6 +57,9 @@ class _Parts:
         # Figures from different hardware, or under different conventions, do not add up.
         if (old.device, old.world_size, old.attention) != (new.device, new.world_size, new.attention):
             return _Fit.NONE
+        stages = {own.summary.stage for own in (self.segments[-1], segment) if own.summary}
+        if len(stages) > 1:
+            return _Fit.NONE
         before = [self._totals[step] for step in _joints(segment) if step in self._totals]
         if not before:
             return _Fit.GAP

@@ -18,13 +18,13 @@ import numpy as np
 from mfu_monitor.report.curves import Curve, Points, curves, extremes
 from mfu_monitor.report.reader import Reader
 from mfu_monitor.report.resumes import group_by_run, last_tries
-from mfu_monitor.report.segments import AVERAGED, COLUMNS, Segment
+from mfu_monitor.report.segments import AVERAGED, COLUMNS, Segment, unknown
 from mfu_monitor.report.steps import Steps
 from mfu_monitor.schema.batch_sizes import BatchSizes
 from mfu_monitor.schema.metrics import READING
-from mfu_monitor.schema.records import CAUSES, CONFIRMED, STEADY, TOO_HIGH, TOO_LOW, Header
+from mfu_monitor.schema.records import CAUSES, CONFIRMED, STEADY, TOO_HIGH, TOO_LOW, TRAINING, Header
 from mfu_monitor.schema.run_log import FILE_NAME
-from mfu_monitor.schema.summary import Summary
+from mfu_monitor.schema.summary import Summary, has_rates
 
 _LEFT_OUT_BUCKETS = 25
 
@@ -90,17 +90,27 @@ def _run(name: str, path: Path, group: list[Segment], kinds: Mapping[str, int]) 
     resumed_at = [int(segment["step"][0]) for segment in group[1:]]
     numbers = [segment["step"] for segment in group]
     kept = last_tries(numbers) if resumed_at else slice(None)
-    steps = Steps({key: np.concatenate([own.take(key) for own in group])[kept] for key in (*COLUMNS, "kind")})
+    steps = _steps(group, kept)
     of_kind = {kind: own for kind, code in kinds.items() if (own := steps["kind"] == code).any()}
     steady = of_kind.pop(STEADY, np.zeros(len(steps["step"]), bool))
     summary = last.summary
     if summary is None or resumed_at:
         summary = Summary(
             steps=len(steady),
+            steady_steps=int(steady.sum()),
             left_out={kind: int(own.sum()) for kind, own in of_kind.items()},
-            **_steady_figures(steps, steady, last.header),
+            attention=last.header.attention,
+            **_figures(steps, steady, last.header),
             **_whole_run_figures(steps, group),
         )
+    if not has_rates(summary):
+        summary = dataclasses.replace(summary, **_fastest_figures(steps, of_kind, last.header))
+    if summary.estimated_fraction is None:
+        summary = dataclasses.replace(summary, estimated_fraction=_estimated_fraction(steps))
+    if summary.decode_gb_per_s and not (summary.peak_gb_per_s or summary.peak_gb_per_s_source):
+        peak = _known(summary.decode_gb_per_s / (summary.mbu or math.nan))
+        source = "worked out from the logged steps" if peak else "the logged steps have no MBU"
+        summary = dataclasses.replace(summary, peak_gb_per_s=peak, peak_gb_per_s_source=source)
     missing = summary.missing
     if not missing and (steps["flops_incomplete"] > 0).any():
         missing = ("operators that this log does not name",)
@@ -132,15 +142,50 @@ def _run(name: str, path: Path, group: list[Segment], kinds: Mapping[str, int]) 
     )
 
 
+def _steps(group: list[Segment], kept: np.ndarray | slice) -> Steps:
+    columns = {}
+    for name in (*COLUMNS, "kind"):  # "step" comes first, and every segment has it
+        if any(name in segment for segment in group):
+            columns[name] = np.concatenate([segment.take(name) for segment in group])[kept]
+        else:
+            columns[name] = unknown(len(columns["step"]))
+    return Steps(columns)
+
+
 def _known(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None
 
 
-def _steady_figures(steps: Steps, steady: np.ndarray, header: Header) -> dict[str, Any]:
-    figures: dict[str, Any] = {"steady_steps": int(steady.sum()), "attention": header.attention}
-    if not steady.any():
+def _fastest_figures(steps: Steps, of_kind: Mapping[str, np.ndarray], header: Header) -> dict[str, Any]:
+    """Whatever keeps a step from being steady also slows it, so the fastest is the nearest to a steady one."""
+    timed = np.flatnonzero(steps["step_time_s"] > 0)
+    if not len(timed):
+        return {}
+    speeds = (steps[name][timed] for name in ("tflops", "tokens_per_s", "samples_per_s"))
+    speed = next((own for own in speeds if (own > 0).any()), 1 / steps["step_time_s"][timed])
+    fastest = np.arange(len(steps["step"])) == timed[np.nanargmax(speed)]
+    kind = next((kind for kind, own in of_kind.items() if own[fastest].any()), None)
+    if kind is None:  # it is steady, whatever the stored summary says
+        return {}
+    note = f"the log has no steady step, so these are of its fastest, a {kind} step"
+    return _figures(steps, fastest, header) | {"rates_note": note}
+
+
+def _estimated_fraction(steps: Steps) -> float | None:
+    if not (steps["flops_estimated"] > 0).any():
+        return None
+    counted = np.flatnonzero(steps["tflops"] * steps["step_time_s"] > 0)
+    if not len(counted):
+        return None
+    work = steps.work(counted)
+    return _known(work.estimated_flops / work.flops)
+
+
+def _figures(steps: Steps, chosen: np.ndarray, header: Header) -> dict[str, Any]:
+    figures: dict[str, Any] = {}
+    if not chosen.any():
         return figures
-    timed = np.flatnonzero(steady & (steps["step_time_s"] > 0))
+    timed = np.flatnonzero(chosen & (steps["step_time_s"] > 0))
     rates = steps.rates(timed)
     for metric in AVERAGED:
         figures[metric.name] = _known(rates.get(metric.key, math.nan))
@@ -148,7 +193,7 @@ def _steady_figures(steps: Steps, steady: np.ndarray, header: Header) -> dict[st
             figures[metric.name] = steps.mean(metric, read)
     for name in ("mfu", "tflops"):
         figures[f"{name}_by_attention"] = {} if figures[name] is None else {header.attention: figures[name]}
-    quantiles = np.quantile(steps["step_time_s"][steady], [0.1, 0.5, 0.9])
+    quantiles = np.quantile(steps["step_time_s"][chosen], [0.1, 0.5, 0.9])
     for name, value in zip(("p10", "median", "p90"), quantiles, strict=True):
         figures[f"step_time_{name}_s"] = float(value)
     # These keys are logged only where the ranks' work is added up.
@@ -174,6 +219,8 @@ def _whole_run_figures(steps: Steps, group: list[Segment]) -> dict[str, Any]:
     energy = [own.energy_kwh if own and own.energy_kwh is not None else math.nan for own in latest]
     warnings = [text for own in group for text in (own.summary.warnings if own.summary else own.warnings)]
     figures: dict[str, Any] = {
+        "stage": summaries[-1].stage if summaries else TRAINING,
+        "validation": next((s.validation for s in reversed(summaries) if s.validation), None),
         "device": described[-1].device,
         "layout": described[-1].layout,
         "peak_memory_gib": max(map(float, filter(None, memory)), default=None),
@@ -184,6 +231,9 @@ def _whole_run_figures(steps: Steps, group: list[Segment]) -> dict[str, Any]:
         "peaks": tuple(dict.fromkeys(peak for own in described for peak in own.peaks)),
         "warnings": tuple(dict.fromkeys(warnings)),
     }
+    if decoding := [s for s in summaries if s.peak_gb_per_s_source]:
+        figures["peak_gb_per_s"] = decoding[-1].peak_gb_per_s
+        figures["peak_gb_per_s_source"] = decoding[-1].peak_gb_per_s_source
     if len(group) == 1 and (step := group[0].last_step):  # the wall time between resumes is not known
         shares = {cause: _known(getattr(step, f"{cause}_fraction")) for cause in CAUSES}
         figures["time_outside_steps"] = {cause: share for cause, share in shares.items() if share}
@@ -212,6 +262,8 @@ def _notes(group: list[Segment], resumed_at: list[int], repeated: int, steps: li
         times = f" {len(resumed_at):,} times, last" if len(resumed_at) > 1 else ""
         again = f" Steps that were done again, {repeated:,} in all, count once." if repeated else ""
         notes.append(f"Resumed{times} at step {resumed_at[-1]:,}. The figures cover all parts.{again}")
+        if any(segment.summary and segment.summary.validation for segment in group):
+            notes.append("The figures of validation are those of the last part that reported any.")
     if damaged := [segment for segment in group if segment.damaged_lines]:
         count, first = sum(own.damaged_lines for own in damaged), damaged[0].first_damaged_line
         lines = f"Line {first:,}" if count == 1 else f"{count:,} lines, from line {first:,} on,"

@@ -15,6 +15,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
+from mfu_monitor.core.rows import WEIGHTS
 from mfu_monitor.schema.batch_sizes import BatchSizes
 from mfu_monitor.schema.explanation import Explanation
 from mfu_monitor.schema.metrics import FLAG, FRACTION, LATEST, METRICS, Metric
@@ -28,7 +29,7 @@ _USED_BY_NAME = ("step_flops", "total_flops", "slowest_rank")  # to join resumes
 _KEPT = [
     m for m in METRICS.values() if m.chart or m.aggregate is FLAG or m in AVERAGED or m.name in _USED_BY_NAME
 ]
-COLUMNS = ("step", *(metric.name for metric in _KEPT))
+COLUMNS = ("step", *(metric.name for metric in _KEPT), *WEIGHTS)
 # The other keys of a line are skipped, which is much faster than parsing them.
 _READ = [m for m in METRICS.values() if m in _KEPT or m.name in _IN_SUMMARY or m.unit == FRACTION]
 
@@ -46,10 +47,16 @@ Step: Any = msgspec.defstruct(
         ("kind", str),
         ("step", Annotated[int, msgspec.Meta(ge=0, le=2**53)]),
         *map(_step_field, _READ),
+        *((name, Amount, nan) for name in WEIGHTS),
     ],
     kw_only=True,
     gc=False,
 )
+
+
+def unknown(length: int) -> np.ndarray:
+    """The column of a key that no step has. It takes no memory."""
+    return np.broadcast_to(nan, length)
 
 
 class Segment:
@@ -63,20 +70,29 @@ class Segment:
         self.warnings: list[str] = []
         self.last_step: Step | None = None
         self.damaged_lines = self.first_damaged_line = 0
-        self._columns = {name: array("d") for name in (*COLUMNS, "kind")}
+        self._length = 0
+        self._columns = {"step": array("d"), "kind": array("d")}  # the others begin with their first value
 
     def add_steps(self, steps: list[Step], kinds: dict[str, int]) -> None:
         """`kinds` numbers the kinds of step for the column "kind", and gains any that are new."""
         values = np.fromiter(chain.from_iterable(map(attrgetter(*COLUMNS), steps)), float)
-        for name, column in zip(COLUMNS, values.reshape(-1, len(COLUMNS)).T, strict=True):
-            self._columns[name].frombytes(column.tobytes())
+        columns = values.reshape(-1, len(COLUMNS)).T
+        for name, column, is_empty in zip(COLUMNS, columns, np.isnan(columns).all(axis=1), strict=True):
+            if name not in self._columns and not is_empty:
+                self._columns[name] = array("d", [nan]) * self._length
+            if name in self._columns:
+                self._columns[name].frombytes(column.tobytes())
+        self._length += len(steps)
         self._columns["kind"].extend([kinds.setdefault(step.kind, len(kinds)) for step in steps])
         self.last_step = steps[-1]
         self.summary = None  # a summary covers only the steps before it
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return np.frombuffer(self._columns[name])
+        return np.frombuffer(self._columns[name]) if name in self else unknown(self._length)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._columns
 
     def take(self, name: str) -> np.ndarray:
         """Hands a column over, so that a long run is not in memory twice."""
-        return np.frombuffer(self._columns.pop(name))
+        return np.frombuffer(self._columns.pop(name)) if name in self else unknown(self._length)

@@ -11,7 +11,9 @@ from mfu_monitor.report import plots
 from mfu_monitor.report.curves import BUCKETS, Curve, Points
 from mfu_monitor.report.plots import Chart, Json, plain, rounded
 from mfu_monitor.report.runs import Run
-from mfu_monitor.schema.metrics import BY_NAME, FRACTION, METRICS, UTILISATION, Metric
+from mfu_monitor.schema.metrics import BY_NAME, FRACTION, GENERATION, METRICS, UTILISATION, Metric
+from mfu_monitor.schema.records import TRAINING
+from mfu_monitor.schema.summary import shows_time_between_batches
 from mfu_monitor.text import duration
 
 _RUNS_IN_FULL = 12  # more share the points of that many
@@ -19,8 +21,10 @@ _FEW_POINTS = 50
 _LEAST_PERCENT = 5  # so that a loss that does not matter does not fill its chart
 _SPIKE = 8  # times the median, from where a linear axis flattens the rest
 _STEP_TIME = BY_NAME["step_time_s"]
-_UTILISATIONS = ("mfu", "mamfu", "hfu", "ofu")  # for a single run, these share one chart
-_STANDS_IN_FOR = {"tflops": "mfu", "samples_per_s": "tokens_per_s"}  # drawn only if a run lacks the other
+_UTILISATIONS = ("mfu", "mamfu", "hfu", "ofu", "training_mfu")  # for a single run, these share one chart
+# Each is drawn only if a run lacks the other.
+_STANDS_IN_FOR = {"tflops": "mfu", "samples_per_s": "tokens_per_s", "decode_gb_per_s": "mbu"}
+_ESTIMATED = "Rings mark steps whose FLOP count was estimated."
 
 
 class _Series(NamedTuple):
@@ -41,10 +45,18 @@ def step_charts(runs: Sequence[Run]) -> list[Chart]:
     return [_chart(title, metrics, runs) for title, metrics in panels.items()]
 
 
+def _has_curve(run: Run, metric: Metric) -> bool:
+    return metric.name in run.curves and (metric.name != "training_mfu" or run.summary.stage == TRAINING)
+
+
 def _is_drawn(metric: Metric, runs: Sequence[Run]) -> bool:
-    if not any(metric.name in run.curves for run in runs):
+    if not any(_has_curve(run, metric) for run in runs):
         return False
+    if metric.name == "between_batches_fraction":
+        return any(shows_time_between_batches(run.summary) for run in runs)
     if other := _STANDS_IN_FOR.get(metric.name):
+        if metric.section == GENERATION:
+            runs = [run for run in runs if _has_curve(run, metric)]
         return any(other not in run.curves for run in runs if run.summary.steady_steps)
     return metric.name != "hfu" or any(run.summary.hfu != run.summary.mfu for run in runs)
 
@@ -62,7 +74,7 @@ def _series(metrics: list[Metric], runs: Sequence[Run]) -> list[_Series]:
         )
         for index, run in enumerate(runs)
         for place, metric in enumerate(metrics)
-        if metric.name in run.curves
+        if _has_curve(run, metric)
     ]
 
 
@@ -70,7 +82,7 @@ def _unit(metric: Metric, runs: Sequence[Run]) -> tuple[float, str]:
     """Returns what a chart multiplies the values by, and what it writes after them."""
     if metric.unit == FRACTION:
         return 100, "%"
-    if metric is _STEP_TIME and all((run.summary.step_time_median_s or 0) < 1 for run in runs):
+    if metric.unit == "s" and all((getattr(run.summary, metric.summary_field, 0) or 0) < 1 for run in runs):
         return 1000, " ms"
     return 1, metric.suffix
 
@@ -96,6 +108,13 @@ def _chart(title: str, metrics: list[Metric], runs: Sequence[Run]) -> Chart:
         trace(own, own.curve.extremes, 0.8, "at") | {"opacity": 0.3} for own in series if own.curve.extremes
     ]
     data += [trace(own, own.curve.line, 1.8, "around" if own.curve.extremes else "at") for own in series]
+    rings = [
+        trace(own, own.curve.estimated, 0, "(estimated) at")
+        | {"mode": "markers", "marker": {"symbol": "circle-open", "size": 9, "color": own.color}}
+        for own in series
+        if own.curve.estimated
+    ]
+    data += rings
     top = max(max(own["y"]) for own in data)
     top = max(top, _LEAST_PERCENT) if metrics[0].is_loss else top
     y = plots.y_axis(top, suffix, range=[0, 1.1 * top or 1])
@@ -116,12 +135,15 @@ def _chart(title: str, metrics: list[Metric], runs: Sequence[Run]) -> Chart:
     line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": dotted}
     shapes = [line | {"x0": step, "x1": step} for step in resumes]
     bounds = ", ".join(own.name for own in series if own.is_bound)
+    remarks = [_ESTIMATED] if rings else []
+    if bounds:
+        remarks.append(f"Lower bounds, from an incomplete FLOP count: {bounds}")
     return Chart(
         title=title,
         data=data,
         layout={"xaxis": _step_axis(runs), "yaxis": y, "shapes": shapes},
         key=key,
-        remark=f"Lower bounds, from an incomplete FLOP count: {bounds}" if bounds else "",
+        remark=" ".join(remarks),
     )
 
 

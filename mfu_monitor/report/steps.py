@@ -8,12 +8,12 @@ import numpy as np
 from msgspec.structs import astuple
 
 from mfu_monitor.core.mfu import rates
-from mfu_monitor.core.rows import mean_over_time, work_of
+from mfu_monitor.core.rows import WEIGHTS, mean_over_time, work_of
 from mfu_monitor.report.segments import COLUMNS
-from mfu_monitor.schema.metrics import METRICS, PER_STEP, RATE, Metric
+from mfu_monitor.schema.metrics import FLAG, METRICS, PER_STEP, RATE, Metric
 from mfu_monitor.schema.records import Work
 
-_FROM_WORK = [m for m in METRICS.values() if m.aggregate in (RATE, PER_STEP) and m.name in COLUMNS]
+_FROM_WORK = [m for m in METRICS.values() if m.aggregate in (RATE, PER_STEP, FLAG) and m.name in COLUMNS]
 _STEPS_AT_ONCE = 2**16  # bounds the memory that adding up a long run takes
 
 
@@ -23,18 +23,33 @@ class Steps:
     def __init__(self, columns: dict[str, np.ndarray]) -> None:
         self._columns = columns
         self._rates: dict[bytes, dict[str, float]] = {}  # by places, since most curves have the same buckets
+        # These keys are absent from a step that had none of it, which is not the same as unknown.
+        if self._any("between_batches_fraction"):
+            columns["between_batches_fraction"] = np.nan_to_num(self["between_batches_fraction"])
+        if self._any("generation_fraction"):
+            only_trains = np.isnan(self["generation_fraction"])
+            columns["generation_fraction"] = np.where(only_trains, 0.0, self["generation_fraction"])
+            columns["training_mfu"] = np.where(only_trains, self["mfu"], self["training_mfu"])
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._columns[name]
 
+    def _any(self, name: str) -> bool:
+        return bool((self[name] > 0).any())
+
     def _work(self, places: np.ndarray) -> Work:
-        each = work_of({metric.key: self[metric.name][places] for metric in _FROM_WORK})
+        logged = {metric.key: self[metric.name][places] for metric in _FROM_WORK}
+        each = work_of(logged | {name: self[name][places] for name in WEIGHTS})
         return Work(*(float(own.sum()) if isinstance(own, np.ndarray) else own for own in astuple(each)))
+
+    def work(self, places: np.ndarray) -> Work:
+        """Takes at least one place."""
+        blocks = (places[start : start + _STEPS_AT_ONCE] for start in range(0, len(places), _STEPS_AT_ONCE))
+        return reduce(Work.plus, map(self._work, blocks))
 
     def rates(self, places: np.ndarray) -> dict[str, float]:
         """As in the monitor, one step that lacks a rate leaves that rate out."""
-        blocks = (places[start : start + _STEPS_AT_ONCE] for start in range(0, len(places), _STEPS_AT_ONCE))
-        return rates(reduce(Work.plus, map(self._work, blocks)), steps=len(places)) if len(places) else {}
+        return rates(self.work(places), steps=len(places)) if len(places) else {}
 
     def mean(self, metric: Metric, places: np.ndarray) -> float:
         return mean_over_time(self[metric.name][places], self["step_time_s"][places])

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from mfu_monitor.core.protocols import Note, Sink
+from mfu_monitor.core.rows import weights_of
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
 from mfu_monitor.schema.batch_sizes import BatchSizes
@@ -44,9 +45,11 @@ class RunLogSink(Sink):
 
     def write(self, rows: Sequence[Row]) -> None:
         now = round(time.time(), 3)
-        self._append(
-            [{"type": "step", "step": r.step, "kind": r.kind, "time": now, **r.metrics} for r in rows]
-        )
+        records = [{"type": "step", "step": r.step, "kind": r.kind, "time": now, **r.metrics} for r in rows]
+        for record, row in zip(records, rows, strict=True):
+            if row.work.generation_s or row.work.estimated_flops:
+                record |= weights_of(row.work)
+        self._append(records)
 
     def note(self, note: Note) -> None:
         first = next(fields for kind, fields in _FIRST_FIELDS.items() if isinstance(note, kind))
