@@ -12,16 +12,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mfu_monitor.core.mfu import rates
 from mfu_monitor.explain import retiming
 from mfu_monitor.explain.capture import Capture, Recording
 from mfu_monitor.explain.profile import ATTENTION, COMMUNICATION, DATA, MATMUL, OTHER, Profile
-from mfu_monitor.explain.waterfall import HOST, Breakdown
+from mfu_monitor.explain.waterfall import BETWEEN, GENERATION, HOST, Breakdown
 from mfu_monitor.schema.explanation import Advice
 from mfu_monitor.schema.records import OPTIMIZER, RECOMPUTE
 from mfu_monitor.text import duration, percent
 
 MIN_GAIN = 0.05  # of the step time: less is lost in the noise between steps
 _MIN_SPEEDUP = 1.2  # a shape is re-timed only three times, so a smaller speed-up may be noise
+_TRAINER_S = 0.001  # a trainer's own work between batches takes nearly this long
+_LOW_MBU = 0.3  # below this, memory is not what limits decoding
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Context:
     @property
     def host_bound(self) -> bool:
         # A good run has some gaps between kernels too. On a CPU, Python never overlaps the work.
-        return self.share(HOST) >= (0.35 if self.recording.on_cpu else 0.15)
+        return self.seconds(HOST) > (0.35 if self.recording.on_cpu else 0.15) * self.breakdown.profiled_s
 
     def seconds(self, part: str) -> float:
         return self.breakdown.spent.get(part, 0.0)
@@ -112,21 +115,56 @@ def _as_advice(name: str, finding: Suggestion, step: Context) -> Advice:
 @rule("data")
 def slow_loader(step: Context) -> Suggestion | None:
     waited, host_s = step.seconds(DATA), step.capture.host_s
-    # A trainer's own work between batches takes nearly 1 ms.
-    if waited < 0.001 or step.share(DATA) < MIN_GAIN:
+    if waited < _TRAINER_S or step.share(DATA) < MIN_GAIN:
         return None
     # With batches at hand the host gets ahead, if it is the faster, and the gaps within a step close too.
     gaps = 0.0
     if host_s is not None and not step.recording.on_cpu:
-        host_lead = step.breakdown.step.seconds - waited - host_s - step.profile.between_batches_s
+        in_batches = (
+            step.breakdown.profiled_s - waited - step.seconds(BETWEEN) - step.profile.between_batches_s
+        )
+        host_lead = in_batches - host_s
         gaps = min(step.seconds(HOST), max(0.0, host_lead))
+    cause = "between one batch and the next, for the loader or for whatever else the loop does there"
+    if step.breakdown.step.between_s:
+        cause = "for the loader"
     return Suggestion(
         title="Load batches ahead of the step",
-        evidence=f"The device waits {step.describe(waited)} between one batch and the next, for the loader or for "
-        "whatever else the loop does there.",
+        evidence=f"The device waits {step.describe(waited)} {cause}.",
         change="DataLoader(..., num_workers=8, pin_memory=True, persistent_workers=True)",
         saved_s=waited + gaps,
         measured=True,
+    )
+
+
+@rule("between")
+def work_between_batches(step: Context) -> Suggestion | None:
+    avoidable = step.seconds(BETWEEN) - _TRAINER_S
+    if avoidable < _TRAINER_S:
+        return None
+    return Suggestion(
+        title="Do less between batches",
+        evidence=f"{step.describe(step.seconds(BETWEEN))} passes between one batch and the next, and not in the "
+        "loader. That is the most that can be gained.",
+        change="run loggers, callbacks and any EMA update less often, or on another thread",
+        saved_s=avoidable,
+    )
+
+
+@rule("generation")
+def generation(step: Context) -> str | None:
+    if step.share(GENERATION) < MIN_GAIN:
+        return None
+    seen = (
+        f"Generation takes {step.describe(step.seconds(GENERATION))}, with its FLOPs at the peak. It is not "
+        "profiled, so the tables and the advice leave it out."
+    )
+    mbu = rates(step.breakdown.step).get("perf/mbu")
+    if mbu is None or mbu >= _LOW_MBU:
+        return seen
+    return (
+        f"{seen} Its MBU is only {percent(mbu)}: more sequences at once, a static cache with CUDA graphs, or an "
+        "engine such as vLLM may shorten it."
     )
 
 

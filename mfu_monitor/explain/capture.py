@@ -38,6 +38,9 @@ class Recording:
     tf32: bool = False
     peak_memory_bytes: int | None = None
     memory_bytes: int | None = None
+    with_generation: bool = False  # whether the trace has the generation too, and not only what lies between
+    began_in_batch: bool = False  # after that batch's generation
+    last_batch_only: bool = False  # then that stands for all of a step's batches, and its update for one
 
     @property
     def on_cpu(self) -> bool:
@@ -49,4 +52,5 @@ class Capture:
     recording: Recording
     retimings: Retimings
     steady: tuple[Work, ...]  # of steps that were not profiled, in order
-    host_s: float | None = None  # what the host needs to launch such a step
+    host_s: float | None = None  # what the host needs to launch such a step, outside generation
+    generating_share: float | None = None  # of all steps, where the steady ones may not tell

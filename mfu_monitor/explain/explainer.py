@@ -2,11 +2,15 @@
 
 It records a window of batches, digests the trace between two steps, waits for enough steady steps to know their
 real time, and then delivers the explanation.
+
+A generation launches kernels for every token, which is too much to trace. So the window lies between two generations,
+and may open in the middle of a batch. Only a loop that does nothing but short generations is profiled whole.
 """
 
 from __future__ import annotations
 
 import gc
+import math
 import statistics
 import time
 from collections import deque
@@ -20,6 +24,7 @@ from mfu_monitor.core.protocols import Batch, Observer, Step
 from mfu_monitor.explain import window
 from mfu_monitor.explain.analysis import analyse
 from mfu_monitor.explain.capture import BATCH_END, BATCH_START, STEP_END, Capture, Recording, Retimings
+from mfu_monitor.explain.mean_step import busy_s, share_that_generates, trains
 from mfu_monitor.explain.profile import Profile, read_profile
 from mfu_monitor.explain.recorder import Recorder, another_is_active
 from mfu_monitor.explain.retiming import retime
@@ -33,6 +38,11 @@ from mfu_monitor.torch_compat.distributed import get_rank
 
 FIRST_STEP = 5  # after the warm-up, and a few steady steps in case the run ends soon
 STEADY_STEPS, PATIENCE_S = 50, 60.0  # the explanation comes after either, or at the end of the run
+_LONG_PATIENCE_S = (
+    600.0  # how much longer it waits for a steady step that generates, or for one that does not
+)
+_SHORT_GENERATION_S = 1.0  # a step's: the trace of a longer one may be too large to read
+_CYCLE_STEPS = 1000  # from which the share of steps that generate is taken
 _ATTEMPTS = 4
 _ANOTHER = "another profiler is active, and only one can run at a time"
 
@@ -48,6 +58,12 @@ def _collected_afterwards() -> Iterator[None]:
         if was_enabled:
             gc.enable()
         gc.collect()
+
+
+def _only_generates(work: Work) -> bool:
+    if work.generation_flops > 0:
+        return not trains(work)
+    return work.generation_s > 0.95 * busy_s(work)
 
 
 class Explainer(Observer):
@@ -85,6 +101,13 @@ class Explainer(Observer):
         self._batch_began = 0.0
         self._step_host_s = 0.0
         self._host_s: deque[float] = deque(maxlen=STEADY_STEPS)
+        self._batch: Batch | None = None  # the one that is running
+        self._generation_began = 0.0
+        self._generations = 0  # of the current step
+        self._last_generations = deque([0], maxlen=2)  # of each of the last steps
+        self._generated: deque[bool] = deque(maxlen=_CYCLE_STEPS)  # whether each finished step did
+        self._only_generates = True
+        self._shortest_generation_s = math.inf
         self._done = False
         self._explanation: Explanation | None = None
 
@@ -112,28 +135,61 @@ class Explainer(Observer):
         if self._done:
             return
         with self._guarded():
-            # Of a step with many batches, the last few are enough.
-            if batch.kind != WATCHED and self._batches == max(0, self._last_steady_size - window.WANTED - 2):
+            if batch.kind != WATCHED and self._batches == self._first_batch_wanted:
                 self._start()
             if self._recorder:
                 self._recorder.mark(BATCH_START)
+        self._batch = batch
         self._batch_began = time.perf_counter()
+
+    @property
+    def _first_batch_wanted(self) -> int:
+        """Of a step with many batches, the last few are enough."""
+        return max(0, self._last_steady_size - window.WANTED - 2)
+
+    def start_generation(self) -> None:
+        if self._window and not self._window.with_generation:
+            with self._guarded():
+                self._stop(cut_by_generation=True)
+        self._generation_began = time.perf_counter()
+
+    def end_generation(self) -> None:
+        self._generations += 1
+        batch = self._batch
+        if batch:
+            self._step_host_s -= time.perf_counter() - self._generation_began
+        if self._done or self._profiles_generation or self._batches < self._first_batch_wanted:
+            return
+        with self._guarded():
+            if batch is None:
+                self._start()
+            elif batch.kind != WATCHED and self._start() and self._window:
+                self._window.began_in_batch = True
+                if self._recorder:
+                    self._recorder.mark(BATCH_START)
+
+    @property
+    def _profiles_generation(self) -> bool:
+        return self._only_generates and self._shortest_generation_s <= _SHORT_GENERATION_S
 
     def _start(self) -> bool:
         """Opens the window if its time has come. Returns whether it tried."""
         busy = self._done or self._window or self._trace or self._digested
         if busy or self._steps < FIRST_STEP or not self._last_steady_size:
             return False
+        if self._generations < min(self._last_generations) and not self._profiles_generation:
+            return False  # another is likely to come in this step, and to cut the window short
         if self._is_rank_0 and another_is_active():
             self._give_up(_ANOTHER)
             return True
         self._attempts += 1
         self._slowed_until = self._steps
-        self._window = window.Window(self._device, self._last_steady_size)
+        self._window = window.Window(self._device, self._last_steady_size, self._profiles_generation)
         self._recorder = Recorder(self._device) if self._is_rank_0 else None
         return True
 
     def end_batch(self, batch: Batch) -> None:
+        self._batch = None
         self._batches += 1
         self._step_host_s += time.perf_counter() - self._batch_began
         self._is_steady &= batch.kind == STEADY
@@ -143,6 +199,9 @@ class Explainer(Observer):
                 self._add_batch(batch)
         if batch.kind == STEADY and self._steps <= self._slowed_until:
             batch.kind = PROFILED
+
+    def abandon_batch(self, batch: Batch) -> None:
+        self._batch = None
 
     def _add_batch(self, batch: Batch) -> None:
         if self._recorder:
@@ -160,6 +219,8 @@ class Explainer(Observer):
         self._batches = 0
         self._is_steady = True
         self._step_host_s = 0.0
+        self._last_generations.append(self._generations)
+        self._generations = 0
         if self._done or self._digested:
             return False
         with self._guarded():
@@ -178,10 +239,10 @@ class Explainer(Observer):
             self._digest()
         return True
 
-    def _stop(self) -> None:
+    def _stop(self, *, cut_by_generation: bool = False) -> None:
         if self._window is None:
             return
-        recording = self._window.recording(self._attention)
+        recording = self._window.recording(self._attention, cut_by_generation=cut_by_generation)
         recorder = self._recorder
         self._recorder = self._window = None
         self._slowed_until = self._steps  # it starts with cold caches and an empty queue
@@ -191,7 +252,8 @@ class Explainer(Observer):
             self._done = True
         elif self._attempts >= _ATTEMPTS:
             self._recorder = recorder
-            self._give_up("each try at profiling a step met a pause, a compilation or a new kind of batch")
+            met = "a generation" if cut_by_generation else "a pause, a compilation or a new kind of batch"
+            self._give_up(f"each try at profiling a step met {met}")
         elif recorder:
             recorder.discard()
 
@@ -212,12 +274,25 @@ class Explainer(Observer):
         self._due = time.monotonic() + PATIENCE_S
 
     def finish_step(self, step: Step, record: StepRecord) -> None:
-        if self._done or record.kind != STEADY or not record.work.seconds > 0:
+        work = record.work
+        if self._done or not work.seconds > 0:
             return
-        self._steady.append(record.work)
-        if self._digested and (len(self._steady) == STEADY_STEPS or time.monotonic() > self._due):
+        self._generated.append(work.generation_s > 0)
+        self._only_generates &= _only_generates(work)
+        self._shortest_generation_s = min(self._shortest_generation_s, work.generation_s)
+        if record.kind != STEADY:
+            return
+        self._steady.append(work)
+        if self._digested and self._has_enough_steps():
             with self._guarded():
                 self._explain()
+
+    def _has_enough_steps(self) -> bool:
+        late_s = time.monotonic() - self._due
+        if len(self._steady) < STEADY_STEPS and late_s <= 0:
+            return False
+        has_each_kind = {work.generation_s > 0 for work in self._steady} == set(self._generated)
+        return has_each_kind or late_s > _LONG_PATIENCE_S
 
     def _explain(self) -> None:
         if self._digested and self._steady:
@@ -225,7 +300,11 @@ class Explainer(Observer):
             self._digested = None
             host_s = statistics.median(self._host_s) if self._host_s else None
             capture = Capture(
-                recording=recording, retimings=retimings, steady=tuple(self._steady), host_s=host_s
+                recording=recording,
+                retimings=retimings,
+                steady=tuple(self._steady),
+                host_s=host_s,
+                generating_share=share_that_generates(self._generated),
             )
             self._explanation = analyse(profile, capture)
             self._deliver(self._explanation)

@@ -114,6 +114,8 @@ def read_profile(text: str, recording: Recording) -> Profile:
         if batch < 0 or not (weight := recording.weights[batch]):
             continue
         activity, owner = classifier.of(stretch)
+        if recording.last_batch_only and activity.phase == OPTIMIZER:
+            weight = 1.0
         seconds = weight * exposed / 1e6
         if outside and activity.part == OTHER and (recording.on_cpu or "HtoD" in stretch.kernel):
             activity = activity._replace(kind=DATA)
@@ -145,7 +147,8 @@ def read_profile(text: str, recording: Recording) -> Profile:
 def _updates_between_batches(trace: Trace, recording: Recording) -> float:
     """The host's time in an optimizer that steps outside the monitored block."""
     places = [(*trace.place(start), duration) for start, duration in trace.updates]
-    return sum(recording.weights[batch] * us / 1e6 for batch, outside, us in places if outside and batch >= 0)
+    weights = (1.0,) if recording.last_batch_only else recording.weights
+    return sum(weights[batch] * us / 1e6 for batch, outside, us in places if outside and batch >= 0)
 
 
 def _syncs(trace: Trace, recording: Recording) -> dict[str, float]:

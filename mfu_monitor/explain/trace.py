@@ -81,7 +81,7 @@ class Trace:
             elif category == "cpu_op" or category.endswith(("_runtime", "_driver")):
                 threads[event["tid"]].append(event)
         nested = {thread: self._nest(found) for thread, found in threads.items()}
-        self._find_updates(updates)
+        self._find_updates(updates, marks)
         self.updates = [(event["ts"], event["dur"]) for event in updates]
         self._cut(marks)
         self._launch_order = sorted(self._launches)
@@ -139,13 +139,17 @@ class Trace:
         self.operators += operators
         return operators
 
-    def _find_updates(self, updates: list[Event]) -> None:
+    def _find_updates(self, updates: list[Event], marks: list[Event]) -> None:
         """Lightning runs forward and backward inside `Optimizer.step`, so the update is what follows them."""
         nodes = [operator.end for operator in self.operators if operator.name.startswith(_NODE)]
-        for event in updates:
-            self.optimizers.add(event["name"].partition("#")[2].removesuffix(".step"))
-            end = event["ts"] + event["dur"]
-            start = max([event["ts"], *(moment for moment in nodes if moment < end)])
+        self.optimizers.update(event["name"].partition("#")[2].removesuffix(".step") for event in updates)
+        ranges = [(event["ts"], event["ts"] + event["dur"]) for event in updates]
+        if self._recording.began_in_batch and len(self._recording.weights) == 1:
+            end = min(mark["ts"] for mark in marks if mark["name"] == BATCH_END)
+            if any(moment < end for moment in nodes) and not any(began < end for began, _ in ranges):
+                ranges.append((0.0, end))  # the trace began inside `Optimizer.step`, and so lacks its range
+        for began, end in ranges:
+            start = max([began, *(moment for moment in nodes if moment < end)])
             for operator in self.operators:
                 if start <= operator.start < end and operator.phase == FORWARD:
                     operator.phase = OPTIMIZER

@@ -30,8 +30,10 @@ class _Batch:
 class Window:
     device: torch.device
     batches_per_step: int
+    with_generation: bool = False
     batches: list[_Batch] = field(default_factory=list)
     tf32: bool = False
+    began_in_batch: bool = False
 
     def add(self, count: Count | None, *, steady: bool) -> None:
         self.batches.append(_Batch(count, steady))
@@ -60,9 +62,14 @@ class Window:
     def is_complete(self) -> bool:
         return sum(weight > 0 for weight in self._weights(skipped=1)) >= WANTED
 
-    def recording(self, attention: str) -> Recording | None:
+    def recording(self, attention: str, *, cut_by_generation: bool = False) -> Recording | None:
         """Describes the trace, or returns None if the batches do not make a step."""
         weights = self._weights(skipped=1) or self._weights(skipped=0)
+        # Where every batch generates, there is never more than one between two generations.
+        is_alone = cut_by_generation and len(self.batches) == 1
+        last_batch_only = not weights and is_alone and self.batches[0].steady and self.batches[0].ends_step
+        if last_batch_only:
+            weights = [float(self.batches_per_step)]
         if not weights:
             return None
         used = [(weight, batch) for weight, batch in zip(weights, self.batches, strict=True) if weight]
@@ -78,11 +85,14 @@ class Window:
             device_index=self.device.index or 0,
             weights=tuple(weights),
             steps=sum(batch.ends_step for _, batch in used),
-            flops=flops(attention) if len(counts) == len(used) else 0.0,
+            flops=flops(attention) if len(counts) == len(used) and not self.with_generation else 0.0,
             masked_out_flops=flops("full") - flops("masked") if watched else 0.0,
             recomputed_flops=flops(attention, recomputed=True) if watched else None,
             attention=attention,
             tf32=self.tf32,
             peak_memory_bytes=peak_memory_bytes(self.device),
             memory_bytes=psutil.virtual_memory().total if self.device.type == "cpu" else memory,
+            with_generation=self.with_generation,
+            began_in_batch=self.began_in_batch,
+            last_batch_only=last_batch_only,
         )
