@@ -2,6 +2,9 @@
 
 A step is only compared with earlier steps of about the same size, so that short batches are no alarm. Steps are judged
 in blocks. Slow blocks open a drop, two good ones in a row close it, and a drop that lasts gives the one warning.
+
+Generation takes as long as its sequences happen to be, so only the rest of a step is judged. Steps that generate are
+compared with each other, since they also score what they have generated.
 """
 
 from __future__ import annotations
@@ -28,8 +31,10 @@ _SHORTEST_S, _LONG_ENOUGH_S = 1.0, 60.0
 
 
 def _amount(work: Work) -> float:
-    """The best measure of a step's work that is known."""
-    return work.flops if work.flops > 0 else next((n for n in (work.tokens, work.samples) if n > 0), 1.0)
+    """The best measure that is known of a step's work outside generation."""
+    if work.flops > 1.000001 * work.generation_flops:
+        return work.flops - work.generation_flops
+    return next((n for n in (work.tokens, work.samples) if n > 0), 1.0)
 
 
 @lru_cache(maxsize=1024)
@@ -41,9 +46,11 @@ def _size(amount: float) -> int:
 class _Sums:
     steps: int = 0
     amount: float = 0.0
-    seconds: float = 0.0
+    seconds: float = 0.0  # outside generation
+    generation_s: float = 0.0
     squares: float = 0.0  # of seconds per amount
     wait_s: float = 0.0
+    between_s: float = 0.0
     spread_s: float = 0.0
     clock_mhz: float = 0.0
     throttled: int = 0
@@ -52,12 +59,19 @@ class _Sums:
         work, metrics = row.work, row.metrics
         self.steps += 1
         self.amount += amount
-        self.seconds += work.seconds
-        self.squares += (work.seconds / amount) ** 2
+        seconds = work.seconds - work.generation_s
+        self.seconds += seconds
+        self.generation_s += work.generation_s
+        self.squares += (seconds / amount) ** 2
         self.wait_s += work.wait_s
+        self.between_s += work.between_s
         self.spread_s += metrics.get("perf/straggler_spread", 0.0) * work.seconds
         self.clock_mhz += metrics.get("perf/sm_clock_mhz", 0.0)
         self.throttled += bool(metrics.get("perf/throttle_thermal") or metrics.get("perf/throttle_hardware"))
+
+    @property
+    def whole_s(self) -> float:
+        return self.seconds + self.generation_s
 
     def variance(self) -> float:
         """Of one step's time, relative to the mean."""
@@ -74,7 +88,7 @@ class _Drop:
     since: int
     recompiled: bool = False
     sums: _Sums = field(default_factory=_Sums)
-    usual_s: float = 0.0
+    usual_s: float = 0.0  # outside generation
     variance: float = 0.0  # of usual_s - sums.seconds, had nothing changed
     error_s: float = 0.0  # the standard error of usual_s
     slow_blocks: int = 0
@@ -91,7 +105,7 @@ class Slowdown(Observer):
     def __init__(self, warn_once: WarnOnce) -> None:
         self._warn_once = warn_once
         self._has_warned = False
-        self._usual: defaultdict[int, _Sums] = defaultdict(_Sums)  # by size
+        self._usual: defaultdict[tuple[int, bool], _Sums] = defaultdict(_Sums)  # by size, and if it generates
         self._unjudged: list[Row] = []
         self._drop: _Drop | None = None
         self._compiled_at = -math.inf
@@ -99,13 +113,20 @@ class Slowdown(Observer):
 
     def see_rows(self, rows: Sequence[Row]) -> None:
         if not self._has_warned:
-            self._unjudged += [row for row in rows if row.kind in (STEADY, COMPILE) and row.work.seconds > 0]
+            self._unjudged += [
+                row
+                for row in rows
+                if row.kind in (STEADY, COMPILE) and row.work.seconds > row.work.generation_s
+            ]
         while len(self._unjudged) >= BLOCK and not self._has_warned:
             block, self._unjudged[:BLOCK] = self._unjudged[:BLOCK], []
             self._judge(block)
 
     def _sized(self, rows: list[Row]) -> list[_Sized]:
-        return [(row, amount := _amount(row.work), self._usual[_size(amount)]) for row in rows]
+        return [
+            (row, amount := _amount(row.work), self._usual[_size(amount), row.work.generation_s > 0])
+            for row in rows
+        ]
 
     def _judge(self, block: list[Row]) -> None:
         steps = self._sized(block)
@@ -113,7 +134,8 @@ class Slowdown(Observer):
         if self._good_s and (compiled := [row.step for row in block if row.kind == COMPILE]):
             self._compiled_at = compiled[-1]
         excess = [
-            row.work.seconds - SLOW * amount * usual.seconds / usual.amount for row, amount, usual in known
+            row.work.seconds - SLOW * (amount * usual.seconds / usual.amount + row.work.generation_s)
+            for row, amount, usual in known
         ]
         is_slow = sum(excess) > 0
         if self._drop is None:
@@ -134,7 +156,7 @@ class Slowdown(Observer):
             self._learn(self._sized(drop.unlearnt))
         elif is_slow and self._is_lasting(drop):
             self._has_warned = True
-            lost = 1 - drop.usual_s / drop.sums.seconds
+            lost = (drop.sums.seconds - drop.usual_s) / drop.sums.whole_s
             message = f"throughput has been {lost:.0%} lower since step {drop.since}."
             self._warn_once("slowdown", f"{message} {self._cause(drop)}")
 
@@ -150,7 +172,7 @@ class Slowdown(Observer):
         for row, amount, usual in known:
             usual_s, seconds = amount * usual.seconds / usual.amount, row.work.seconds
             drop.sums.add(row, amount)
-            drop.slow_steps += seconds > SLOW * usual_s
+            drop.slow_steps += seconds > SLOW * (usual_s + row.work.generation_s)
             drop.usual_s += usual_s
             drop.variance += usual_s**2 * usual.variance()
             drop.error_s += usual_s * math.sqrt(usual.variance() / usual.steps)
@@ -164,8 +186,8 @@ class Slowdown(Observer):
         return (
             drop.slow_blocks >= SLOW_BLOCKS
             and drop.slow_steps >= SLOW_STEPS
-            and drop.sums.seconds >= long_enough_s
-            and drop.sums.seconds > SLOW * drop.usual_s + noise_s
+            and drop.sums.whole_s >= long_enough_s
+            and drop.sums.whole_s > SLOW * (drop.usual_s + drop.sums.generation_s) + noise_s
         )
 
     def _cause(self, drop: _Drop) -> str:
@@ -174,13 +196,16 @@ class Slowdown(Observer):
         if drop.late_s and now.spread_s - before.spread_s * scale > enough_s:
             rank = max(drop.late_s, key=drop.late_s.__getitem__)
             if drop.late_s[rank] > now.spread_s / 2:
-                late = now.spread_s / now.seconds
+                late = now.spread_s / now.whole_s
                 return (
                     f"Likely cause: a straggler. The others wait for rank {rank} for {late:.0%} of each step."
                 )
-        if now.wait_s - before.wait_s * scale > enough_s:
-            shares = f"{before.wait_s / before.seconds:.0%} to {now.wait_s / now.seconds:.0%}"
-            return f"Likely cause: data wait, which rose from {shares} of the step time."
+        name, before_s, now_s = "data wait", before.wait_s, now.wait_s
+        if now.between_s - before.between_s * scale > now_s - before_s * scale:
+            name, before_s, now_s = "other work between batches", before.between_s, now.between_s
+        if now_s - before_s * scale > enough_s:
+            shares = f"{before_s / before.whole_s:.0%} to {now_s / now.whole_s:.0%}"
+            return f"Likely cause: {name}, which rose from {shares} of the step time."
         if drop.recompiled:
             return f"Likely cause: a recompile, last at step {self._compiled_at}. TORCH_LOGS=recompiles says why."
         clock, usual_clock = now.clock_mhz / now.steps, before.clock_mhz / before.steps
