@@ -51,7 +51,7 @@ def caller() -> types.FrameType:
     return frame
 
 
-class _Link:
+class Link:
     """One patch of one attribute. `below` is what the attribute was before: the original, or an older patch."""
 
     def __init__(self, owner: Any, name: str, call: Callable[..., Any] | None, patches: Patches) -> None:
@@ -77,7 +77,7 @@ class _Link:
                     delattr(self.owner, self.name)
 
 
-def _function(link: _Link) -> Any:
+def _function(link: Link) -> Any:
     """The patch of a module's or a class's function, which must bind as the original did."""
     is_class_method = isinstance(link.below, classmethod | types.ClassMethodDescriptorType)
 
@@ -92,30 +92,30 @@ def _function(link: _Link) -> Any:
     return classmethod(patched) if is_class_method else patched
 
 
-class _Method:
+class Method:
     """The patch of one object's method. It is pickled and deep-copied as the method that it hides."""
 
-    def __init__(self, link: _Link) -> None:
+    def __init__(self, link: Link) -> None:
         update_wrapper(self, link.below, updated=())
-        self._link = link
+        self.link = link
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call, original = self._link.call, self._link.below
+        call, original = self.link.call, self.link.below
         return original(*args, **kwargs) if call is None else call(original, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.itemgetter(0), ([self._link.below],)
+        return operator.itemgetter(0), ([self.link.below],)
 
 
 class _Attribute:
     """The patch of a class attribute that is a plain value."""
 
-    def __init__(self, link: _Link) -> None:
-        self._link = link
+    def __init__(self, link: Link) -> None:
+        self.link = link
 
     @untraced
     def __get__(self, instance: Any, kind: type | None = None) -> Any:
-        notify, value = self._link.call, self._link.below
+        notify, value = self.link.call, self.link.below
         if notify is not None and instance is not None:
             notify(instance)
         return value.__get__(instance, kind) if isinstance(value, _Attribute) else value
@@ -125,7 +125,7 @@ class Patches:
     """Patches that are removed together, by `remove` or at the end of a `with` block."""
 
     def __init__(self) -> None:
-        self.links: list[_Link] = []
+        self.links: list[Link] = []
         self._undo: list[Callable[[], object]] = []
 
     def __enter__(self) -> Patches:
@@ -147,11 +147,15 @@ class Patches:
         self.links.clear()
         _open.pop(id(self), None)
 
-    def _patch(
-        self, owner: Any, name: str, call: Callable[..., Any] | None, build: Callable[[_Link], Any]
+    def install(
+        self, owner: Any, name: str, call: Callable[..., Any] | None, build: Callable[[Link], Any]
     ) -> None:
+        """Sets the attribute to what `build` returns. Use it directly where `around` costs a step too many calls.
+
+        The patch must read `link.below` and `link.call` each time, and derive from `Method` if it is one object's.
+        """
         with _lock:
-            link = _Link(owner, name, call, self)
+            link = Link(owner, name, call, self)
             link.installed = build(link)
             self.on_remove(link.remove)
             self.links.append(link)
@@ -159,15 +163,15 @@ class Patches:
 
     def around(self, owner: Any, name: str, call: Callable[..., Any]) -> None:
         """`call` gets the original, and then the arguments. For a class, these begin with the instance."""
-        self._patch(owner, name, call, _function if isinstance(owner, type | types.ModuleType) else _Method)
+        self.install(owner, name, call, _function if isinstance(owner, type | types.ModuleType) else Method)
 
     def replace(self, owner: type, name: str, value: Any) -> None:
         """For a class attribute whose replacement needs nothing of the patches below it."""
-        self._patch(owner, name, None, lambda _: value)
+        self.install(owner, name, None, lambda _: value)
 
     def on_read(self, owner: type, name: str, notify: Callable[[Any], None]) -> None:
         """`notify` gets each instance through which this class attribute is read."""
-        self._patch(owner, name, notify, _Attribute)
+        self.install(owner, name, notify, _Attribute)
 
     def listen(self, owner: Any, name: str, notify: Callable[..., object]) -> None:
         """`notify` gets the positional arguments before each call. Dynamo does not trace it."""
