@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,17 @@ from torch import nn
 
 from mfu_monitor.core.aggregator import Aggregator
 from mfu_monitor.core.batch_size_curves import recall
-from mfu_monitor.core.ideal_time import IdealTime
+from mfu_monitor.core.evaluation import (
+    Evaluation,
+    EvaluationScope,
+    ValidationBeside,
+    evaluation_log,
+    evaluation_options,
+    without_own_count,
+)
+from mfu_monitor.core.fetches import time_loaders
 from mfu_monitor.core.job import Job
+from mfu_monitor.core.known_peaks import KnownPeaks, SharingIdealTime
 from mfu_monitor.core.meter import Meter
 from mfu_monitor.core.protocols import Hooks, Observer, Sink
 from mfu_monitor.core.provenance import Provenance
@@ -65,6 +75,9 @@ def build_meter(
     totals: Totals,
     total_steps: int | None,
     started: float | None,
+    known_peaks: KnownPeaks | None = None,
+    validation: Evaluation | None = None,
+    evaluation: Evaluation | None = None,
     console: LogFunction | None = None,
     wrapper: nn.Module | None = None,
     precision: str | None = None,
@@ -74,18 +87,21 @@ def build_meter(
         loggers: By their names in a warning.
         total_steps: The number that the step after the last would have.
         started: When start-up began, by `timing.clock.now`.
+        known_peaks: Those that the run's other meters have found. This one adds to them.
+        validation: The rounds that are summarised beside this training.
+        evaluation: What the meter is for, if not for training. See `build_evaluation_meter`.
         console: Shows the latest row, as a progress bar does.
         wrapper: What wraps the model for parallel training, if the model is not the outermost module.
         precision: What the matmuls are expected to run in, if the weights' dtype does not tell.
     """
     started = now() if started is None else started
     clock = clock_for(device)
-    ideal_time = IdealTime(device, options, warn_once)
+    ideal_time = SharingIdealTime(device, options, warn_once, {} if known_peaks is None else known_peaks)
     precision = ideal_time.prepare_for(model, precision)
 
     job, tensor_group = Job(), TensorGroup()
     observers: list[Observer] = []
-    world_size = get_world_size()
+    world_size = 1 if evaluation else get_world_size()
     if world_size > 1:
         rank_state = RankState(model, model if wrapper is None else wrapper, device, options, warn_once)
         job = DistributedJob(rank_state, device, str(ideal_time.identity), warn_once)
@@ -105,13 +121,16 @@ def build_meter(
         sinks.append(ConsoleSink("the progress bar", console, options, warn_once))
     sinks += [LoggerSink(name, log, options, warn_once) for name, log in loggers.items()]
     publisher = Publisher(sinks if job.rank == 0 else [], provenance.header, warn_once)
-    if search := recall(model):
+    if not evaluation and (search := recall(model)):
         publisher.note(search)
 
-    observers.append(Telemetry(device, warn_once, is_whole_job=world_size == 1))
+    reads_hardware = not (evaluation and evaluation.in_training)  # or else the training's threads do
+    if reads_hardware:
+        observers.append(Telemetry(device, warn_once, is_whole_job=world_size == 1))
     observers.append(AbovePeak(options, warn_once, provenance))
-    observers.append(Slowdown(warn_once))
-    if job.rank == 0 and HardwareCheck.applies(device, ideal_time.identity):
+    if not evaluation:  # whose loaders may well differ in speed
+        observers.append(Slowdown(warn_once))
+    if reads_hardware and get_rank() == 0 and HardwareCheck.applies(device, ideal_time.identity):
         observers.append(HardwareCheck(device, ideal_time.identity, warn_once))
     if options.nvtx and device.type == "cuda":
         observers.append(NvtxRanges())
@@ -121,6 +140,10 @@ def build_meter(
         from mfu_monitor.explain.explainer import Explainer  # only for those who ask
 
         observers.append(Explainer(device, options, warn_once, publisher.note))
+    if validation:
+        observers.append(ValidationBeside(validation))
+    if evaluation:
+        observers.append(EvaluationScope(evaluation, device))
 
     estimator = Estimator(model, device, options, warn_once, precision, tensor_group)
     wall_time = WallTime(total_steps)
@@ -145,6 +168,34 @@ def build_meter(
         hooks=hooks,
         job=job,
         aggregator=aggregator,
+    )
+
+
+def build_evaluation_meter(
+    evaluation: Evaluation,
+    model: nn.Module,
+    device: torch.device,
+    options: Options,
+    *,
+    known_peaks: KnownPeaks,
+    training_log: Path | None = None,
+    precision: str | None = None,
+) -> Meter:
+    """A meter for this rank's device alone. It logs only to a run log of its own, beside `training_log`."""
+    return build_meter(
+        without_own_count(model),
+        device,
+        evaluation_options(options, evaluation),
+        evaluation.warn_once,
+        loggers={},
+        wandb=None,
+        run_log=evaluation_log(training_log, evaluation.stage),
+        totals=Totals(),
+        total_steps=None,
+        started=None,
+        known_peaks=known_peaks,
+        evaluation=evaluation,
+        precision=precision,
     )
 
 
@@ -190,6 +241,8 @@ class Monitor:
         self._totals = Totals()
         self._started = now()
         self._session = Session()
+        self._validation = Evaluation(VALIDATION, in_training=True)
+        self._known_peaks: KnownPeaks = {}
         self._updates: Updates | None = None
         self._rank = 0
         self._thread: int | None = None  # which runs the loop
@@ -198,22 +251,24 @@ class Monitor:
         self._guessed = False  # whether the batches that wait for a step's end were taken for accumulation
         self._failed = False  # whether the last of them raised an error
         self._in_step = False
+        self._in_validation_step = False
         self._stepped = False
         self._closed = False
         self._opened_by_pause = False
 
     def _build(self, warn_once: WarnOnce) -> Meter:
         options, model = self._options, self._options.model
-        tensor = next(itertools.chain(model.parameters(), model.buffers()), None)
         self._thread = threading.get_ident()
         self._updates = Updates(model)
         self._undo.callback(self._updates.close)
         self._rank = get_rank()  # kept, as the state may outlive the process group
+        patches = Patches()
+        self._undo.callback(weakref.finalize(self, patches.remove))  # also if the monitor is never closed
         if get_world_size() > 1:
-            on_join(self._undo.enter_context(Patches()), weakly(self._join))
-        return build_meter(
+            on_join(patches, weakly(self._join))
+        meter = build_meter(
             model,
-            torch.device("cpu") if tensor is None else tensor.device,
+            _device_of(model),
             options,
             warn_once,
             loggers={"the log function": self._publish},
@@ -222,6 +277,16 @@ class Monitor:
             totals=self._totals,
             total_steps=options.total_steps,
             started=self._started,
+            known_peaks=self._known_peaks,
+            validation=self._validation,
+        )
+        time_loaders(patches, meter.fetched)
+        return meter
+
+    def _build_validation(self, _: WarnOnce) -> Meter:
+        model = self._options.model
+        return build_evaluation_meter(
+            self._validation, model, _device_of(model), self._options, known_peaks=self._known_peaks
         )
 
     def _publish(self, metrics: dict[str, float], step: int) -> None:
@@ -262,6 +327,7 @@ class Monitor:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is not None:
+            self._validation.close()
             self._session.close()  # micro-batches that never reached their update are no step
         self.close()
 
@@ -272,6 +338,9 @@ class Monitor:
         With gradient accumulation, wrap each micro-batch. Those that end without an optimizer step are
         joined to the one that has it; `accumulating` says so outright.
         """
+        if self._validation.in_round:
+            yield from self._validation_step(batch)
+            return
         if self._in_step:
             raise RuntimeError("monitor.step() blocks cannot be nested")
         if self._closed or self._opened_by_pause or not self._stepped:
@@ -289,6 +358,20 @@ class Monitor:
             raise
         finally:
             self._in_step = False
+
+    def _validation_step(self, batch: Any) -> Iterator[None]:
+        if self._in_validation_step:
+            raise RuntimeError("monitor.step() blocks cannot be nested")
+        try:
+            self._in_validation_step = True
+            self._validation.start_batch(batch)
+            yield
+            self._validation.end_batch()
+        except BaseException:
+            self._validation.call(Meter.abandon_batch)
+            raise
+        finally:
+            self._in_validation_step = False
 
     def _start_batch(self, batch: Any) -> None:
         try:
@@ -316,18 +399,31 @@ class Monitor:
 
     @contextmanager
     def paused(self, cause: str = OTHER) -> Iterator[None]:
-        """Keeps time out of the steps, and counts it as "validation", "checkpoint" or "other"."""
+        """Keeps time out of the steps, and counts it as "validation", "checkpoint" or "other".
+
+        The `step` blocks inside a pause for "validation" are summarised in `summary().validation`.
+        """
         check_choice("cause", cause, (VALIDATION, CHECKPOINT, OTHER))
         self._opened_by_pause |= not self._session.opened
         self._open()
         with self._session as meter:
             if meter:
                 self._settle(meter)
-                meter.pause(cause)
-        try:
+        with self._session.paused(cause), ExitStack() as stack:
+            validation = self._validation
+            if validation.in_round:
+                if cause != VALIDATION:
+                    stack.enter_context(validation.paused(cause))
+            elif cause == VALIDATION and self._session.meter:
+                stack.callback(validation.end_round)
+                validation.start_round(self._build_validation)
+                with validation:
+                    time_loaders(validation.patches, validation.fetched)
             yield
-        finally:
-            self._session.call(Meter.resume)
+
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        """Marks time as "generation" where that cannot be seen, as in an inference engine."""
+        return (self._validation if self._validation.in_round else self._session).phase(name)
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -364,5 +460,11 @@ class Monitor:
                 self._updates.seen()
                 # A loop that never updates its weights is not accumulating: each batch was a step.
                 meter.end_step(batch_by_batch=self._guessed and not self._updates.ever)
+        self._validation.close()
         self._session.close()
         self._undo.close()
+
+
+def _device_of(model: nn.Module) -> torch.device:
+    tensor = next(itertools.chain(model.parameters(), model.buffers()), None)
+    return torch.device("cpu") if tensor is None else tensor.device

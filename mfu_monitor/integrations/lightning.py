@@ -13,25 +13,26 @@ from typing import Any
 import torch
 
 from mfu_monitor.batches import UNSEEN
+from mfu_monitor.core.evaluation import Evaluation
 from mfu_monitor.core.meter import Meter
 from mfu_monitor.core.session import Session
 from mfu_monitor.core.totals import Totals
 from mfu_monitor.flops.formulas.registry import fp32_matmul_precision
 from mfu_monitor.integrations import lightning_internals as internals
-from mfu_monitor.integrations.adapter import HEADLINE, Adapter, caveat, resumed_totals
+from mfu_monitor.integrations.adapter import HEADLINE, Adapter, caveat, print_summary, resumed_totals
 from mfu_monitor.integrations.spawn_result import SpawnResult
-from mfu_monitor.monitor import build_meter
+from mfu_monitor.monitor import build_evaluation_meter, build_meter
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce
-from mfu_monitor.schema.records import CHECKPOINT, VALIDATION
+from mfu_monitor.schema.records import CHECKPOINT, PREDICTION, TEST, VALIDATION
 from mfu_monitor.schema.run_log import FILE_NAME
-from mfu_monitor.schema.summary import Summary
 from mfu_monitor.sinks.buffered import LogFunction
 from mfu_monitor.sinks.wandb.sink import WandbTarget
 from mfu_monitor.timing.clock import now
 from mfu_monitor.torch_compat import deepspeed
 
 CHECKPOINT_KEY = "mfu_monitor"
+_STEP_METHODS = {VALIDATION: "validation_step", TEST: "test_step", PREDICTION: "predict_step"}
 
 
 class MFUCallback(Adapter, internals.EitherCallback):
@@ -44,6 +45,8 @@ class MFUCallback(Adapter, internals.EitherCallback):
         self._running: Totals | None = None  # during a fit
         self._log_path: Path | None = None
         self._fetches_itself = False
+        self._evaluation_fetches_itself = False
+        self._unreported: Evaluation | None = None
         self._engine: Any = None  # DeepSpeed's
         self._step = 0  # the loggers' step when the last batch began
         self._spawn_result = SpawnResult()
@@ -55,16 +58,17 @@ class MFUCallback(Adapter, internals.EitherCallback):
         super().__setstate__({"_options": state["_options"]})
         self._spawn_result = SpawnResult(reply_to=state.get("address"))
 
-    def summary(self) -> Summary:
-        """The steady-state figures of the current or last `fit`, also if it ran in spawned processes."""
-        return self._spawn_result.received() or super().summary()
+    def _collect(self) -> None:
+        for summary in self._spawn_result.take():
+            if summary.validation:
+                self._remember(VALIDATION, Session(final=summary.validation))
+            self._remember(summary.stage, Session(final=summary))
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._started = now()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._spawn_result.forget()
-        self._session = Session()
+        self._begin_training()
         self._session.open(lambda warn_once: self._build(trainer, pl_module, warn_once))
 
     def _build(self, trainer: Any, module: Any, warn_once: WarnOnce) -> Meter:
@@ -97,8 +101,12 @@ class MFUCallback(Adapter, internals.EitherCallback):
             wrapper=trainer.strategy.model,
             total_steps=_total_steps(trainer, module),
             started=self._started,
+            known_peaks=self._known_peaks,
+            validation=self._inner[VALIDATION],
             precision=_precision(trainer.precision, device),
         )
+        if not self._fetches_itself:
+            internals.time_training_fetches(trainer, self._patches, meter.fetched)
         self._running = totals
         return meter
 
@@ -163,15 +171,6 @@ class MFUCallback(Adapter, internals.EitherCallback):
         except ours() as error:
             self._session.fail(error)
 
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._tell(Meter.before_gap)
-
-    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self._tell(Meter.poll)  # for the steps that a device had not finished when validation began
-
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        self._tell(Meter.skip_gap, VALIDATION)
-
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         with self._session as meter:
             if meter:
@@ -202,7 +201,7 @@ class MFUCallback(Adapter, internals.EitherCallback):
         try:
             self._tell(Meter.abandon_batch)
             self._keep_totals(trainer)
-            self._session.close()
+            self._close_training()
             with self._session:
                 self._share_with_callbacks(trainer)
         finally:
@@ -213,21 +212,77 @@ class MFUCallback(Adapter, internals.EitherCallback):
         self._finish(trainer)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        self._report(trainer)  # only now has the progress bar let go of the terminal
+        self._report(trainer, self._session)  # only now has the progress bar let go of the terminal
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._abort(trainer)
 
     def _abort(self, trainer: Any) -> None:
-        running = self._session.meter is not None
+        running = self._session if self._session.meter else self._end_evaluation()
         self._finish(trainer)
         if running:
-            self._report(trainer)
+            self._report(trainer, running)
 
-    def _report(self, trainer: Any) -> None:
+    def _report(self, trainer: Any, run: Session) -> None:
         if trainer.is_global_zero:
-            self._print_summary()
-            self._spawn_result.send(self.summary())
+            summary = run.summary()
+            print_summary(summary)
+            self._spawn_result.send(summary)
+
+    # Validation, tests and prediction, inside `fit` or on their own.
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._start_round(VALIDATION, trainer, pl_module)
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._start_round(TEST, trainer, pl_module)
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._start_round(PREDICTION, trainer, pl_module)
+
+    def _start_round(self, stage: str, trainer: Any, module: Any) -> None:
+        if evaluation := self._begin_evaluation(stage, partial(self._build_evaluation, trainer, module)):
+            with evaluation:
+                self._evaluation_fetches_itself = internals.fetches_itself(module, _STEP_METHODS[stage])
+                if not self._evaluation_fetches_itself:
+                    internals.time_evaluation_fetches(trainer, evaluation.patches, evaluation.fetched)
+
+    def _build_evaluation(self, trainer: Any, module: Any, evaluation: Evaluation) -> Meter:
+        device = trainer.strategy.root_device
+        has_log = trainer.is_global_zero and not evaluation.in_training
+        return build_evaluation_meter(
+            evaluation,
+            module,
+            device,
+            self._options,
+            known_peaks=self._known_peaks,
+            training_log=self._run_log(trainer, None, evaluation.warn_once) if has_log else None,
+            precision=_precision(trainer.precision, device),
+        )
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._evaluation:
+            self._evaluation.start_batch(UNSEEN if self._evaluation_fetches_itself else batch)
+
+    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._evaluation:
+            self._evaluation.end_batch()
+        self._tell(Meter.poll)  # for the training steps that a device had not finished when the round began
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._unreported = self._end_evaluation()
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+    on_test_end = on_predict_end = on_validation_end
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        evaluation, self._unreported = self._unreported, None
+        if evaluation:  # only now has Lightning printed its table of results
+            self._report(trainer, evaluation)
 
 
 def _earlier_log(saved: Any, new: Path) -> Path | None:

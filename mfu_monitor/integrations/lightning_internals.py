@@ -15,9 +15,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning_utilities.core import rank_zero
 
+from mfu_monitor.core.fetches import Fetched, time_between, time_method
 from mfu_monitor.flops.watching.objects import map_leaves
 from mfu_monitor.flops.watching.snapshot import Snapshot
 from mfu_monitor.torch_compat import deepspeed
+from mfu_monitor.torch_compat.patching import Patches
 
 # Whichever of the two Lightning packages is imported last takes over the other's log messages.
 _their_log = rank_zero.log if "pytorch_lightning" in sys.modules else None
@@ -81,8 +83,22 @@ def works_before_transfer(trainer: Any) -> bool:
     )
 
 
-def fetches_itself(module: Any) -> bool:
-    return "dataloader_iter" in inspect.signature(module.training_step).parameters
+def fetches_itself(module: Any, step: str = "training_step") -> bool:
+    return "dataloader_iter" in inspect.signature(getattr(module, step)).parameters
+
+
+def time_training_fetches(trainer: Any, patches: Patches, fetched: Fetched) -> None:
+    """A fetch lasts from the loader's `next` until the batch is on the device and has passed the transfer hooks."""
+    loop = trainer.fit_loop.epoch_loop
+    time_between(patches, (loop, "_on_before_fetch"), (trainer.strategy, "batch_to_device"), fetched)
+    time_method(patches, loop, "on_run_start", fetched)  # which starts an epoch's workers
+    time_method(patches, trainer.fit_loop, "setup_data", fetched)  # as this does for a reloaded loader
+
+
+def time_evaluation_fetches(trainer: Any, patches: Patches, fetched: Fetched) -> None:
+    """Likewise, for the validation, test or prediction that has just started."""
+    fetcher = trainer._active_loop._data_fetcher
+    time_between(patches, (fetcher, "_start_profiler"), (trainer.strategy, "batch_to_device"), fetched)
 
 
 def _package(instance: Any) -> str:

@@ -1,4 +1,4 @@
-"""Brings the summary back from a process that `ddp_spawn` or `ddp_fork` started.
+"""Brings summaries back from a process that `ddp_spawn` or `ddp_fork` started.
 
 Under those strategies training runs on a copy of the callback, and Lightning sends none of its state back. So rank 0
 writes the summary to a temporary file, whose name it has from the parent, and the parent's `summary()` reads it.
@@ -30,13 +30,18 @@ def _remove(pid: int, name: str) -> None:
             _path(name).unlink()
 
 
+def _read(path: Path) -> list[Summary]:
+    with ignored(OSError, EOFError, pickle.UnpicklingError):
+        return pickle.loads(path.read_bytes())
+    return []
+
+
 class SpawnResult:
     """No file exists unless a child has sent a summary that the parent has not read."""
 
     def __init__(self, reply_to: Address | None = None) -> None:
         """A spawned copy is given its original's address. A forked one has that as its own."""
         self._reply_to = reply_to
-        self._summary: Summary | None = None
         self._renew()
 
     def _renew(self) -> None:
@@ -53,18 +58,15 @@ class SpawnResult:
         if pid == getattr(multiprocessing.parent_process(), "pid", None):
             with ignored(OSError):  # the summary has been printed
                 path = _path(name)
+                unread = [earlier for earlier in _read(path) if earlier.stage != summary.stage]
                 path.unlink(missing_ok=True)
                 with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                    pickle.dump(summary, file)
+                    pickle.dump([*unread, summary], file)
 
-    def received(self) -> Summary | None:
-        if self._pid == os.getpid():
-            with ignored(OSError, EOFError, pickle.UnpicklingError):
-                self._summary = pickle.loads(_path(self._name).read_bytes())
-                self._remove()
-                self._renew()  # the old name could be seen, and is now free for anyone to take
-        return self._summary
-
-    def forget(self) -> None:
-        self.received()
-        self._summary = None
+    def take(self) -> list[Summary]:
+        """The last of each stage that was sent since the last call, oldest first."""
+        summaries = _read(_path(self._name)) if self._pid == os.getpid() else []
+        if summaries:
+            self._remove()
+            self._renew()  # the old name could be seen, and is now free for anyone to take
+        return summaries

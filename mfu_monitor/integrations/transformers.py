@@ -7,6 +7,8 @@ and wraps a few of its methods for the length of the run. If it is not found, th
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,14 +16,16 @@ from typing import Any
 import torch
 
 from mfu_monitor.batches import UNSEEN, sequences_per_example
+from mfu_monitor.core.evaluation import Evaluation
+from mfu_monitor.core.fetches import time_loaders, time_method
 from mfu_monitor.core.meter import Meter
-from mfu_monitor.core.session import Session
+from mfu_monitor.core.session import GENERATION
 from mfu_monitor.integrations import transformers_internals as internals
-from mfu_monitor.integrations.adapter import HEADLINE, Adapter, caveat, resumed_totals
-from mfu_monitor.monitor import build_meter
+from mfu_monitor.integrations.adapter import HEADLINE, Adapter, caveat, print_summary, resumed_totals
+from mfu_monitor.monitor import build_evaluation_meter, build_meter
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
-from mfu_monitor.schema.records import CHECKPOINT, STARTUP, VALIDATION
+from mfu_monitor.schema.records import CHECKPOINT, OTHER, STARTUP, VALIDATION
 from mfu_monitor.schema.run_log import FILE_NAME
 from mfu_monitor.sinks.buffered import LogFunction
 from mfu_monitor.sinks.wandb.sink import WandbTarget
@@ -42,6 +46,7 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
 
     def _reset(self) -> None:
         super()._reset()
+        internals.around_evaluations(_evaluating)
         self._hooks_only = False  # the Trainer was not found
         self._skips_data = False
         self._folder = Path()  # which holds the run's checkpoints
@@ -50,19 +55,16 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._finish()
         self._reset()
+        self._begin_training()  # `eval_on_start` comes before the first epoch
         self._started = now()
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         # Only now has every reporter started, wherever we are in the list.
         if not self._session.opened:
-            self._session = Session()
             self._session.open(lambda warn_once: self._build(args, state, model, warn_once))
 
     def _build(self, args: Any, state: Any, model: Any, warn_once: WarnOnce) -> Meter:
-        if args.n_gpu > 1:
-            raise ValueError(
-                "nn.DataParallel cannot be measured: launch with torchrun, or make one GPU visible"
-            )
+        device = _device(args)
         trainer, checkpoint = internals.running_trainer(state)
         self._hooks_only = trainer is None
         self._skips_data = state.global_step > 0
@@ -70,14 +72,14 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
             lacks = "batches are not seen, and the metrics reach only an active wandb run and later callbacks"
             warn_once("trainer", f"the Trainer was not found, so {lacks}. Pass tokens_per_batch= a number.")
         elif trainer.is_model_parallel:
-            warn_once("devices", f"the model is spread over devices, and only {args.device} is measured")
+            warn_once("devices", _spread_message(args))
         self._folder = internals.run_folder(trainer, args, state)
         self._batch_size = state.train_batch_size
         saved = Path(checkpoint or _checkpoint_folder(self._folder, state), STATE_FILE)
         callbacks = trainer.callback_handler.callbacks if trainer else []
         meter = build_meter(
             model,
-            torch.device("cpu") if args.device.type == "cpu" else args.device,
+            device,
             self._options,
             warn_once,
             loggers=_loggers(trainer, callbacks) if state.is_world_process_zero else {},
@@ -88,10 +90,13 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
             wrapper=trainer and trainer.model_wrapped,
             total_steps=state.max_steps or None,
             started=self._started,
-            precision="bf16" if args.bf16 else "fp16" if args.fp16 else None,
+            known_peaks=self._known_peaks,
+            validation=self._inner.get(VALIDATION),
+            precision=_precision(args),
         )
         if trainer is not None:
             self._wrap(trainer)
+            time_method(self._patches, trainer, "get_batch_samples", meter.fetched)
         return meter
 
     def _keep_latest(self, metrics: dict[str, float], step: int) -> None:
@@ -102,6 +107,7 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
         patches = self._patches
         handler = trainer.callback_handler
         patches.around(trainer, "training_step", self._training_step)
+        internals.around_engine(trainer, patches, partial(self.phase, GENERATION))
         for method in ("evaluate", "predict", "save_model"):  # whose hooks come only afterwards
             patches.before(trainer, method, partial(self._tell, Meter.before_gap))
         patches.before(handler, "on_substep_end", partial(self._tell, Meter.end_batch))
@@ -174,7 +180,7 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
 
     def _close(self) -> None:
         self._tell(Meter.abandon_batch)
-        self._session.close()
+        self._close_training()
 
     def _finish(self) -> None:
         try:
@@ -186,7 +192,64 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
         self._finish()
         if self._started is not None and state.is_world_process_zero:
             self._started = None  # an exception passes through several wrappers
-            self._print_summary()
+            print_summary(self._session.summary())
+
+    @contextmanager
+    def _evaluating(self, trainer: Any, stage: str) -> Iterator[None]:
+        outer = self._evaluation
+        if outer and outer.stage == stage:  # the next of several data sets, or the loop of this one
+            outer.call(Meter.skip_gap, OTHER)
+            yield
+            return
+        try:
+            if outer:  # a callback may call `predict` from `on_evaluate`
+                self._evaluation = None
+                outer.call(Meter.before_gap)
+            self._start_round(trainer, stage)
+            yield
+        except BaseException:
+            if self._inner and not self._session.opened:  # `eval_on_start`, before `on_error` can hear of it
+                self._finish()
+            raise
+        finally:
+            ended = self._end_evaluation()
+            if outer and outer.in_round:
+                self._evaluation = outer
+                self._tell(Meter.before_gap)
+            if ended and trainer.state.is_world_process_zero:
+                print_summary(ended.summary())
+
+    def _start_round(self, trainer: Any, stage: str) -> None:
+        if evaluation := self._begin_evaluation(stage, partial(self._build_evaluation, trainer)):
+            with evaluation:
+                patches = evaluation.patches
+                patches.around(trainer, "prediction_step", partial(self._prediction_step, evaluation))
+                internals.around_engine(trainer, patches, partial(self.phase, GENERATION))
+                time_loaders(patches, evaluation.fetched)
+
+    def _prediction_step(self, evaluation: Evaluation, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if evaluation is not self._evaluation:
+            return original(*args, **kwargs)
+        evaluation.start_batch(args[1] if len(args) > 1 else kwargs.get("inputs"))
+        result = original(*args, **kwargs)
+        evaluation.end_batch()
+        return result
+
+    def _build_evaluation(self, trainer: Any, evaluation: Evaluation) -> Meter:
+        args = trainer.args
+        device = _device(args)
+        if trainer.is_model_parallel:
+            evaluation.warn_once("devices", _spread_message(args))
+        has_log = trainer.state.is_world_process_zero and not evaluation.in_training
+        return build_evaluation_meter(
+            evaluation,
+            trainer.model,
+            device,
+            self._options,
+            known_peaks=self._known_peaks,
+            training_log=self._options.run_log_path(Path(args.output_dir, FILE_NAME)) if has_log else None,
+            precision=_precision(args),
+        )
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._tell(Meter.before_gap)
@@ -225,6 +288,30 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._hooks_only:
             self._end(state)
+
+
+@contextmanager
+def _evaluating(trainer: Any, stage: str) -> Iterator[None]:
+    """Around the evaluations of every Trainer, also of one without our callback."""
+    with ExitStack() as stack:
+        for callback in getattr(getattr(trainer, "callback_handler", None), "callbacks", ()):
+            if isinstance(callback, MFUTrainerCallback):
+                stack.enter_context(callback._evaluating(trainer, stage))
+        yield
+
+
+def _device(args: Any) -> torch.device:
+    if args.n_gpu > 1:
+        raise ValueError("nn.DataParallel cannot be measured: launch with torchrun, or make one GPU visible")
+    return torch.device("cpu") if args.device.type == "cpu" else args.device
+
+
+def _precision(args: Any) -> str | None:
+    return "bf16" if args.bf16 else "fp16" if args.fp16 else None
+
+
+def _spread_message(args: Any) -> str:
+    return f"the model is spread over devices, and only {args.device} is measured"
 
 
 def _wandb_target(callbacks: list[Any]) -> WandbTarget:

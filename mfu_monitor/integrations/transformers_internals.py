@@ -9,13 +9,16 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from mfu_monitor.schema.records import PREDICTION, VALIDATION
 from mfu_monitor.torch_compat.patching import Patches
 
 try:
-    from transformers import PrinterCallback, ProgressCallback, TrainerCallback
+    from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         'MFUTrainerCallback needs an extra: pip install "mfu-monitor[transformers]"'
@@ -25,6 +28,9 @@ except ModuleNotFoundError as error:
 _LOOP = ("_run_epoch", "get_batch_samples", "training_step", "_maybe_log_save_evaluate", "_finalize_training")
 # The reporters that can be sent extra rows, under an earlier step. DVCLive, for one, counts its calls as steps.
 _REPORTERS = ("Wandb", "TensorBoard", "MLflow", "Comet", "ClearML", "Neptune", "Trackio")
+
+Evaluating = Callable[[Any, str], AbstractContextManager[object]]  # of the Trainer and the stage
+_class_patches = Patches()
 
 
 def running_trainer(state: Any) -> tuple[Any, str | None]:
@@ -68,6 +74,40 @@ def on_error(trainer: Any, patches: Patches, action: Callable[[], None]) -> None
         if hasattr(trainer, name):
             patches.on_error(trainer, name, action)
     patches.on_error(trainer.callback_handler, "call_event", action)
+
+
+def around_evaluations(evaluating: Evaluating) -> None:
+    """Puts every Trainer's evaluations inside this context, from now on. They nest, and each loop is one too.
+
+    No hook comes before an evaluation's first batch, and none at all on `add_callback`. So the class is patched, once
+    in a process. A subclass with an `evaluate` of its own still calls `evaluation_loop`.
+    """
+    if not _class_patches.links:
+        for name, stage in (("evaluate", VALIDATION), ("predict", PREDICTION), ("evaluation_loop", None)):
+            _class_patches.around(Trainer, name, partial(_evaluate, evaluating, stage))
+
+
+def _evaluate(evaluating: Evaluating, stage: str | None, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if stage is None:
+        description = args[2] if len(args) > 2 else kwargs.get("description")
+        stage = PREDICTION if description == "Prediction" else VALIDATION
+    with evaluating(args[0] if args else kwargs.get("self"), stage):
+        return original(*args, **kwargs)
+
+
+def around_engine(
+    trainer: Any, patches: Patches, context: Callable[[], AbstractContextManager[None]]
+) -> None:
+    """Puts the calls in which a trainer of TRL's generates with vLLM inside this context."""
+
+    def generate(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with context():
+            return original(*args, **kwargs)
+
+    if hasattr(engine := getattr(trainer, "vllm_generation", None), "generate"):
+        patches.around(engine, "generate", generate)
+    elif hasattr(trainer, "_generate_vllm"):  # OnlineDPOTrainer drives the engine itself
+        patches.around(trainer, "_generate_vllm", generate)
 
 
 def _bases(callback: Any) -> list[str]:

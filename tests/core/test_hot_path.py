@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from itertools import islice
 
 import pytest
 import torch
@@ -9,10 +10,11 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from mfu_monitor import MFUCallback, Monitor
-from tests.support.helpers import PEAKS, ROOT, Tiny, fit, ids
+from tests.support.helpers import PEAKS, ROOT, Tiny, fit, ids, loader
 
 # Python calls into the package a step. Before you raise one, see whether the work can wait for the aggregator.
-LIGHTNING_BUDGET, LOOP_BUDGET, AGGREGATION_BUDGET = 18, 24, 24
+LIGHTNING_BUDGET, LOOP_BUDGET, AGGREGATION_BUDGET = 21, 24, 24
+LOADER_BUDGET = 2  # more, in a plain loop over a DataLoader
 WARM_UP, STEPS = 10, 50
 
 
@@ -46,13 +48,14 @@ def test_a_step_under_lightning_keeps_to_its_budget():
     assert calls["end_step"] == STEPS and calls.total() <= LIGHTNING_BUDGET * STEPS, calls
 
 
-def counted_loop(clock, matrices, **options):
+def counted_loop(clock, matrices, load=iter, **options):
     """The calls of `STEPS` steady steps, and of their aggregation."""
     model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(matrices)))
-    optimizer, batch = torch.optim.SGD(model.parameters(), lr=0), torch.ones(1, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    batches = iter(load([torch.ones(1, 2)] * (WARM_UP + STEPS)))
 
     def train(steps):
-        for _ in range(steps):
+        for batch in islice(batches, steps):
             with monitor.step(batch):
                 model(batch).sum().backward()
                 optimizer.step()
@@ -68,6 +71,11 @@ def test_a_step_of_a_plain_loop_and_its_aggregation_keep_to_their_budgets(clock)
     steps, aggregation = counted_loop(clock, 2, run_log="run.jsonl")
     assert steps["end_step"] == STEPS and steps.total() <= LOOP_BUDGET * STEPS, steps
     assert aggregation["rates"] == STEPS and aggregation.total() <= AGGREGATION_BUDGET * STEPS, aggregation
+
+
+def test_timing_a_loader_keeps_to_its_budget(clock):
+    (without, _), (timed, _) = counted_loop(clock, 2), counted_loop(clock, 2, loader)
+    assert timed["fetched"] == STEPS and timed.total() <= without.total() + LOADER_BUDGET * STEPS, timed
 
 
 def test_the_calls_do_not_grow_with_the_weights(clock):
