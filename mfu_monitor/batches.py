@@ -61,9 +61,13 @@ class BatchInfo:
     token_shapes: tuple[tuple[int, ...], ...]
     masks: tuple[int, ...]  # which leaves are padding masks
     boundaries: int | None  # which leaf marks packed documents, and may be padded with empty ones
-    has_values_to_count: bool  # in either of those
+    positions: int | None  # which leaf marks them by starting again, where there is no such leaf
+    has_values_to_count: bool  # in any of those
+    first_tokens: int | None  # which leaf
     structure: str  # all that must be equal for two batches to be the same kind
     dims: tuple[int, ...]  # every size of every array
+    is_not_text: bool  # its main input is integers under a name such as "categories"
+    elements: int  # of the largest array, or 1
     opaque: bool  # it has no array whose shape would tell the work, only text, say
 
 
@@ -144,6 +148,8 @@ def _samples(leaves: tuple[Leaf, ...], main: Leaf | None, tokens: list[Leaf]) ->
         return sum(leaf.shape[0] if len(leaf.shape) > 1 else 1 for leaf in twins)
     if main is None:
         return math.nan
+    if main.dtype is None and isinstance(main.path[0], int) and isinstance(main.path[-1], str):
+        return math.nan  # a list inside one of several records that were not collated
     return _listed_samples(leaves, main) or main.shape[0]
 
 
@@ -179,15 +185,21 @@ def _understand(found: tuple[tuple[Any, ...], ...]) -> BatchInfo:
     masks = masks if len(masks) == len(tokens) else ()
     packed = (i for i, leaf in enumerate(leaves) if leaf.name == "cu_seq_lens_q" and len(leaf.shape) == 1)
     boundaries = next(packed, None)
+    restarts = (i for i, leaf in enumerate(leaves) if leaf.name == "position_ids" and (leaf.shape,) == shapes)
+    positions = next(restarts, None) if boundaries is None and shapes and shapes[0][-1] > 1 else None
     return BatchInfo(
         samples=float(_samples(leaves, main, tokens)),
         tokens=float(sum(leaf.elements for leaf in tokens)) if tokens else math.nan,
         token_shapes=shapes,
         masks=masks,
         boundaries=boundaries,
-        has_values_to_count=bool(masks) or boundaries is not None,
+        positions=positions,
+        has_values_to_count=bool(masks) or boundaries is not None or positions is not None,
+        first_tokens=leaves.index(tokens[0]) if tokens else None,
         structure=str([(leaf.path, leaf.dtype, len(leaf.shape)) for leaf in leaves]),
         dims=tuple(int(size) for leaf in leaves for size in leaf.shape),
+        is_not_text=bool(main and not tokens and _is_ids(main) and _NOT_TEXT.search(main.name)),
+        elements=max((leaf.elements for leaf in leaves), default=1) or 1,
         opaque=bool(leaves) and all(leaf.dtype is None for leaf in leaves),
     )
 
@@ -205,11 +217,13 @@ def info_of(batch: Any) -> BatchInfo:
     return info
 
 
-def signature_of(batch: Any) -> list[Any] | None:
-    """Quicker than `inspect`, and equal only for batches of which that says the same.
+def token_ids(batch: Any) -> Tensor | None:
+    info, arrays = inspect(batch)
+    return None if info.first_tokens is None else arrays[info.first_tokens]
 
-    It is None unless the batch is a tensor, or a dict, list or tuple of tensors.
-    """
+
+def signature_of(batch: Any) -> list[Any]:
+    """Equal only for batches of which `inspect` says the same, and quicker for a dict, list or tuple of tensors."""
     items: Iterable[tuple[Any, Any]] = ((None, batch),)
     if type(batch) is dict:
         items = batch.items()
@@ -218,7 +232,7 @@ def signature_of(batch: Any) -> list[Any] | None:
     signature: list[Any] = []
     for key, item in items:
         if type(item) is not Tensor or item.is_nested:
-            return None
+            return [info_of(batch)]
         signature += key, item.dtype, item.shape
     return signature
 
@@ -231,7 +245,15 @@ def count_values(info: BatchInfo, arrays: list[Any]) -> tuple[Any, Any]:
     samples: Any = info.samples
     if info.boundaries is not None:
         samples = _count_nonzero(torch.as_tensor(arrays[info.boundaries]).diff())
+    elif info.positions is not None:
+        samples = _count_nonzero(*_document_starts(torch.as_tensor(arrays[info.positions])))
     return samples, _count_nonzero(*[arrays[index] for index in info.masks]) if info.masks else math.nan
+
+
+def _document_starts(positions: Tensor) -> tuple[Tensor, Tensor]:
+    """A document is a stretch of rising positions. Padding has equal ones, and so is no document."""
+    rises = positions[..., 1:] > positions[..., :-1]
+    return rises[..., 0], rises[..., 1:] > rises[..., :-1]
 
 
 def _count_nonzero(first: Any, *others: Any) -> Tensor:

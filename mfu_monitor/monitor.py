@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -22,11 +21,11 @@ from mfu_monitor.core.evaluation import (
     ValidationBeside,
     evaluation_log,
     evaluation_options,
-    without_own_count,
 )
 from mfu_monitor.core.fetches import time_loaders
+from mfu_monitor.core.ideal_time import IdealTime, KnownPeaks
 from mfu_monitor.core.job import Job
-from mfu_monitor.core.known_peaks import KnownPeaks, SharingIdealTime
+from mfu_monitor.core.late_work import LateWork
 from mfu_monitor.core.meter import Meter
 from mfu_monitor.core.protocols import Hooks, Observer, Sink
 from mfu_monitor.core.provenance import Provenance
@@ -49,7 +48,7 @@ from mfu_monitor.observers.telemetry import Telemetry
 from mfu_monitor.options import Options, arguments_of, check_choice, check_positive
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce
-from mfu_monitor.schema.records import CHECKPOINT, OTHER, STARTUP, VALIDATION
+from mfu_monitor.schema.records import CHECKPOINT, OTHER, STARTUP, TRAINING, VALIDATION
 from mfu_monitor.schema.run_log import FILE_NAME
 from mfu_monitor.schema.summary import Summary
 from mfu_monitor.sinks.buffered import ConsoleSink, LogFunction, LoggerSink
@@ -96,7 +95,7 @@ def build_meter(
     """
     started = now() if started is None else started
     clock = clock_for(device)
-    ideal_time = SharingIdealTime(device, options, warn_once, {} if known_peaks is None else known_peaks)
+    ideal_time = IdealTime(device, options, warn_once, known_peaks)
     precision = ideal_time.prepare_for(model, precision)
 
     job, tensor_group = Job(), TensorGroup()
@@ -110,7 +109,7 @@ def build_meter(
         # A pipeline's stages are meant to run at different times.
         if rank_state.layout and rank_state.layout.pipeline == 1:
             observers.append(StragglerProbe(model, device, clock))
-    provenance = Provenance(options, warn_once, ideal_time, job)
+    provenance = Provenance(options, warn_once, ideal_time, job, evaluation.stage if evaluation else TRAINING)
 
     sinks: list[Sink] = []
     if run_log:
@@ -145,7 +144,16 @@ def build_meter(
     if evaluation:
         observers.append(EvaluationScope(evaluation, device))
 
-    estimator = Estimator(model, device, options, warn_once, precision, tensor_group)
+    estimator = Estimator(
+        model,
+        device,
+        options,
+        warn_once,
+        clock=clock,
+        precision=precision,
+        group=tensor_group,
+        trains=not evaluation,
+    )
     wall_time = WallTime(total_steps)
     wall_time.add_outside(((STARTUP, now() - started),))
     timeline, hooks = Timeline(clock), Hooks(observers)
@@ -155,11 +163,15 @@ def build_meter(
         job=job,
         publisher=publisher,
         provenance=provenance,
+        late_work=LateWork(
+            device, options, warn_once, clock=clock, ideal_time=ideal_time, provenance=provenance
+        ),
         totals=totals,
         steady=SteadyState(options.attention),
         wall_time=wall_time,
     )
     return Meter(
+        model,
         options,
         warn_once,
         timeline=timeline,
@@ -183,7 +195,7 @@ def build_evaluation_meter(
 ) -> Meter:
     """A meter for this rank's device alone. It logs only to a run log of its own, beside `training_log`."""
     return build_meter(
-        without_own_count(model),
+        model,
         device,
         evaluation_options(options, evaluation),
         evaluation.warn_once,
@@ -262,8 +274,8 @@ class Monitor:
         self._updates = Updates(model)
         self._undo.callback(self._updates.close)
         self._rank = get_rank()  # kept, as the state may outlive the process group
-        patches = Patches()
-        self._undo.callback(weakref.finalize(self, patches.remove))  # also if the monitor is never closed
+        patches = self._undo.enter_context(Patches())
+        patches.remove_with(self)
         if get_world_size() > 1:
             on_join(patches, weakly(self._join))
         meter = build_meter(
@@ -458,6 +470,7 @@ class Monitor:
         with self._session as meter:
             if meter and self._updates:
                 self._updates.seen()
+                meter.generation.flush()
                 # A loop that never updates its weights is not accumulating: each batch was a step.
                 meter.end_step(batch_by_batch=self._guessed and not self._updates.ever)
         self._validation.close()

@@ -3,6 +3,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 gc.set_threshold(200_000)  # as in startup/sitecustomize.py
 
@@ -69,6 +70,17 @@ def clock(monkeypatch):
 def slow_steps(monkeypatch):
     """Each step takes longer than the meter's poll interval, so it is logged as it ends."""
     monkeypatch.setattr("mfu_monitor.core.meter.POLL_INTERVAL_S", 0)
+
+
+@pytest.fixture
+def allocator(monkeypatch):
+    """Gives the CPU a GPU's sum of requested bytes: 1,000 for each autograd node, and what the test adds."""
+    added = SimpleNamespace(bytes=0)
+    monkeypatch.setattr(
+        "mfu_monitor.torch_compat.allocations.requested_bytes",
+        lambda device: lambda: 1000 * torch.autograd._get_sequence_nr() + added.bytes,
+    )
+    return added
 
 
 @pytest.fixture

@@ -96,12 +96,12 @@ def test_steady_state_leaves_out_warm_up_and_watched_steps(clock):
     net, steady = tiny_net(), []
 
     def step(batch):
-        net(batch)
+        net(ids())
         if not is_watched():
             steady.append(1 + len(steady) % 3)
         clock.advance(100 if is_watched() else steady[-1])
 
-    rows, summary = monitored(net, [ids()] * 20 + [ids(2)], step)
+    rows, summary = monitored(net, [ids()] * 20 + [(ids(),)], step)
     assert rows.values("perf/step_time_s").count(100) == 3 == sum(summary.left_out.values())
     assert summary.tokens_per_s == pytest.approx(32 * len(steady) / sum(steady))
     assert (summary.step_time_p10_s, summary.step_time_median_s, summary.step_time_p90_s) == (1, 2, 3)

@@ -13,6 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from mfu_monitor.core.job import Job
+from mfu_monitor.core.late_work import LateWork
 from mfu_monitor.core.mfu import rates
 from mfu_monitor.core.protocols import Batch, Hooks, Step
 from mfu_monitor.core.provenance import Provenance
@@ -35,6 +36,7 @@ class Aggregator:
         job: Job,
         publisher: Publisher,
         provenance: Provenance,
+        late_work: LateWork,
         totals: Totals,
         steady: SteadyState,
         wall_time: WallTime,
@@ -43,6 +45,7 @@ class Aggregator:
         self.provenance = provenance
         self.totals = totals
         self.wall_time = wall_time
+        self._late_work = late_work
         self._timeline = timeline
         self._hooks = hooks
         self._job = job
@@ -56,6 +59,12 @@ class Aggregator:
 
     def poll(self) -> None:
         self._update(partial(self._job.collect, wait=False), wait=False)
+
+    def doubt(self, steps: int) -> None:
+        """The counts of the latest steps are only estimates, as far as those steps are still waiting."""
+        for step in list(self.queue)[-steps:]:
+            for batch in step.batches:
+                batch.work = replace(batch.work, estimated_flops=batch.work.flops)
 
     def before_gap(self) -> None:
         self._update(self._job.before_gap, wait=False)
@@ -99,6 +108,9 @@ class Aggregator:
         sees_loader, self._saw_loader = self._saw_loader, False
         for batch in step.batches:
             seconds, idle_s, outside = self._timeline.read(batch.span)
+            if batch.late_count or batch.generations:
+                self._late_work.finish(batch)
+                idle_s = max(idle_s - batch.generated_before_s, 0.0)
             fetch_s = batch.span.fetch_s
             if fetch_s is not None:
                 sees_loader = self._saw_loader = True
@@ -158,12 +170,15 @@ class Aggregator:
                 waiting.insert(0, step)
         for step in waiting:
             self._timeline.clock.wait(_end_of(step))
+            for batch in step.batches:
+                self._late_work.finish(batch)
             totals.add(StepRecord(step.number, STEADY, reduce(Work.plus, map(_work_of, step.batches))))
         return totals
 
     def summary(self) -> Summary:
         summary = Summary(energy_kwh=self._energy_j / JOULES_PER_KWH if self._energy_j > 0 else None)
         summary = self.provenance.summarise(self.wall_time.summarise(self._steady.summarise(summary)))
+        summary = self._late_work.summarise(summary)
         for observer in self._hooks.observers:
             summary = observer.summarise(summary)
         return summary

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from mfu_monitor.core.meter import Meter
 from mfu_monitor.core.protocols import Observer
@@ -107,15 +106,6 @@ def evaluation_options(options: Options, evaluation: Evaluation) -> Options:
     )
 
 
-def without_own_count(model: nn.Module) -> nn.Module:
-    """Hides the model's `flops_per_batch` attribute, which includes a backward pass."""
-    if not hasattr(model, "flops_per_batch"):
-        return model
-    holder = nn.ModuleList([model])
-    holder.training = False  # `eval` would change the model too
-    return holder
-
-
 def evaluation_log(training_log: Path | None, stage: str) -> Path | None:
     """Beside the training's: mfu_test.jsonl for mfu_run.jsonl, and run_test.jsonl for run.jsonl."""
     if training_log is None or (training_log.exists() and not training_log.is_file()):  # a pipe, say
@@ -128,14 +118,13 @@ class EvaluationScope(Observer):
     """Says what an evaluation's summary is of, and takes out the figures that are not its own."""
 
     def __init__(self, evaluation: Evaluation, device: torch.device) -> None:
-        self._stage = evaluation.stage
         self._in_training = evaluation.in_training
         self._earlier_peak_gib = (peak_memory_bytes(device) or 0) / 2**30
         ranks = get_world_size()
         self._layout = f"only rank {get_rank()} of {ranks}: the ranks are not added up" if ranks > 1 else ""
 
     def summarise(self, summary: Summary) -> Summary:
-        summary = dataclasses.replace(summary, stage=self._stage, layout=self._layout)
+        summary = dataclasses.replace(summary, layout=self._layout)
         if (summary.peak_memory_gib or 0) <= self._earlier_peak_gib:  # the mark is never reset
             summary = dataclasses.replace(summary, peak_memory_gib=None)
         if self._in_training:  # the time between its rounds is the training's

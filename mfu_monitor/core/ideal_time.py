@@ -30,16 +30,22 @@ NEGLIGIBLE_SHARE = 1e-4
 SMALL_SHARE = 0.01
 _LEAST_PLAUSIBLE = 0.03  # of a CPU's estimated peak
 
+KnownPeaks = dict[torch.device, dict[str, DevicePeak]]  # by precision
+
 
 class IdealTime:
-    def __init__(self, device: torch.device, options: Options, warn_once: WarnOnce) -> None:
+    """A training and its evaluations share `known`, since a measurement that was disturbed is not saved."""
+
+    def __init__(
+        self, device: torch.device, options: Options, warn_once: WarnOnce, known: KnownPeaks | None = None
+    ) -> None:
         self.identity = identify(device)
         self.used: dict[str, DevicePeak] = {}
         self.measurements = 0
         self._device = device
         self._options = options
         self._warn_once = warn_once
-        self._peaks: dict[str, DevicePeak] = {}
+        self._peaks = {} if known is None else known.setdefault(device, {})
 
     def prepare(self, precision: str) -> DevicePeak:
         if precision not in self._peaks:
@@ -169,5 +175,6 @@ class IdealTime:
             hardware_s=peak_s + recompute_s,
             other_peak_s=other_peak_s,
             other_flops=float(sum(other.values())) if known else nan,
+            estimated_flops=float(total) if count.estimated else 0.0,
             incomplete=float(bool(count.missing) or (attention == "masked" and not count.masks_read)),
         )

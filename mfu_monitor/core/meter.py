@@ -7,21 +7,24 @@ and its FLOP count, which is nearly always known already. The aggregator does th
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import nan
+from math import isnan, nan
 from typing import Any
+
+from torch import Tensor, nn
 
 from mfu_monitor import batches
 from mfu_monitor.core.aggregator import Aggregator
+from mfu_monitor.core.generation_calls import GenerationCalls
 from mfu_monitor.core.ideal_time import IdealTime
 from mfu_monitor.core.job import Job
 from mfu_monitor.core.protocols import Batch, Hooks, Step
 from mfu_monitor.core.totals import Totals
 from mfu_monitor.flops.count import Count
-from mfu_monitor.flops.estimator import Estimator
+from mfu_monitor.flops.estimator import Estimator, Extras
 from mfu_monitor.options import Options, per_batch
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
-from mfu_monitor.schema.records import COMPILE, OTHER, STARTUP, WATCHED, Work
+from mfu_monitor.schema.records import COMPILE, INFERENCE, OTHER, STARTUP, TRAINING, WATCHED, Work
 from mfu_monitor.schema.summary import Summary
 from mfu_monitor.timing.clock import now
 from mfu_monitor.timing.timeline import Timeline
@@ -36,6 +39,7 @@ _NO_WORK = Work(**dict.fromkeys(Work.__struct_fields__, 0.0))
 class Meter:
     def __init__(
         self,
+        model: nn.Module,
         options: Options,
         warn_once: WarnOnce,
         *,
@@ -66,6 +70,8 @@ class Meter:
         self._count: Count | None = None  # the latest, which `_work` is made from
         self._work = Work()
         self._next_poll = -POLL_INTERVAL_S
+        self._stage = aggregator.provenance.stage
+        self.generation = GenerationCalls(model, self, estimator, hooks, may_be_steps=job.world_size == 1)
 
     def start_batch(self, data: Any) -> None:
         if self.batch is not None:
@@ -76,8 +82,10 @@ class Meter:
             batch = Batch(self._info.tokens, self._info.samples)
         else:
             batch = self._read(data)
-        if not is_repeat and self._estimator.begin(data, self._info):
-            batch.kind = WATCHED
+        if not is_repeat:
+            self.generation.see_batch()
+            if self._estimator.begin(data, self._info):
+                batch.kind = WATCHED
         self.batch = batch
         for hook in self._hooks.start_batch:
             hook(batch)
@@ -115,6 +123,8 @@ class Meter:
         self.batch = None
         batch.count = self._estimator.end()
         batch.span = self._timeline.end_batch()
+        if self._estimator.extras:
+            self._take_extras(batch, self._estimator.extras)
         if (graphs := graphs_compiled()) != self._graphs:
             self._graphs = graphs
             batch.kind = COMPILE
@@ -124,6 +134,30 @@ class Meter:
             self._take_count(batch.count)
         batch.work = self._work
         self.batches.append(batch)
+
+    def _take_extras(self, batch: Batch, extras: Extras) -> None:
+        batch.generations = extras.generations
+        batch.late_count = extras.late_count
+        if extras.sizes and self._tokens_per_batch is None:
+            batch.tokens, batch.samples, batch.real_tokens = extras.sizes
+        elif extras.sizes and not isinstance(batch.samples, Tensor) and isnan(batch.samples):
+            batch.samples = extras.sizes.samples
+        if isnan(batch.tokens) and self._tokens_per_batch is None and not batch.generations:
+            self._say_why_no_tokens()
+        if self._stage == TRAINING:
+            self._aggregator.provenance.stage = (
+                INFERENCE if self._estimator.listener.only_infers else TRAINING
+            )
+
+    def _say_why_no_tokens(self) -> None:
+        """Only where there may be text. Images and the like have samples, and need no tokens."""
+        listener = self._estimator.listener
+        if self._info.opaque or (listener.tables and not self._info.dims):
+            model = "the model embedded none" if listener.tables else "the model has no nn.Embedding for them"
+            if not listener.operators.is_on:
+                model = "the model's inputs are only followed where its operators are counted"
+            message = f"tokens are not counted: no token ids were seen in the batch, and {model}."
+            self._warn_once("batch", f"{message} Pass tokens_per_batch=.")
 
     def _take_count(self, count: Count | None) -> None:
         measurements = self._ideal_time.measurements
@@ -155,6 +189,8 @@ class Meter:
             for hook in self._hooks.end_step:
                 if hook(step):
                     self._timeline.skip_gap(OTHER)
+        if time >= self._streak.check_at and (stale := self._estimator.check_streak(self._steps, time)):
+            self._aggregator.doubt(stale)
         if time >= self._next_poll:
             self.poll()
 
@@ -199,19 +235,27 @@ class Meter:
 
     def start_generation(self) -> None:
         """Until `end_generation`, the time is generation's. This may be inside a batch or between two."""
+        self.generation.begin(None)
 
     def end_generation(self) -> None:
-        pass
+        self.generation.end(None, is_call=False)
 
     def before_gap(self) -> None:
         """Something long, such as validation, is about to begin."""
         self._interrupt()
+        self._streak.forget_allocations()
+        if self.batch is None:
+            self.generation.in_gap = True
+            self._estimator.listener.stop()
         self._aggregator.before_gap()
 
     def skip_gap(self, cause: str) -> None:
         """Leaves out what happened since the last batch, such as validation and anything compiled for it."""
         self._interrupt()
         self._timeline.skip_gap(cause)
+        self.generation.in_gap = False
+        if self.batch is None:
+            self._estimator.abort()  # and with it any generation in that time
         self._forget_compiles()
 
     def pause(self, cause: str) -> None:
@@ -221,6 +265,7 @@ class Meter:
 
     def resume(self) -> None:
         self._timeline.resume()
+        self.generation.in_gap = False
         self._estimator.pause(self._timeline.is_paused)
         self._forget_compiles()
 
@@ -248,6 +293,7 @@ class Meter:
             self._queue(steps)
 
     def _drain(self) -> None:
+        self.generation.flush()
         self._queue_held_back()
         self._aggregator.drain()
 
@@ -262,6 +308,7 @@ class Meter:
     def close(self, *, failed: bool = False) -> Summary:
         """`failed` tells the other ranks that this one trains on, unmonitored."""
         try:
+            self.generation.close()
             self._estimator.close()
             self._drain()
             self._aggregator.wall_time.add_outside(self._timeline.read_rest(OTHER))

@@ -13,6 +13,7 @@ from typing import Any
 from msgspec import Struct
 
 from mfu_monitor.flops.count import Count
+from mfu_monitor.flops.listening.generation import Generation
 from mfu_monitor.schema.batch_sizes import BatchSizes
 from mfu_monitor.schema.explanation import Explanation
 from mfu_monitor.schema.records import STEADY, Header, Position, Row, RunWarning, StepRecord, Work
@@ -21,7 +22,7 @@ from mfu_monitor.schema.summary import Summary
 Note = Header | BatchSizes | Explanation | RunWarning | Summary
 
 
-class Batch(Struct, gc=False):
+class Batch(Struct):
     """All that is recorded of a micro-batch while it runs. Nothing in it has waited for the device."""
 
     tokens: float
@@ -31,6 +32,10 @@ class Batch(Struct, gc=False):
     span: Any = None  # its `timing.timeline.Span`, once it has ended
     count: Count | None = None
     work: Work = Work()  # the count's FLOPs and ideal times
+    # What `core/late_work.py` adds to those two once the device has finished.
+    late_count: Callable[[], Count] | None = None
+    generations: Sequence[Generation] = ()  # in the batch, or since the one before
+    generated_before_s: float = 0.0
     # The rest is for jobs of several ranks.
     token_scale: float = 1.0  # from this rank's tokens to its replica's
     position: Position = Position()
@@ -63,6 +68,12 @@ class Observer:
 
     def end_step(self, step: Step) -> bool | None:
         """Return True after slow work of your own, to keep its time out of the next step."""
+
+    def start_generation(self) -> None:
+        """In a batch or between two. A hand-written loop is only recognised after its first token."""
+
+    def end_generation(self) -> None:
+        """Generation is over, or has raised an error."""
 
     def interrupt(self) -> None:
         """Something other than training comes, or came, between two batches: validation, say."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Hashable
 from dataclasses import replace
 
 from mfu_monitor.core.ideal_time import IdealTime
@@ -17,26 +16,28 @@ from mfu_monitor.schema.summary import Summary
 
 
 class Provenance:
-    def __init__(self, options: Options, warn_once: WarnOnce, ideal_time: IdealTime, job: Job) -> None:
+    def __init__(
+        self, options: Options, warn_once: WarnOnce, ideal_time: IdealTime, job: Job, stage: str
+    ) -> None:
+        self.stage = stage
         self.latest_count: Count | None = None
         self._options = options
         self._warn_once = warn_once
         self._ideal_time = ideal_time
         self._job = job
-        self._labels: dict[str, dict[Hashable, str]] = {}  # by source, the latest label of each kind
+        self._sources: dict[str, None] = {}  # in the order of their first use
         self._missing: set[str] = set()
 
     def add(self, count: Count | None) -> None:
         if count is not None:
             self.latest_count = count
             self._missing.update(count.missing)
-            labels = self._labels.setdefault(count.source, {})
-            if count.label:
-                labels[count.label_kind] = count.label
+            self._sources[count.source] = None
 
     def header(self) -> Header:
         count, attention = self.latest_count, self._options.attention
         return Header(
+            stage=self.stage,
             started=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
             environment=environment(),
             device=str(self._ideal_time.identity),
@@ -51,12 +52,12 @@ class Provenance:
 
     def summarise(self, summary: Summary) -> Summary:
         devices = self._job.device_names() if summary.devices > 1 else []
-        sources = (", ".join([source, *labels.values()]) for source, labels in self._labels.items())
         return replace(
             summary,
+            stage=self.stage,
             device=" and ".join(devices) or str(self._ideal_time.identity),
             layout=self._job.layout,
-            flops_source="; ".join(sources),
+            flops_source="; ".join(self._sources),
             missing=tuple(sorted(self._missing)),
             peaks=tuple(self._ideal_time.used.values()),
             warnings=self._warn_once.messages,

@@ -11,8 +11,9 @@ import numpy as np
 
 from mfu_monitor.core.mfu import rates
 from mfu_monitor.schema.records import STEADY, StepRecord, Work
-from mfu_monitor.schema.summary import Summary
+from mfu_monitor.schema.summary import Summary, fastest_step_note
 
+FEW_STEPS = 3
 MAX_STEP_TIMES = 8192  # beyond this, the percentiles come from a uniform sample
 
 
@@ -27,13 +28,20 @@ class SteadyState:
         self._random = random.Random(0)  # never the user's generator
         self._late_s: defaultdict[int, float] = defaultdict(float)  # by the rank that came last
         self._compared_s = 0.0
+        self._fastest: StepRecord | None = None  # of the steps that were left out
+        self._flops = self._estimated_flops = 0.0  # of all steps
 
     def add(self, record: StepRecord) -> None:
+        work = record.work
+        if work.flops > 0:
+            self._flops += work.flops
+            self._estimated_flops += work.estimated_flops
         if record.kind != STEADY:
+            if work.seconds > 0 and (self._fastest is None or _pace(work) > _pace(self._fastest.work)):
+                self._fastest = record
             self._left_out[record.kind] += 1
             self._devices = max(self._devices, record.devices)
             return
-        work = record.work
         self._steady_steps += 1
         if self._sum is None:
             self._sum = StepRecord(record.step, STEADY, work, record.devices, record.whole_job)
@@ -48,6 +56,14 @@ class SteadyState:
             self._times[slot] = work.seconds
 
     def summarise(self, summary: Summary) -> Summary:
+        figures: dict[str, Any] = {}
+        if self._sum:
+            figures = self._figures(self._sum, self._times)
+            if self._steady_steps < FEW_STEPS:
+                figures["rates_note"] = "few steps were steady, so a longer run may give other figures"
+        elif fastest := self._fastest:
+            figures = self._figures(fastest, [fastest.work.seconds])
+            figures["rates_note"] = fastest_step_note(fastest.kind)
         return replace(
             summary,
             steps=self._steady_steps + sum(self._left_out.values()),
@@ -55,10 +71,11 @@ class SteadyState:
             left_out=dict(self._left_out),
             attention=self._attention,
             devices=self._sum.devices if self._sum else self._devices,
-            **(self._figures(self._sum) if self._sum and self._times else {}),
+            estimated_fraction=self._estimated_flops / self._flops if self._flops else None,
+            **figures,
         )
 
-    def _figures(self, total: StepRecord) -> dict[str, Any]:
+    def _figures(self, total: StepRecord, times: list[float]) -> dict[str, Any]:
         work = total.work
         own = rates(work, total.devices, whole_job=total.whole_job)
         figures: dict[str, Any] = {
@@ -71,8 +88,12 @@ class SteadyState:
         for name, key in (("mfu_by_attention", "perf/mfu"), ("tflops_by_attention", "perf/tflops")):
             figures[name] = {attention: found[key] for attention, found in both.items() if key in found}
         for name, share in (("p10", 0.1), ("median", 0.5), ("p90", 0.9)):
-            figures[f"step_time_{name}_s"] = float(np.quantile(self._times, share))
+            figures[f"step_time_{name}_s"] = float(np.quantile(times, share))
         if self._compared_s > 0:
             figures["straggler_spread"] = sum(self._late_s.values()) / self._compared_s
             figures["slowest_rank"] = max(self._late_s, key=self._late_s.__getitem__)
         return figures
+
+
+def _pace(work: Work) -> float:
+    return next((n for n in (work.flops, work.tokens, work.samples) if n > 0), 1.0) / work.seconds

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -32,14 +32,6 @@ class Method(Enum):
     THOP = "thop"
     FVCORE = "fvcore"
     GIVEN = "flops_per_batch"
-
-
-class LabelKind(Enum):
-    """How a count was carried over to a batch that was not watched."""
-
-    FITTED = auto()
-    LOOSELY_FITTED = auto()
-    AVERAGE = auto()
 
 
 class GapKind(Enum):
@@ -106,9 +98,8 @@ class Count:
     source: str  # for people to read: decide by `method`
     missing: tuple[str, ...] = ()  # the text of each gap
     masks_read: bool = True  # if not, the "masked" parts are an upper bound
-    label: str = ""  # how it was carried over to a batch that was not watched
+    estimated: bool = False  # neither seen nor derived exactly
     method: Method = Method.OPERATORS
-    label_kind: LabelKind | None = None
     gap_kinds: frozenset[GapKind] = frozenset()
 
     def by_precision(self, attention: str, *, recomputed: bool = False) -> dict[str, float]:
@@ -116,6 +107,19 @@ class Count:
 
     def total(self, attention: str, *, recomputed: bool = False) -> float:
         return sum(self.by_precision(attention, recomputed=recomputed).values())
+
+    def plus(self, other: Count) -> Count:
+        parts = {
+            part: self.parts.get(part, 0.0) + other.parts.get(part, 0.0)
+            for part in {*self.parts, *other.parts}
+        }
+        return replace(
+            self,
+            parts=parts,
+            missing=tuple(sorted({*self.missing, *other.missing})),
+            estimated=self.estimated or other.estimated,
+            gap_kinds=self.gap_kinds | other.gap_kinds,
+        )
 
 
 def count_of(trace: Trace, source: str, method: Method = Method.OPERATORS, tensor_ranks: int = 1) -> Count:

@@ -1,21 +1,39 @@
-"""Fits the FLOP count to the batch's shape, so that not every new shape has to be watched.
+"""Fits the work that is not heard to the batch's shape and to the work that is, so that few batches are watched.
 
-Matmul, attention and most convolution work is a low-degree polynomial of the sizes that vary. Dynamic padding needs
-about 8 to 15 watched shapes. Work that is no polynomial, as with padding to whole chunks, is watched at each new shape.
+Matmul, attention and most convolution work is a low-degree polynomial of the sizes that vary, and what a batch
+recomputes is a share of some of its products. Work that is neither, as with padding to whole chunks, has no fit.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from mfu_monitor.flops.count import Count, Part
+from mfu_monitor.flops.count import Part
 
 Dims = tuple[int, ...]
-Sample = tuple[Dims, Count]
+Parts = Mapping[Part, float]
+
+
+class Witness(NamedTuple):
+    """All that is known of a batch that was not watched."""
+
+    dims: Dims  # the sizes of its arrays
+    features: frozenset[tuple[Hashable, float]]  # `Sums.features` of what was heard
+
+
+class Sample(NamedTuple):
+    """A watched batch."""
+
+    witness: Witness
+    rest: Parts  # what it counted beyond what was heard
+    rest_flops: float  # the model FLOPs in that
+    flops: float  # and in all of it
+
 
 CONFIRMED_WITHIN = 0.0025  # a fit is used once it predicts each watched shape from the others this well
 _EXACT = 1e-7  # an error this small is only rounding
@@ -31,37 +49,43 @@ class Fit:
     high: np.ndarray
     step: np.ndarray  # what all watched sizes are apart by a multiple of; a stride may round those between
     powers: np.ndarray
+    scales: dict[Hashable, float]  # the greatest value of each feature
     span: np.ndarray  # an orthonormal basis of the terms that confirmed samples have pinned down
     parts: list[Part]
     weights: np.ndarray
 
-    def predict(self, dims: Dims, *, loosely: bool = False) -> dict[Part, float] | None:
-        """The count of a shape, or None where the watched shapes do not settle it."""
+    def covers(self, dims: Dims, *, loosely: bool = False) -> bool:
         sizes = np.array(dims, dtype=float)
         # Only an exact polynomial is trusted beyond the watched sizes, and not far: code may switch paths.
         margin = np.where(self.low < self.high, 2.0 if loosely or self.error < _EXACT else 1.0, 1.0)
         if (sizes * margin < self.low).any() or (sizes > self.high * margin).any():
+            return False
+        is_on_the_grid = loosely or not ((sizes - self.low) % self.step).any()
+        return is_on_the_grid and bool((sizes == sizes[self.twins]).all())
+
+    def predict(self, witness: Witness, *, loosely: bool = False) -> Parts | None:
+        """None where the watched batches do not settle it."""
+        sizes, features = np.array(witness.dims, dtype=float), dict(witness.features)
+        if not (self.covers(witness.dims, loosely=loosely) and features.keys() <= self.scales.keys()):
             return None
-        if (sizes != sizes[self.twins]).any():
-            return None
-        if not loosely and ((sizes - self.low) % self.step).any():
-            return None
-        terms = self._terms_at(sizes)
+        terms = self._terms_at(sizes, features)
         if np.linalg.norm(terms - terms @ self.span.T @ self.span) > 1e-7 * np.linalg.norm(terms):
             return None
         values = terms @ self.weights
         nearest = sizes.clip(self.low, self.high)
         # A count that has not moved with a size may only be between two steps of it.
-        if (
-            not loosely
-            and (nearest != sizes).any()
-            and np.allclose(values, self._terms_at(nearest) @ self.weights, 1e-9)
-        ):
+        is_beyond = not loosely and not features and (nearest != sizes).any()
+        if is_beyond and np.allclose(values, self._terms_at(nearest, features) @ self.weights, 1e-9):
             return None
-        return {part: float(max(round(value), 0)) for part, value in zip(self.parts, values, strict=True)}
+        return {part: float(round(value)) for part, value in zip(self.parts, values, strict=True)}
 
-    def _terms_at(self, sizes: np.ndarray) -> np.ndarray:
-        return _terms(sizes[None, self.columns] / self.high[self.columns], self.powers)[0]
+    def _terms_at(self, sizes: np.ndarray, features: Mapping[Hashable, float]) -> np.ndarray:
+        polynomial = _terms(sizes[None, self.columns] / self.high[self.columns], self.powers)[0]
+        return np.concatenate([polynomial, _scaled(features, self.scales)])
+
+
+def _scaled(features: Mapping[Hashable, float], scales: Mapping[Hashable, float]) -> list[float]:
+    return [features.get(name, 0.0) / scale for name, scale in scales.items()]
 
 
 def _terms(variables: np.ndarray, powers: np.ndarray) -> np.ndarray:
@@ -75,6 +99,7 @@ def _up_to(variables: int, degree: int) -> list[tuple[int, ...]]:
 
 def _candidates(variables: int) -> Iterator[list[tuple[int, ...]]]:
     """The polynomials to try, each as the exponents of its terms, from the simplest."""
+    yield _up_to(variables, 0)
     yield _up_to(variables, 1)
     if not 0 < variables <= 5:
         return
@@ -95,9 +120,9 @@ def _decompose(terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return left[:, :rank], right[:rank]
 
 
-def best_fit(samples: Sequence[Sample], attention: str) -> Fit | None:
-    """The polynomial that best predicts each sample from the others, with at least two samples to spare."""
-    sizes = np.array([dims for dims, _ in samples], dtype=float).reshape(len(samples), -1)
+def best_fit(samples: Sequence[Sample]) -> Fit | None:
+    """The fit that best predicts each sample from the others, with at least two samples to spare."""
+    sizes = np.array([sample.witness.dims for sample in samples], dtype=float).reshape(len(samples), -1)
     low, high = sizes.min(axis=0), sizes.max(axis=0)
     first_seen: dict[bytes, int] = {}
     twins = np.array(
@@ -107,27 +132,31 @@ def best_fit(samples: Sequence[Sample], attention: str) -> Fit | None:
     columns = [i for i in first_seen.values() if low[i] < high[i]]
     if len(columns) > _MAX_VARIABLES:
         return None
-    parts = sorted({part for _, count in samples for part in count.parts})
-    values = np.array([[count.parts.get(part, 0.0) for part in parts] for _, count in samples])
-    totals = np.array([count.total(attention) for _, count in samples], dtype=float)
+    parts = sorted({part for sample in samples for part in sample.rest})
+    values = np.array([[sample.rest.get(part, 0.0) for part in parts] for sample in samples])
+    rests, totals = np.array([(sample.rest_flops, sample.flops) for sample in samples]).T
+    scales: dict[Hashable, float] = {}
+    for name, amount in itertools.chain(*(sample.witness.features for sample in samples)):
+        scales[name] = max(scales.get(name, 1.0), amount)
+    features = [_scaled(dict(sample.witness.features), scales) for sample in samples]
 
     step = np.maximum(np.gcd.reduce((sizes - low).astype(int), axis=0), 1)
     best: Fit | None = None
     for candidate in _candidates(len(columns)):
         powers = np.array(candidate).reshape(len(candidate), len(columns))
-        terms = _terms(sizes[:, columns] / high[columns], powers)
+        terms = np.hstack([_terms(sizes[:, columns] / high[columns], powers), features])
         basis, _ = _decompose(terms)
         if len(samples) - basis.shape[1] < 2:
             continue
         # Leave-one-out without refitting: a residual over (1 - its leverage) is the miss without that sample.
         slack = 1 - (basis**2).sum(axis=1)
         confirmed = slack > 1e-9  # the others alone would have given this sample's count
-        misses = (totals - basis @ (basis.T @ totals))[confirmed] / slack[confirmed]
+        misses = (rests - basis @ (basis.T @ rests))[confirmed] / slack[confirmed]
         error = float(np.max(np.abs(misses) / np.maximum(totals[confirmed], 1)))
         if best is None or error < best.error / 2:
             weights = np.linalg.lstsq(terms, values, rcond=1e-10)[0]
             _, span = _decompose(terms[confirmed])
-            best = Fit(error, columns, twins, low, high, step, powers, span, parts, weights)
+            best = Fit(error, columns, twins, low, high, step, powers, scales, span, parts, weights)
         if best.error < _EXACT:
             break
     return best

@@ -10,11 +10,13 @@ from mfu_monitor.options import Options
 
 
 class GivenFlops:
-    def __init__(self, model: nn.Module, options: Options) -> None:
+    def __init__(self, model: nn.Module, options: Options, *, trains: bool) -> None:
         self._argument = options.flops_per_batch
-        self._model = model
-        self._model_dict = vars(model)
-        self.is_computed = getattr(type(model), "flops_per_batch", None) is not None  # by a property, say
+        self._model = model if trains else nn.Module()  # the attribute includes a backward pass
+        self._model_dict = vars(self._model)
+        self.is_computed = (
+            getattr(type(self._model), "flops_per_batch", None) is not None
+        )  # by a property, say
         self.look_again()
 
     def look_again(self) -> None:

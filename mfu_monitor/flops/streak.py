@@ -1,49 +1,111 @@
-"""Recognises a batch that is like the one before. It has the same count, so nothing else needs to be asked."""
+"""Notices that a GPU's steps do not change, so that listening can stop, and notices when they change again.
+
+Listening costs the host a few microseconds for each product, which a step that the host limits would pay in full. Three
+cheaper witnesses stand in for it: the batch's shapes, the size of its autograd graph, and the bytes that it asks of the
+allocator, which are the same to the byte for equal steps. A CPU has no such allocator, and is always listened to.
+"""
 
 from __future__ import annotations
 
+from math import inf
 from typing import Any
 
+import torch
 from torch import is_grad_enabled, nn
 
 from mfu_monitor.batches import signature_of
-from mfu_monitor.torch_compat import freezing
+from mfu_monitor.torch_compat import allocations, freezing
 from mfu_monitor.torch_compat.autograd import next_node_number
+
+ALIKE_STEPS = 10  # in a row, before listening stops
+_MORE_AFTER_A_SURPRISE = 8  # times as many, so that work which changes now and then is always listened to
+_CHECK_EVERY_S = 0.02  # reading the allocator takes 13 us
+_TOLERANCE = 0.005  # of a step's bytes, for the scalars of logging
 
 
 class Streak:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.first_node = 0  # the number of the latest batch's first autograd node
         self.nodes = -1  # in the graph of each batch, while there is a streak
+        self.check_at = inf  # the time from which the end of a step should call `check`
         self._model = model
         self._model_dict = vars(model)
+        self._requested = allocations.requested_bytes(device)
         self._signature: list[Any] | None = None
-        self._length = 0
-        self._limit = 0
+        self._length = self._limit = 0
+        self._needed = ALIKE_STEPS
+        self._alike_steps = 0
+        self._outcome: tuple[Any, ...] | None = None  # of the latest batch that was listened to
+        self._batches = 0  # since the allocator was read, without those of a streak
+        self._read: tuple[int, int, int] | None = (
+            None  # its bytes, with the steps and the streak's length then
+        )
+        self._usual = (0, 0)  # the batches and bytes of a step
 
     def continues(self, batch: Any) -> bool:
         """Call this as each batch begins."""
-        signature = signature_of(batch)
-        if signature is not None:  # with all else that changes a batch's count
-            has_own_count = self._model_dict.get("flops_per_batch") is not None
-            signature += freezing.changes, self._model.training, is_grad_enabled(), has_own_count
         self.first_node = next_node_number()
-        if self._length < self._limit and signature == self._signature:
+        if self._requested is None:
+            return False
+        has_own_count = self._model_dict.get("flops_per_batch") is not None
+        signature = signature_of(batch)
+        signature += freezing.changes, self._model.training, is_grad_enabled(), has_own_count
+        if signature != self._signature:
+            self._signature = signature
+            self._outcome = None
+        elif self._length < self._limit:
             self._length += 1
             return True
-        self._limit = 0
-        self._signature = signature
         return False
 
-    def start(self, nodes: int, limit: int) -> None:
-        """Up to `limit` batches may repeat the latest one, whose graph had so many nodes."""
-        if self._signature is not None:
-            self.nodes = nodes
-            self._limit = limit
+    def note(self, outcome: tuple[Any, ...] | None) -> None:
+        """After a batch that was listened to: its graph's size and all that was made of it, if it may repeat."""
+        self._batches += 1
+        if outcome is None or outcome != self._outcome or self._requested is None:
+            self._alike_steps = 0
+            self._read = None
+            self.check_at = inf
+        else:
+            self.check_at = -inf
+        self._outcome = outcome
 
-    def end(self) -> int:
+    def check(self, steps: int, time: float) -> int:
+        """After so many steps. Returns how many of the latest were not like the others, if a streak has missed that."""
+        if self._requested is None:
+            return 0
+        before, self._read = self._read, (self._requested(), steps, self._length)
+        batches, self._batches = self._batches, 0
+        if self.nodes >= 0:
+            self.check_at = time + _CHECK_EVERY_S
+        if before is None:
+            return 0
+        grown, steps, repeats = (now - then for now, then in zip(self._read, before, strict=True))
+        usual_batches, usual = self._usual
+        is_usual = abs(grown - steps * usual) <= _TOLERANCE * usual
+        if self.nodes >= 0:  # an epoch's last step may have fewer batches, and tells nothing
+            return steps if repeats == steps * usual_batches and not is_usual else 0
+        self._alike_steps = self._alike_steps + 1 if is_usual and batches == usual_batches and grown else 0
+        self._usual = batches, grown
+        return 0
+
+    def start(self, limit: int) -> bool:
+        """If enough steps were alike, up to `limit` batches may repeat the latest one."""
+        if self.nodes >= 0 or self._alike_steps < self._needed or not (limit and self._outcome):
+            return False
+        self.nodes = self._outcome[0]
+        self._limit = limit
+        return True
+
+    def forget_allocations(self) -> None:
+        """Something other than a step has run, or is about to."""
+        self._read = None
+
+    def end(self, *, surprised: bool = False) -> int:
         """Returns how many repeats there were."""
         length = self._length
-        self._length = self._limit = 0
-        self.nodes = -1
+        if self.nodes >= 0:
+            self._length = self._limit = 0
+            self.nodes = -1
+            self.note(None)
+            self._needed *= _MORE_AFTER_A_SURPRISE if surprised else 1
         return length

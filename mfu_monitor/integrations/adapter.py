@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from mfu_monitor.core.evaluation import Evaluation
-from mfu_monitor.core.known_peaks import KnownPeaks
+from mfu_monitor.core.ideal_time import KnownPeaks
 from mfu_monitor.core.meter import Meter
 from mfu_monitor.core.session import Session
 from mfu_monitor.core.totals import Totals

@@ -75,9 +75,6 @@ class MFUCallback(Adapter, internals.EitherCallback):
         device = trainer.strategy.root_device
         self._engine = deepspeed.as_engine(trainer.strategy.model)
         self._fetches_itself = internals.fetches_itself(module)
-        if self._fetches_itself and self._options.tokens_per_batch is None:
-            message = "a training_step that takes dataloader_iter fetches its own batches, so tokens are not counted."
-            warn_once("batch", f"{message} Pass tokens_per_batch= a number.")
         # Checkpoints are written after every hook of ours, and some call no hook at all.
         self._patches.after(trainer, "save_checkpoint", lambda: self._tell(Meter.skip_gap, CHECKPOINT))
         self._patches.after(

@@ -22,9 +22,9 @@ from mfu_monitor.report.segments import AVERAGED, COLUMNS, Segment, unknown
 from mfu_monitor.report.steps import Steps
 from mfu_monitor.schema.batch_sizes import BatchSizes
 from mfu_monitor.schema.metrics import READING
-from mfu_monitor.schema.records import CAUSES, CONFIRMED, STEADY, TOO_HIGH, TOO_LOW, TRAINING, Header
+from mfu_monitor.schema.records import CAUSES, CONFIRMED, STEADY, TOO_HIGH, TOO_LOW, Header
 from mfu_monitor.schema.run_log import FILE_NAME
-from mfu_monitor.schema.summary import Summary, has_rates
+from mfu_monitor.schema.summary import Summary, fastest_step_note, has_rates
 
 _LEFT_OUT_BUCKETS = 25
 
@@ -157,7 +157,6 @@ def _known(value: float) -> float | None:
 
 
 def _fastest_figures(steps: Steps, of_kind: Mapping[str, np.ndarray], header: Header) -> dict[str, Any]:
-    """Whatever keeps a step from being steady also slows it, so the fastest is the nearest to a steady one."""
     timed = np.flatnonzero(steps["step_time_s"] > 0)
     if not len(timed):
         return {}
@@ -167,8 +166,7 @@ def _fastest_figures(steps: Steps, of_kind: Mapping[str, np.ndarray], header: He
     kind = next((kind for kind, own in of_kind.items() if own[fastest].any()), None)
     if kind is None:  # it is steady, whatever the stored summary says
         return {}
-    note = f"the log has no steady step, so these are of its fastest, a {kind} step"
-    return _figures(steps, fastest, header) | {"rates_note": note}
+    return _figures(steps, fastest, header) | {"rates_note": fastest_step_note(kind)}
 
 
 def _estimated_fraction(steps: Steps) -> float | None:
@@ -219,7 +217,7 @@ def _whole_run_figures(steps: Steps, group: list[Segment]) -> dict[str, Any]:
     energy = [own.energy_kwh if own and own.energy_kwh is not None else math.nan for own in latest]
     warnings = [text for own in group for text in (own.summary.warnings if own.summary else own.warnings)]
     figures: dict[str, Any] = {
-        "stage": summaries[-1].stage if summaries else TRAINING,
+        "stage": described[-1].stage,
         "validation": next((s.validation for s in reversed(summaries) if s.validation), None),
         "device": described[-1].device,
         "layout": described[-1].layout,

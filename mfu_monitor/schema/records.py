@@ -130,6 +130,7 @@ class DevicePeak:
 class Header:
     """What is known of a run as its first step ends."""
 
+    stage: str = TRAINING
     started: str = ""  # in UTC
     environment: dict[str, str] = field(default_factory=dict)
     device: str = ""

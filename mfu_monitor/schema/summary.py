@@ -128,6 +128,11 @@ def caveats(s: Summary) -> list[str]:
     return found
 
 
+def fastest_step_note(kind: str) -> str:
+    """Whatever keeps a step from being steady also slows it, so the fastest is the nearest to a steady one."""
+    return f"no step was steady, so these are of the fastest, a {kind} step, and may be too low"
+
+
 _VERDICTS = {
     CONFIRMED: "the GPU's counters confirm the count",
     TOO_HIGH: "the GPU's counters say that the count is too high",
@@ -178,6 +183,10 @@ def _throughput(s: Summary) -> list[tuple[str, str]]:
         rows.append(("tokens/s", number(s.tokens_per_s) + padding + apart))
     if s.samples_per_s is not None:
         rows.append(("samples/s", number(s.samples_per_s)))
+    elif s.tokens_per_s is None and s.generated_tokens_per_s is None and s.flops_source and s.devices == 1:
+        rows.append(
+            ("tokens/s", "not known: no tokens or samples were seen in the batch or the model's inputs")
+        )
     bound = "at least " if s.missing else ""
     for label, value in (("MFU", s.mfu), ("MAMFU", s.mamfu)):
         rows.append((label, "not known: see below" if value is None else bound + percent(value)))

@@ -12,6 +12,14 @@ from typing import Any
 import torch
 
 
+def requested_bytes(device: torch.device) -> Callable[[], int] | None:
+    """Gives a function for all the bytes that have been asked of the device's allocator, if it keeps that sum."""
+    if device.type != "cuda" or torch.cuda.get_allocator_backend() != "native":
+        return None
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return lambda: torch._C._cuda_memoryStats(index)["requested_bytes"]["all"]["allocated"]
+
+
 def cpu_peak_bytes(fn: Callable[[], object]) -> int | None:
     """The CPU's allocator keeps no statistics, but it tells a profiler of each allocation and release."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop

@@ -31,8 +31,11 @@ def _frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def current_phase() -> str:
-    """Whether the running operator belongs to forward, backward, a recomputation or the optimizer."""
+def current_phase(*, may_create_graph: bool = False) -> str:
+    """Whether the running operator belongs to forward, backward, a recomputation or the optimizer.
+
+    Only a watched step knows whether backward prepares a second derivative. Others pass `may_create_graph`.
+    """
     in_backward = backward_pass() != -1
     tracks = torch.is_grad_enabled()
     for frame in _frames():
@@ -50,7 +53,7 @@ def current_phase() -> str:
     if not in_backward:
         return FORWARD
     # Gradients are on in backward either to recompute, or for a second derivative.
-    return RECOMPUTE if tracks and not is_creating_graph() else BACKWARD
+    return RECOMPUTE if tracks and not (may_create_graph or is_creating_graph()) else BACKWARD
 
 
 def _is_traced_graph(module_call: FrameType) -> bool:
@@ -65,6 +68,12 @@ def is_optimizer_code(code: Any) -> bool:
 def _is_step(frame: FrameType) -> bool:
     """Whether this is the `step` of an optimizer that does not derive from torch's."""
     return frame.f_code.co_name == "step" and hasattr(frame.f_locals.get("self"), "param_groups")
+
+
+def module_calls() -> list[tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]]:
+    """Each module that is running, with its arguments, from the outermost."""
+    scopes = [frame.f_locals for frame in _frames() if frame.f_code is _MODULE_CALL]
+    return [(scope["self"], scope["args"], scope["kwargs"]) for scope in reversed(scopes)]
 
 
 def current_module() -> torch.nn.Module | None:

@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import (
     _push_mode,
 )
 
-from mfu_monitor.torch_compat import internals
+from mfu_monitor.torch_compat import internals, taps
 from mfu_monitor.torch_compat.autograd import backward_pass
 from mfu_monitor.torch_compat.patching import untraced
 
@@ -87,6 +87,15 @@ class PassiveMode(TorchDispatchMode):
             self._left_in.add(backward_pass())
             top = stack[stack.index(self) :]
             _replace_top(top, top[1:])
+
+    def set_asleep(self, is_asleep: bool) -> None:
+        """Asleep, it keeps its place among the modes, and operators go past it at full speed.
+
+        Unlike leaving, this is safe inside a block that restores the dispatcher's keys, as `inference_mode` does.
+        """
+        if _get_current_dispatch_mode_stack() == [self]:
+            for key in (_Key.Python, _Key.PythonTLSSnapshot):
+                _C._dispatch_tls_set_dispatch_key_included(key, not is_asleep)
 
     def was_left_in_this_backward(self) -> bool:
         return backward_pass() in self._left_in - {-1}
@@ -210,7 +219,7 @@ class Operator:
         )
 
     def _backend(self, args: Any, kwargs: Any) -> Any:
-        if self._has("BackendSelect"):
+        if self._has("BackendSelect") and not taps.is_tapped(self._func):
             return _Key.BackendSelect
         keys = reduce(or_, map(_C._dispatch_keys, internals.tensors_in((args, kwargs))), _keys())
         return (keys & _BACKENDS).highestPriorityTypeId()
@@ -244,7 +253,10 @@ class Operator:
             return self._dispatch(args, kwargs)
 
     def _kernel(self, args: Any, kwargs: Any) -> Any:
-        return self._func.redispatch(_C.DispatchKeySet(self._backend(args, kwargs)), *args, **kwargs)
+        keys = _C.DispatchKeySet(self._backend(args, kwargs))
+        if taps.is_tapped(self._func):
+            keys |= _C.DispatchKeySet(taps.KEY)
+        return self._func.redispatch(keys, *args, **kwargs)
 
     def _dispatch(self, args: Any, kwargs: Any) -> Any:
         # The call has been offered to `__torch_function__` already. A custom operator's Python may need that on.

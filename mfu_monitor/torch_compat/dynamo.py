@@ -95,6 +95,11 @@ def on_compiled_call(patches: Patches, notify: Callable[[CompiledCall], None]) -
     patches.around(torch._dynamo.eval_frame, "_callback_from_stance", callback_from_stance)
 
 
+def around_compiling(patches: Patches, call: Callable[..., Any]) -> None:
+    """`call` gets the original and the arguments of each compilation of a frame."""
+    patches.around(torch._dynamo.convert_frame, "_compile", call)
+
+
 def on_module_call(patches: Patches, notify: Callable[[torch.nn.Module], None]) -> None:
     """`notify` gets each module that is called, on any thread. Remove this before any compiled call runs.
 

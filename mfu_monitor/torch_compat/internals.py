@@ -33,6 +33,16 @@ def local_shard(tensor: torch.Tensor) -> torch.Tensor | None:
     return getattr(tensor, "_local_tensor", None)
 
 
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """What a subclass such as torchao's quantised weight is stored as. Nothing for a plain tensor."""
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    return tensors_in([getattr(tensor, name) for name in flatten()[0]]) if flatten else []
+
+
+def parameter_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
 def is_sharded(module: torch.nn.Module) -> bool:
     """Whether FSDP or DeepSpeed's ZeRO-3 gathers the module's weights from the other ranks."""
     return "fsdp" in type(module).__module__ or any(

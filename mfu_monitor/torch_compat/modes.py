@@ -17,7 +17,7 @@ from mfu_monitor.torch_compat.patching import Patches, untraced
 def attach(mode: PassiveMode, patches: Patches) -> None:
     """Enters the mode until the patches are removed. Use it for `with mode` wherever code may be compiled."""
     # Dynamo takes all modes off while it compiles, except inside DDP, where its backends then fail.
-    patches.around(torch._dynamo.convert_frame, "_compile", without_passive_modes)
+    dynamo.around_compiling(patches, without_passive_modes)
     if not internals.can_watch_compiled():
         dynamo.on_compiled_call(patches, lambda call: call.on_exit(step_aside()))
         around_backward_of_functions(patches, _unwatched_if_compiled)

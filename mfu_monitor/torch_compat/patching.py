@@ -139,6 +139,10 @@ class Patches:
         _open[id(self)] = weakref.ref(self)
         self._undo.append(undo)
 
+    def remove_with(self, owner: object) -> None:
+        """For the patches of a monitor that nobody may close."""
+        self.on_remove(weakref.finalize(owner, self.remove).detach)
+
     def remove(self) -> None:
         """If a signal interrupts this, the next call finishes it."""
         while self._undo:

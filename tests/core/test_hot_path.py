@@ -15,7 +15,7 @@ from tests.support.helpers import PEAKS, ROOT, Tiny, fit, ids, loader
 # Python calls into the package a step. Before you raise one, see whether the work can wait for the aggregator.
 LIGHTNING_BUDGET, LOOP_BUDGET, AGGREGATION_BUDGET = 21, 24, 24
 LOADER_BUDGET = 2  # more, in a plain loop over a DataLoader
-WARM_UP, STEPS = 10, 50
+WARM_UP, STEPS = 20, 50
 
 
 class Calls(Counter):
@@ -33,8 +33,8 @@ class Calls(Counter):
 
 
 @pytest.fixture(autouse=True)
-def _no_poll_is_due(clock):
-    """The clock stands still."""
+def _no_poll_is_due(clock, allocator):
+    """The clock stands still, and as on a GPU listening stops once the steps are alike."""
 
 
 def test_a_step_under_lightning_keeps_to_its_budget():

@@ -240,14 +240,14 @@ def test_a_batch_that_the_module_skips_leaves_nothing_behind():
     assert rows.values("perf/total_tokens") == [32, 64] and not is_watched()
 
 
-def test_a_step_that_fetches_its_own_batches_has_no_guessed_tokens():
+def test_a_step_that_fetches_its_own_batches_has_the_tokens_that_the_model_got():
     class Fetches(Tiny):
         def training_step(self, dataloader_iter):
             return sum(self.net(next(dataloader_iter)[0]).mean() for _ in range(2))
 
-    with pytest.warns(MonitorWarning, match="dataloader_iter"):
-        rows = fit(MFUCallback(**PEAKS), Fetches(), [ids()] * 6)
-    assert rows.values("perf/step_flops") == [2 * BATCH_FLOPS] * 3 and not rows.values("perf/step_tokens")
+    rows = fit(MFUCallback(**PEAKS), Fetches(), [ids()] * 6)
+    assert rows.values("perf/step_flops") == [2 * BATCH_FLOPS] * 3
+    assert rows.values("perf/step_tokens") == [2 * 32] * 3
 
 
 def test_the_statistics_epoch_of_weight_averaging_is_no_step():

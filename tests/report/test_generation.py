@@ -186,7 +186,7 @@ def test_a_log_with_no_steady_step_has_the_rates_of_its_fastest(end):
         header(), step(0, 9, "warm-up"), step(1, 2, "watched"), step(2, 1, "compile", flops=1e12), *end
     )
     text, _ = page_of(log)
-    assert "MFU 10.0%" in text and "no steady step, so these are of its fastest, a watched step" in text
+    assert "MFU 10.0%" in text and "no step was steady, so these are of the fastest, a watched step" in text
 
 
 def test_runs_are_ranked_only_where_they_compare():

@@ -169,7 +169,9 @@ def test_what_is_not_known_is_not_drawn(capsys):
 
 @pytest.mark.parametrize("records", [[], [step(0, kind="warm-up")]])
 def test_a_run_that_has_just_begun_has_a_page(capsys, records):
-    assert "no steady step" in page_of(capsys, write(header(), *records))
+    assert ("no step was steady" if records else "no steady step") in page_of(
+        capsys, write(header(), *records)
+    )
 
 
 def test_runs_are_compared(capsys):

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 import sys
 from collections.abc import Callable
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import flop_counter
 
+from mfu_monitor.flops.count import Entry
 from mfu_monitor.flops.formulas import attention, calls, libraries, products, recurrent  # noqa: F401  (they register)
-from mfu_monitor.flops.formulas.calls import Call, Formula, FunctionFormulas
+from mfu_monitor.flops.formulas.calls import Call, Cost, Formula, FunctionFormulas
 from mfu_monitor.schema.precisions import precision_name
+from mfu_monitor.schema.records import RECOMPUTE
 from mfu_monitor.torch_compat import internals
 from mfu_monitor.torch_compat.tf32 import allows_tf32
 
 _USER_FORMULAS: dict[str, Formula] = {}
 _USER_FUNCTIONS: dict[type | str, FunctionFormulas] = {}
+
+# The plain products of two matrices, or of two stacks of them, and the argument at which those begin.
+MATRIX_PRODUCTS = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::baddbmm": 1}
 
 _OPERATOR = re.compile(r"(?:torch\.ops\.(\w+)\.|(\w+)::)(\w+)(?:\.\w+)?")  # overloads share a formula
 _HEAVY = re.compile(
@@ -111,6 +117,21 @@ def find(operator: Any, name: str) -> Formula | None:
     return lambda call: float(theirs(*call.args, **call.kwargs, out_val=call.out))
 
 
+def operators_with_formulas() -> set[str]:
+    theirs = (packet for packet in flop_counter.flop_registry if hasattr(packet, "overloads"))
+    return {*_USER_FORMULAS, *calls.FORMULAS, *map(internals.operator_name, theirs)}
+
+
+def is_users(name: str) -> bool:
+    return name in _USER_FORMULAS
+
+
+def forward_parameters(function: Any) -> list[str]:
+    """The names of what an autograd function's `apply` is given."""
+    takes_context = function.setup_context is torch.autograd.Function.setup_context
+    return list(inspect.signature(function.forward).parameters)[1 if takes_context else 0 :]
+
+
 def dotted_name(function: type) -> str:
     return f"{function.__module__}.{function.__qualname__}"
 
@@ -181,6 +202,35 @@ def precision_of(name: str, operand: torch.Tensor) -> str:
     if dtype != torch.float32 or operand.device.type != "cuda" or re.search("attention|attn", name):
         return precision_name(dtype)
     return "tf32" if allows_tf32(name) and _has_tf32(operand.device) else "fp32"
+
+
+class Arithmetic(NamedTuple):
+    """What a call's tensors tell of its work, beside the formula's number."""
+
+    name: str
+    precision: str
+    real_products: int  # in one of its multiply-adds: 4 for complex numbers
+
+    def entries(self, cost: Cost, phase: str) -> list[Entry]:
+        """One for the call's work, and then one for any recomputation in it."""
+        precision = cost.precision or self.precision
+        kept = 1 if cost.kept is None else cost.kept
+        executed = cost.executed
+        # Winograd's convolution and fused attention take short cuts.
+        if precision == "fp32" and "mm" not in self.name:
+            executed = executed._replace(least=0.0)
+        work = Entry(self.name, phase, precision, self.real_products * cost.flops, kept, executed=executed)
+        again = Entry(self.name, RECOMPUTE, precision, cost.recomputed, kept)
+        return [entry for entry in (work, again) if entry.flops]
+
+
+def arithmetic_of(name: str, call: Call) -> Arithmetic:
+    operand = multiplied(internals.tensors_in((call.args, call.kwargs)))
+    if operand is not None and operand.dtype == torch.float32:  # which a custom operator may cast
+        operand = multiplied([operand, *internals.tensors_in(call.out)])
+    if operand is None:
+        return Arithmetic(name, "fp32", 1)
+    return Arithmetic(name, precision_of(name, operand), 4 if operand.is_complex() else 1)
 
 
 def fp32_matmul_precision(device: torch.device) -> str:

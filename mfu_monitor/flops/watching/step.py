@@ -10,7 +10,7 @@ import bisect
 import threading
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -30,7 +30,7 @@ from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import describe
 from mfu_monitor.schema.records import FORWARD, OPTIMIZER
 from mfu_monitor.torch_compat import autograd, call_stack, dynamo, internals, modes
-from mfu_monitor.torch_compat.patching import Patches
+from mfu_monitor.torch_compat.patching import Patches, untraced
 
 SOURCE = "operator formulas on a watched step"
 
@@ -43,6 +43,13 @@ class UnseenError(RuntimeError):
         super().__init__(f"torch {torch.__version__} cannot watch compiled code{obstacle}")
         self.autocast = region.autocast
         self.trained = region.trained
+
+
+class Place(NamedTuple):
+    """How much of a batch has been seen."""
+
+    entries: int
+    regions: int
 
 
 class WatchedBatch:
@@ -68,6 +75,8 @@ class WatchedBatch:
         self._patches = Patches()
         self._thread = threading.get_ident()
         self._blind = not internals.can_watch_compiled()  # so that a replay is all there is
+        self._has_paused = False
+        self._left_out: list[tuple[Place, Place]] = []
         self.replay_s = 0.0
 
     def start(self) -> None:
@@ -79,7 +88,7 @@ class WatchedBatch:
         modes.attach(watcher, patches)
         watcher.exemptions.attach(patches)
         Functions(watcher, patches)
-        OtherThreads(self._tally, patches)
+        OtherThreads(self._tally, patches, self._follow_pause)
         follow_launches(watcher, patches)
         follow_graphs(watcher, patches)
 
@@ -89,6 +98,26 @@ class WatchedBatch:
     def pause(self, paused: bool) -> None:
         """What runs while paused, such as validation inside the step, is not the batch's work."""
         self._tally.paused = paused
+        self._has_paused |= paused
+        if not paused:
+            self._follow_pause()
+
+    @untraced
+    def _follow_pause(self) -> None:
+        """A pause may begin inside an operator, where the mode cannot step aside. It can at a module's call."""
+        if self._has_paused:
+            self._watcher.set_asleep(self._tally.paused)
+
+    def place(self) -> Place:
+        return Place(len(self._tally.trace.entries), len(self._regions))
+
+    def flops_since(self, place: Place) -> float:
+        """Outside compiled code."""
+        return sum(entry.flops for entry in self._tally.trace.entries[place.entries :])
+
+    def leave_out(self, start: Place, end: Place) -> None:
+        """The work between these is counted in another way. Any that has no formula is still named."""
+        self._left_out.append((start, end))
 
     @property
     def replayed(self) -> bool:
@@ -184,6 +213,10 @@ class WatchedBatch:
         if self._tally.error:
             raise self._tally.error
         trace = self._tally.trace
+        while self._left_out:
+            start, end = self._left_out.pop()
+            del trace.entries[start.entries : end.entries]
+            del self._regions[start.regions : end.regions]
         regions = [region for region in self._regions if region.phase != OPTIMIZER]
         recorded = [each for region in regions for each in (region, *region.reruns) if each.recording]
         if OTHER_THREAD in trace.gaps:  # which would find stand-ins for the weights

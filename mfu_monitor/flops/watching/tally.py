@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,14 +9,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from mfu_monitor.flops.count import Entry, Executed, Gap, GapKind, Trace
+from mfu_monitor.flops.count import Entry, Gap, GapKind, Trace
 from mfu_monitor.flops.formulas import registry
 from mfu_monitor.flops.formulas.calls import Call, Cost, Formula
 from mfu_monitor.flops.watching.provenance import Provenance
 from mfu_monitor.flops.watching.repeats import Repeats
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import describe
-from mfu_monitor.schema.records import BACKWARD, OPTIMIZER, RECOMPUTE
+from mfu_monitor.schema.records import BACKWARD, OPTIMIZER
 from mfu_monitor.torch_compat import call_stack, internals
 from mfu_monitor.torch_compat.dispatch import quietly
 
@@ -142,19 +141,11 @@ class Tally:
         cost = cost if isinstance(cost, Cost) else Cost(cost)
         if phase != OPTIMIZER:
             self.target().masks_read &= cost.kept is not None
-        if operand is not None and operand.dtype == torch.float32:  # which a custom operator may cast
-            operand = registry.multiplied([operand, *internals.tensors_in(call.out)])
-        precision = cost.precision or ("fp32" if operand is None else registry.precision_of(name, operand))
-        real = 4 if operand is not None and operand.is_complex() else 1  # multiply-adds in a complex one
-        kept = 1 if cost.kept is None else cost.kept
-        entry = Entry(name, phase, precision, real * cost.flops, kept, executed=cost.executed)
-        # Winograd's convolution and fused attention take short cuts.
-        if precision == "fp32" and "mm" not in name:
-            entry.executed = cost.executed._replace(least=0.0)
+        entries = registry.arithmetic_of(name, call).entries(cost, phase)
         if self.module_names is not None and phase != BACKWARD:
-            entry.module = self.module_names.get(id(call_stack.current_module()), "")
-        again = dataclasses.replace(entry, phase=RECOMPUTE, flops=cost.recomputed, executed=Executed())
-        return [each for each in (entry, again) if each.flops]
+            for entry in entries:
+                entry.module = self.module_names.get(id(call_stack.current_module()), "")
+        return entries
 
     def add(self, entries: list[Entry]) -> None:
         for entry in entries:

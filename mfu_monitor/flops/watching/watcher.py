@@ -31,7 +31,7 @@ CONTROL_FLOW = {
     f"higher_order::{name}" for name in ("cond", "while_loop", "while_loop_stack_output", "scan", "map_impl")
 }
 # Where their two matrices begin.
-_MATMULS = {"aten::mm": 0, "aten::_scaled_mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::baddbmm": 1}
+_MATMULS = registry.MATRIX_PRODUCTS | {"aten::_scaled_mm": 0}
 _FEW = 8  # tensors in a list that an operator is given; a longer one counts towards `Watcher.joined`
 # Whether a custom operator was seen to multiply matrices, by its name. A replay does not run it, and looks it up.
 _MULTIPLIES: dict[str, bool] = {}

@@ -60,7 +60,7 @@ class Functions:
     def _expect_forward(self, node: Any) -> None:
         if self._watcher.is_on():
             function = autograd.function_of(node)
-            begin = partial(self._begin_forward, node, function.forward, torch.is_grad_enabled())
+            begin = partial(self._begin_forward, node, torch.is_grad_enabled())
             self._tally.safely(self._next_forward.around, function, "forward", partial(self._run, begin))
 
     @untraced
@@ -94,7 +94,7 @@ class Functions:
         self._tally.close(running.scope)
         self._tally.safely(self._settle, running, out)
 
-    def _begin_forward(self, node: Any, forward: Any, grad_enabled: bool, args: Any, kwargs: Any) -> _Running:
+    def _begin_forward(self, node: Any, grad_enabled: bool, args: Any, kwargs: Any) -> _Running:
         function = autograd.function_of(node)
         args = tuple(dropwhile(lambda arg: arg is node or arg is function, args))
         if function not in self._formulas:
@@ -103,9 +103,7 @@ class Functions:
         scope = _scope(function, (args, kwargs))
         if formulas is None:
             return _Running(scope, node, for_backward=scope.repeats)
-        takes_context = function.setup_context is torch.autograd.Function.setup_context
-        names = list(inspect.signature(forward).parameters)[1 if takes_context else 0 :]
-        call = self._call(names, args, kwargs)
+        call = self._call(registry.forward_parameters(function), args, kwargs)
         name = function.__name__
         running = _Running(Scope(scope.name, has_formula=True), node, arguments=(args, kwargs))
         tensors = internals.tensors_in((args, kwargs))

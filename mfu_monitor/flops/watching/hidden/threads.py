@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -17,10 +17,11 @@ OTHER_THREAD = Gap(GapKind.OTHER_THREAD, "a forward pass on another thread")
 
 
 class OtherThreads:
-    """Listens for calls of modules, except while any compiled call runs."""
+    """Listens for calls of modules, except while any compiled call runs. `on_own` hears of the step's own."""
 
-    def __init__(self, tally: Tally, patches: Patches) -> None:
+    def __init__(self, tally: Tally, patches: Patches, on_own: Callable[[], None]) -> None:
         self._tally = tally
+        self._on_own = on_own
         self._thread = threading.get_ident()
         self._listener = Patches()
         self._lock = threading.RLock()
@@ -50,6 +51,8 @@ class OtherThreads:
     def _see_module(self, module: nn.Module) -> None:
         if not autograd.works_for(self._thread):
             self._tally.safely(self._note, _multiplied_weights(module))
+        else:
+            self._on_own()
 
     def _note(self, tensors: Any) -> None:
         """A loader's thread may run transforms, which have no weights, or a model on another device."""

@@ -1,0 +1,155 @@
+"""Hears each batch: its heavy operators, the inputs of its forward passes, and any generation in it or before it."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from mfu_monitor import batches
+from mfu_monitor.batches import BatchInfo
+from mfu_monitor.flops.listening.generation import Generation, Generations
+from mfu_monitor.flops.listening.inputs import Inputs, Sizes, tensors_of, token_tables
+from mfu_monitor.flops.listening.operators import Operators
+from mfu_monitor.flops.listening.sums import Sums
+from mfu_monitor.flops.listening.traffic import Traffic
+from mfu_monitor.flops.watching.step import WatchedBatch
+from mfu_monitor.timing.clock import Clock
+from mfu_monitor.torch_compat import dynamo
+
+_LEAST_WIDTH = 0.9  # of the table's rows, which may be padded, for scores to be over the vocabulary
+
+
+class Heard(NamedTuple):
+    sums: Sums  # without generation
+    sizes: Sizes | None  # None where the batch's own hold
+    generations: list[Generation]
+    may_repeat: bool  # whether another batch of these shapes and allocations would sound the same
+
+
+class _Lookup(NamedTuple):
+    ids: weakref.ref[torch.Tensor]
+    table: int  # its address, or 0 for a compiled call
+    trains: bool
+
+
+class Listener:
+    def __init__(self, model: nn.Module, device: torch.device, clock: Clock) -> None:
+        self.operators = Operators(device, self)
+        self.generations = Generations(self.operators, clock, self)
+        self.on_generation: Callable[[bool], None] = lambda is_running: None
+        self.tables = token_tables(model)
+        self.only_infers = False  # work has been heard, and no batch has made an autograd graph
+        self._has_trained = False
+        self._model = weakref.ref(model)  # as only the garbage collector frees a listener
+        self._generator: weakref.ref[nn.Module] | None = None  # whose `generate()` was called
+        self._inputs = Inputs(model)
+        self._in_batch = False
+        self._in_compiled_pass = False
+        self._latest: _Lookup | None = None  # which began the pass that is running
+
+    def start(self) -> None:
+        if not self.operators.is_on:
+            self.operators.start()
+
+    def stop(self) -> None:
+        self.operators.stop()
+
+    def begin(self, info: BatchInfo, watch: WatchedBatch | None) -> None:
+        self._inputs.begin(info)
+        self._in_batch = True
+        self._latest = None
+        self.operators.after_backward = True
+        self.operators.thread = threading.get_ident()
+        self.generations.watch = watch
+        self.generations.batch = Sums()
+        self.generations.cut()
+
+    def end(self, *, trained: bool) -> Heard:
+        generations = self.generations
+        generations.cut()
+        sums = generations.batch or Sums()
+        sums.close()
+        ended, generations.ended = generations.ended, []
+        generated = any(each.in_batch for each in ended)
+        sizes = self._inputs.sizes(generated=generated, trained=trained) if self._in_batch else None
+        self._leave_batch()
+        self._has_trained |= trained
+        self.only_infers = not self._has_trained and (self.only_infers or bool(ended or sums.flops))
+        return Heard(sums, sizes, ended, not (ended or sums.late or self._inputs.read_values))
+
+    def abandon(self) -> None:
+        """Forgets the batch, or any generation since the last one."""
+        self.generations.abandon()
+        self.generations.ended.clear()
+        self._leave_batch()
+
+    def _leave_batch(self) -> None:
+        self._in_batch = False
+        self.generations.watch = self.generations.batch = None
+        if not self.generations.depth:
+            self.operators.listen(None)
+
+    def see_generator(self, model: nn.Module) -> None:
+        """It need not be a part of the model that is trained."""
+        if self._generator is None or self._generator() is not model:
+            self._generator = weakref.ref(model)
+            self.tables |= token_tables(model)
+            self.operators.traffic = Traffic(model)
+
+    def began(self) -> None:
+        self.operators.traffic = self.operators.traffic or Traffic(self._model() or nn.Module())
+        self.on_generation(True)
+
+    def ended(self) -> None:
+        self.on_generation(False)
+
+    def see_lookup(self, table: torch.Tensor, ids: torch.Tensor) -> None:
+        if table.shape in self.tables and ids.ndim and not self._in_compiled_pass:
+            self._see_pass(ids, table.data_ptr())
+
+    def see_compiled(self, call: dynamo.CompiledCall) -> None:
+        """The compiler makes its own kernel for a lookup."""
+        if self._in_compiled_pass or not (self._in_batch or self.generations.depth):
+            return
+        if not self.tables:
+            if self.operators.after_backward:
+                self._inputs.see_call(dynamo.called_module(call.function), call.args, call.kwargs)
+                self.operators.after_backward = False
+        elif (ids := batches.token_ids(tensors_of(call.args, call.kwargs))) is not None:
+            self._see_pass(ids, 0)
+            self._in_compiled_pass = True
+            call.on_exit(lambda: setattr(self, "_in_compiled_pass", False))
+
+    def _see_pass(self, ids: torch.Tensor, table: int) -> None:
+        operators = self.operators
+        if not (self._in_batch or self.generations.depth):
+            return
+        trains = torch.is_grad_enabled()
+        latest = self._latest
+        is_other_part = latest and latest.ids() is ids and latest.trains == trains and latest.table != table
+        if is_other_part and not (trains and operators.after_backward):
+            return  # a second table, or a compiled block, in the same pass
+        self._latest = _Lookup(weakref.ref(ids), table, trains)
+        if trains:
+            self.generations.interrupt()
+        if (
+            (trains or not self.generations.see_pass(ids)) and self._in_batch and ids.ndim == 2
+        ):  # not class labels
+            self._inputs.see_ids(ids, operators.after_backward)
+        operators.after_backward &= not trains
+
+    def see_early_product(self) -> None:
+        if not self.tables:
+            self.operators.after_backward = False
+        if not self.tables or self._inputs.knows_nothing:
+            self._inputs.see_first_product()
+
+    def see_choice(self, scores: torch.Tensor) -> None:
+        if scores.ndim and any(scores.shape[-1] >= _LEAST_WIDTH * rows for rows, _ in self.tables):
+            self._latest = None
+            self.generations.see_choice()
