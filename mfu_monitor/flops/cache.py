@@ -12,22 +12,23 @@ import time
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from mfu_monitor.flops.count import Count, Method, count_of
+from mfu_monitor.flops.count import Count, count_of
 from mfu_monitor.flops.fit import Dims, Witness
 from mfu_monitor.flops.listening.sums import GRAPH, Sums
-from mfu_monitor.flops.remainder import Remainder
+from mfu_monitor.flops.remainder import Evidence, Remainder
 from mfu_monitor.flops.watching.step import SOURCE
 
 MAX_KINDS = 32
-_COMPILERS_OWN = 1.05  # a batch that compiles and sounds this much larger than it is has timed some kernels
 MAX_COUNTS = 512  # of each kind
+_COMPILERS_OWN = 1.05  # a batch that compiles and sounds this much larger than it is has timed some kernels
+_UNREAD = "values that were not read"
 
 # A watched batch costs about two, so these keep re-checks under 0.25% of a run of any length.
 _FIRST_RECHECK = 400
 _RECHECK_GAP = (1500, 2500)
 _RUN_TIME_PER_REPLAY_TIME = 1000  # a replay takes longer than a step, and is kept under 0.1% of the run
 _REPEATS_WHILE_A_RECHECK_WAITS = 20  # for that share of the run to pass
-_PROMPT_WATCHES = 12  # that follow an estimate at once. Then the gaps between them grow
+_PROMPT_WATCHES = 12  # that follow an estimate soon. Then the gaps between them grow
 # So many batches may be watched, and then a share of them: the first pair early in a run, the second later.
 _ALLOWANCES = ((12, 1 / 4), (256, 1 / 100))
 
@@ -44,8 +45,9 @@ class _Kind:
     def __init__(self) -> None:
         self.owed = 2  # batches still to be watched. The first may have initialised something
         self.remainders: dict[frozenset[str], Remainder] = {}  # by the names of the work that is not heard
-        self.latest: Remainder | None = None
-        self.counts: dict[Witness, Count] = {}
+        self.remainder: Remainder | None = None  # the one that learned last
+        self.latest: Count | None = None  # of the last batch that was watched
+        self.counts: dict[Hashable, Count] = {}  # of the batches since then, by shape and sound
         self.has_estimate = False  # since the last watched batch
         self.watches = 0  # which followed an estimate
         self.not_before = 0  # the next of those
@@ -81,7 +83,7 @@ class CountCache:
     def _would_learn(self, kind: _Kind, dims: Dims) -> bool:
         if kind.has_estimate and self._batches >= kind.not_before:
             return True
-        return kind.latest is not None and kind.latest.wants(dims)
+        return kind.remainder is not None and kind.remainder.wants(dims)
 
     def repeats_allowed(self, shape: Shape) -> int:
         """How many more batches in a row like this one need not be asked about."""
@@ -100,29 +102,26 @@ class CountCache:
         kind = self._kinds.get(shape.kind)
         if kind is None or kind.latest is None:
             return dataclasses.replace(count_of(heard.trace(), SOURCE), estimated=True)
-        witness = Witness(shape.dims, frozenset(heard.features().items()))
-        # Equal FLOPs may keep different shares of their attention, which only the sums themselves tell.
-        key: Any = witness, frozenset(heard.flops)
+        names = self._names(heard)
+        key = shape.dims, names, frozenset(heard.flops.items()), frozenset(heard.unheard.items())
         count = kind.counts.get(key)
         if count is None:
-            count = self._derive(kind, kind.latest, shape, witness, heard)
+            count = _derive(kind.remainders, kind.latest, names, _evidence(shape, heard))
             _put(kind.counts, key, count, MAX_COUNTS)
         kind.has_estimate |= count.estimated
         return count
 
-    def _derive(self, kind: _Kind, latest: Remainder, shape: Shape, witness: Witness, heard: Sums) -> Count:
-        remainder = kind.remainders.get(_names(heard))
-        if remainder and not remainder.is_empty:
-            return remainder.count(witness, count_of(heard.trace(), SOURCE), shape.elements)
-        if heard.has(GRAPH) or latest.is_empty:  # so what was heard may be a small part
-            return dataclasses.replace(latest.latest, estimated=True)
-        count = latest.count(witness, count_of(heard.trace(), SOURCE), shape.elements)
-        return dataclasses.replace(count, estimated=True)
+    def _names(self, heard: Sums) -> frozenset[str]:
+        """The sorts of work in a batch that listening cannot count."""
+        names = {work.name for work in heard.unheard}
+        if not heard.values_read or (self._attention == "masked" and not heard.masks_read):
+            names.add(_UNREAD)
+        return frozenset(names)
 
     def latest(self, shape: Shape) -> Count | None:
         """The count of the last batch of this kind that was watched."""
         kind = self._kinds.get(shape.kind)
-        return kind.latest.latest if kind and kind.latest else None
+        return kind.latest if kind else None
 
     def learn(
         self, shape: Shape, heard: Sums, count: Count, *, compiled: bool, replay_s: float = 0.0
@@ -131,21 +130,23 @@ class CountCache:
         if shape.kind not in self._kinds:
             _put(self._kinds, shape.kind, _Kind(), MAX_KINDS)
         kind = self._kinds[shape.kind]
-        names = _names(heard)
-        if names not in kind.remainders:
-            _put(kind.remainders, names, Remainder(self._attention, count), MAX_KINDS)
-        kind.latest = remainder = kind.remainders[names]
-        heard_count = count_of(heard.trace(), SOURCE, Method.OPERATORS)
+        kind.latest = count
         if not (compiled and heard.total() > _COMPILERS_OWN * _executed(count)):
-            witness = Witness(shape.dims, frozenset(heard.features().items()))
-            remainder.learn(witness, heard_count, shape.elements, count)
+            names = self._names(heard)
+            if names not in kind.remainders:
+                remainder = Remainder(self._attention, rests_on_values=_UNREAD in names)
+                _put(kind.remainders, names, remainder, MAX_KINDS)
+            kind.remainder = kind.remainders[names]
+            kind.remainder.learn(_evidence(shape, heard), count)
         kind.counts.clear()
         kind.owed = max(kind.owed - 1, 0)
         now = self._batches
         if kind.has_estimate:
             kind.has_estimate = False
             kind.watches += 1
-            kind.not_before = now + self._random.randint(0, 4 * max(kind.watches - _PROMPT_WATCHES, 0))
+            # At even gaps, work that comes in a cycle would always be met at the same point.
+            longest_gap = 4 + 4 * max(kind.watches - _PROMPT_WATCHES, 0)
+            kind.not_before = now + self._random.randint(2, longest_gap)
         if now >= self._recheck_at:
             self._recheck_at = now + self._random.randint(*_RECHECK_GAP)
         self._no_recheck_before = time.monotonic() + _RUN_TIME_PER_REPLAY_TIME * replay_s
@@ -155,8 +156,25 @@ def _executed(count: Count) -> float:
     return count.total("full") + count.total("full", recomputed=True)
 
 
-def _names(heard: Sums) -> frozenset[str]:
-    return frozenset(work.name for work in heard.unheard)
+def _evidence(shape: Shape, heard: Sums) -> Evidence:
+    witness = Witness(shape.dims, frozenset(heard.features().items()))
+    return Evidence(witness, count_of(heard.trace(), SOURCE), shape.elements)
+
+
+def _derive(
+    remainders: dict[frozenset[str], Remainder], latest: Count, names: frozenset[str], evidence: Evidence
+) -> Count:
+    if names in remainders:
+        return remainders[names].count(evidence)
+    # No such batch has been watched. A remainder with work that this one lacks would add too much.
+    nearest = max((known for known in remainders if known < names), key=len, default=None)
+    if GRAPH in names and GRAPH not in (nearest or ()):  # it hides what used to be heard
+        count = latest
+    elif nearest is None:
+        count = dataclasses.replace(latest, parts=evidence.heard.parts)
+    else:
+        count = remainders[nearest].count(evidence)
+    return dataclasses.replace(count, estimated=True)
 
 
 def _put(table: dict[Any, Any], key: Any, value: Any, limit: int) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from math import isclose
 from typing import NamedTuple
 
 import numpy as np
@@ -31,17 +32,54 @@ class Sample(NamedTuple):
 
     witness: Witness
     rest: Parts  # what it counted beyond what was heard
-    rest_flops: float  # the model FLOPs in that
-    flops: float  # and in all of it
+    flops: float  # its model FLOPs
+    heard_flops: float  # those of them that were heard
+    elements: float  # of its largest array
+
+    @property
+    def rest_flops(self) -> float:
+        return self.flops - self.heard_flops
 
 
-CONFIRMED_WITHIN = 0.0025  # a fit is used once it predicts each watched shape from the others this well
+_CONFIRMED_WITHIN = 0.0025  # a fit is used once it predicts each watched shape from the others this well
 _EXACT = 1e-7  # an error this small is only rounding
 _MAX_VARIABLES = 32
 
 
+class Proportion(NamedTuple):
+    """The rest is a multiple of something that is heard, such as a fused loss's products. It holds for any shape."""
+
+    sample: Sample
+    amounts: dict[Hashable, float]  # that sample's, of each feature which it may be a multiple of
+
+    def predict(self, witness: Witness) -> Parts | None:
+        """None if those features disagree."""
+        features = dict(witness.features)
+        first, *others = (features.get(name, 0.0) / amount for name, amount in self.amounts.items())
+        if not all(isclose(other, first, rel_tol=_CONFIRMED_WITHIN) for other in others):
+            return None
+        return {part: flops * first for part, flops in self.sample.rest.items()}
+
+
+def proportion_of(samples: Sequence[Sample]) -> Proportion | None:
+    features = [dict(sample.witness.features) for sample in samples]
+    latest = samples[-1]
+
+    def explains(name: Hashable) -> bool:
+        amounts = [each.get(name, 0.0) for each in features]
+        if not (latest.rest_flops and min(amounts) > 0 and max(amounts) > 1.01 * min(amounts)):
+            return False
+        expected = (latest.rest_flops * amount / amounts[-1] for amount in amounts)
+        return all(isclose(s.rest_flops, e, rel_tol=1e-6) for s, e in zip(samples, expected, strict=True))
+
+    amounts = {name: amount for name, amount in features[-1].items() if explains(name)}
+    return Proportion(latest, amounts) if amounts else None
+
+
 @dataclass(frozen=True)
 class Fit:
+    """The rest is a polynomial of the batch's sizes, plus a multiple of each feature."""
+
     error: float  # the worst relative miss on a watched batch when fitted without it
     columns: list[int]  # one of each group of sizes that vary together
     twins: np.ndarray  # for each size, the first that has always equalled it
@@ -54,19 +92,19 @@ class Fit:
     parts: list[Part]
     weights: np.ndarray
 
-    def covers(self, dims: Dims, *, loosely: bool = False) -> bool:
+    def covers(self, dims: Dims) -> bool:
         sizes = np.array(dims, dtype=float)
         # Only an exact polynomial is trusted beyond the watched sizes, and not far: code may switch paths.
-        margin = np.where(self.low < self.high, 2.0 if loosely or self.error < _EXACT else 1.0, 1.0)
+        margin = np.where(self.low < self.high, 2.0 if self.error < _EXACT else 1.0, 1.0)
         if (sizes * margin < self.low).any() or (sizes > self.high * margin).any():
             return False
-        is_on_the_grid = loosely or not ((sizes - self.low) % self.step).any()
+        is_on_the_grid = not ((sizes - self.low) % self.step).any()
         return is_on_the_grid and bool((sizes == sizes[self.twins]).all())
 
-    def predict(self, witness: Witness, *, loosely: bool = False) -> Parts | None:
+    def predict(self, witness: Witness) -> Parts | None:
         """None where the watched batches do not settle it."""
         sizes, features = np.array(witness.dims, dtype=float), dict(witness.features)
-        if not (self.covers(witness.dims, loosely=loosely) and features.keys() <= self.scales.keys()):
+        if not (self.covers(witness.dims) and features.keys() <= self.scales.keys()):
             return None
         terms = self._terms_at(sizes, features)
         if np.linalg.norm(terms - terms @ self.span.T @ self.span) > 1e-7 * np.linalg.norm(terms):
@@ -74,7 +112,7 @@ class Fit:
         values = terms @ self.weights
         nearest = sizes.clip(self.low, self.high)
         # A count that has not moved with a size may only be between two steps of it.
-        is_beyond = not loosely and not features and (nearest != sizes).any()
+        is_beyond = not features and (nearest != sizes).any()
         if is_beyond and np.allclose(values, self._terms_at(nearest, features) @ self.weights, 1e-9):
             return None
         return {part: float(round(value)) for part, value in zip(self.parts, values, strict=True)}
@@ -121,7 +159,7 @@ def _decompose(terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def best_fit(samples: Sequence[Sample]) -> Fit | None:
-    """The fit that best predicts each sample from the others, with at least two samples to spare."""
+    """The fit that best predicts each sample from the others, if one does so well with two samples to spare."""
     sizes = np.array([sample.witness.dims for sample in samples], dtype=float).reshape(len(samples), -1)
     low, high = sizes.min(axis=0), sizes.max(axis=0)
     first_seen: dict[bytes, int] = {}
@@ -159,4 +197,4 @@ def best_fit(samples: Sequence[Sample]) -> Fit | None:
             best = Fit(error, columns, twins, low, high, step, powers, scales, span, parts, weights)
         if best.error < _EXACT:
             break
-    return best
+    return best if best and best.error <= _CONFIRMED_WITHIN else None

@@ -3,144 +3,169 @@
     a batch's count = what was heard in it + the remainder
 
 In most eager code the remainder is nothing. It has the kernels that pass no dispatcher (Triton, CUDA graphs, the
-compiler's own), and it moves to recomputation the products that only watching can tell from gradients. For a batch that
-was not watched it is derived from the watched ones where they settle it, and otherwise it is an estimate.
+compiler's own), and it moves to recomputation the products that only watching can tell from gradients.
+
+For a batch that was not watched, the remainder is exact if a watched batch looked and sounded the same, or if the
+watched ones follow a law (fit.py). Otherwise it is estimated from the watched batches that are most like it.
 """
 
 from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict, deque
-from math import isclose
+from collections.abc import Iterable
+from math import log
+from typing import NamedTuple
 
 from mfu_monitor.flops.count import Count, Part
-from mfu_monitor.flops.fit import CONFIRMED_WITHIN, Dims, Fit, Parts, Sample, Witness, best_fit
+from mfu_monitor.flops.fit import Dims, Fit, Parts, Proportion, Sample, Witness, best_fit, proportion_of
 
 MAX_SAMPLES = 128
 _AGREE = 0.005  # two counts that differ by less of the FLOPs are the same
 _NEGLIGIBLE = 0.001
-_LOOSE = 0.05  # a fit that has missed by more is no better than an average
-_AGREEMENTS = (
-    8  # in a row, after which work that once differed between equal witnesses has only changed for good
-)
+_NEAR = 0.1  # an estimate uses the sample that is nearest in size, and those within this much more
+# Agreements in a row that end a doubt. One surprise may be a change for good, but a second one is hardly that.
+_AGREEMENTS = 8
+_AGREEMENTS_AFTER_A_SECOND_SURPRISE = 64
 _SHAPES_FOR_MASKS = 8  # which are watched for the figure under the other attention convention alone
 
 
-class Remainder:
-    def __init__(self, attention: str, latest: Count) -> None:
-        self.latest = latest  # of a watched batch, whose source and gaps all the others have too
-        self._attention = attention
-        self._samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)
-        self._by_witness: dict[Witness, Sample] = {}
-        self._sizes: dict[
-            Witness, tuple[float, float]
-        ] = {}  # the FLOPs that were heard, and the batch's elements
-        self._fit: Fit | None = None
-        self._is_nothing = True  # in the model FLOPs and the recomputation
-        self._is_nothing_at_all = True
-        self._has_repeated = False  # a witness has been watched twice, with one result
-        self._doubts = 0  # agreements that are owed since that last failed
+class Evidence(NamedTuple):
+    """What is known of a batch without watching it."""
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._samples
+    witness: Witness
+    heard: Count
+    elements: float  # of its largest array
+
+
+class Remainder:
+    def __init__(self, attention: str, *, rests_on_values: bool) -> None:
+        """`rests_on_values` says that the work depends on values which only watching reads, such as a mask's."""
+        self._attention = attention
+        self._rests_on_values = rests_on_values
+        self._samples: deque[Sample] = deque(maxlen=MAX_SAMPLES)
+        self._has_repeated = False  # a witness has been watched twice, with one result
+        self._doubts = 0  # agreements that are owed since one was watched twice with two results
+        # The rest follows from the samples.
+        self._latest = Count({}, "")  # whose source and gaps the other batches have too
+        self._by_witness: dict[Witness, Sample] = {}
+        self._shapes: set[Dims] = set()
+        self._fit: Fit | None = None
+        self._proportion: Proportion | None = None
+        self._is_empty = True
+        self._is_negligible = True  # under the attention convention that is logged
+        self._follows_heard = True  # rather than the batch's size
 
     def wants(self, dims: Dims) -> bool:
         """Whether a batch of this shape would get no exact count unless it is watched."""
-        is_new = all(sample.witness.dims != dims for sample in self._samples)
-        if self._doubts:
+        if self._doubts or self._is_empty or dims in self._shapes:
             return False
-        if not is_new:
-            return not (self._has_repeated or self._is_nothing or len(self._samples) > 1)
-        if self._is_nothing:
-            return not self._is_nothing_at_all and len(self._samples) < _SHAPES_FOR_MASKS
-        is_fitted = self._fit and self._fit.error <= CONFIRMED_WITHIN and self._fit.covers(dims)
-        return not (is_fitted or self._shares())
+        if self._is_negligible:
+            return len(self._samples) < _SHAPES_FOR_MASKS
+        return not (self._proportion or (self._fit and self._fit.covers(dims)))
 
-    def count(self, witness: Witness, heard: Count, elements: float) -> Count:
-        rest, is_exact = self._derive(witness), True
+    def count(self, evidence: Evidence) -> Count:
+        rest = self._derive(evidence.witness)
+        is_exact = self._is_negligible or (rest is not None and not self._rests_on_values)
         if rest is None:
-            rest, is_exact = self._estimate(witness, heard, elements), self._is_nothing and not self.is_empty
-        parts = {part: heard.parts.get(part, 0.0) + rest.get(part, 0.0) for part in {*heard.parts, *rest}}
-        parts = {part: flops for part, flops in parts.items() if flops > 0.5}
-        return dataclasses.replace(self.latest, parts=parts, estimated=not is_exact)
+            rest = self._estimate(evidence)
+        parts = {
+            part: flops for part, flops in _sum((1, evidence.heard.parts), (1, rest)).items() if flops > 0
+        }
+        return dataclasses.replace(self._latest, parts=parts, estimated=not is_exact)
 
     def _derive(self, witness: Witness) -> Parts | None:
         if self._doubts:
             return None
-        if witness in self._by_witness and (self._has_repeated or self._is_nothing):
+        if self._is_empty:
+            return {}
+        if witness in self._by_witness and (self._has_repeated or self._is_negligible):
             return self._by_witness[witness].rest
-        fitted = self._fit and self._fit.error <= CONFIRMED_WITHIN and self._fit.predict(witness)
-        return fitted or self._in_proportion(witness)
+        scaled = self._proportion.predict(witness) if self._proportion else None
+        return scaled or (self._fit.predict(witness) if self._fit else None)
 
-    def _shares(self) -> dict[object, float]:
-        """The features of which the remainder has been one share in all samples, such as a fused loss's products."""
-        features = [dict(sample.witness.features) for sample in self._samples]
-        shares = {}
-        for name in features[0] if features else ():
-            amounts = [each.get(name, 0.0) for each in features]
-            if min(amounts) > 0 and max(amounts) > 1.01 * min(amounts):
-                found = [sample.rest_flops / n for sample, n in zip(self._samples, amounts, strict=True)]
-                if found[0] and all(isclose(share, found[0], rel_tol=1e-6) for share in found):
-                    shares[name] = found[0]
-        return shares
+    def _estimate(self, evidence: Evidence) -> Parts:
+        """The mean of the nearest samples, scaled to this batch. Far ones would make attention's share wrong."""
+        if evidence.witness in self._by_witness:
+            alike = [sample for sample in self._samples if sample.witness == evidence.witness]
+            return _sum(*((1 / len(alike), sample.rest) for sample in alike))
+        size = self._size(evidence.heard.total(self._attention), evidence.elements)
+        sized = [(self._size(sample.heard_flops, sample.elements), sample) for sample in self._samples]
+        reach = min(abs(log(other / size)) for other, _ in sized) + _NEAR
+        near = [(other, sample) for other, sample in sized if abs(log(other / size)) <= reach]
+        scale = size / sum(other for other, _ in near)
+        return _sum(*((scale, sample.rest) for _, sample in near))
 
-    def _in_proportion(self, witness: Witness) -> Parts | None:
-        features = dict(witness.features)
-        flops = [share * features.get(name, 0.0) for name, share in self._shares().items()]
-        if not flops or not all(isclose(each, flops[0], rel_tol=_NEGLIGIBLE) for each in flops):
-            return None
-        latest = self._samples[-1]
-        return {part: amount * flops[0] / latest.rest_flops for part, amount in latest.rest.items()}
+    def _size(self, heard_flops: float, elements: float) -> float:
+        return max(heard_flops if self._follows_heard else elements, 1.0)
 
-    def _estimate(self, witness: Witness, heard: Count, elements: float) -> Parts:
-        fit = None if self._doubts or self._is_nothing else self._fit
-        if fit and fit.error <= _LOOSE and (fitted := fit.predict(witness, loosely=True)):
-            return fitted
-        # The mean, in proportion to what was heard, or where that is little of the work to the batch's size.
-        alike = [sample for sample in self._samples if sample.witness == witness] if not self._doubts else []
-        samples = alike or self._samples
-        heard_flops, sizes = (sum(self._sizes[sample.witness][i] for sample in samples) for i in (0, 1))
-        if 2 * heard_flops > sum(sample.flops for sample in samples):
-            scale = heard.total(self._attention) / heard_flops
-        else:
-            scale = elements / (sizes or 1.0)
-        total: defaultdict[Part, float] = defaultdict(float)
-        for sample in samples:
-            for part, flops in sample.rest.items():
-                total[part] += flops * scale
-        return total
-
-    def learn(self, witness: Witness, heard: Count, elements: float, count: Count) -> None:
-        parts = {*count.parts, *heard.parts}
-        rest = {part: count.parts.get(part, 0.0) - heard.parts.get(part, 0.0) for part in parts}
-        rest = {part: flops for part, flops in rest.items() if abs(flops) > 0.5}
-        flops = count.total(self._attention)
-        sample = Sample(witness, rest, flops - heard.total(self._attention), flops)
-        before = self._by_witness.get(witness)
-        if before and self._size(_minus(rest, before.rest)) <= _AGREE * flops:
-            self._has_repeated = True
-            if not self._doubts:
-                return
-            self._doubts -= 1
-        elif before:
-            if not self._doubts:  # the earlier batches may be of work that is over
-                self._samples.clear()
-            self._doubts = _AGREEMENTS
-        self.latest = count
-        self._samples.append(sample)
-        self._by_witness = {each.witness: each for each in self._samples}
-        self._sizes[witness] = heard.total(self._attention), elements
-        self._sizes = {each: self._sizes[each] for each in self._by_witness}
-        self._is_nothing = not self._doubts and all(
-            self._size(s.rest) <= _NEGLIGIBLE * s.flops for s in self._samples
+    def learn(self, evidence: Evidence, count: Count) -> None:
+        """Takes the count of a watched batch."""
+        sample = Sample(
+            evidence.witness,
+            rest=_sum((1, count.parts), (-1, evidence.heard.parts)),
+            flops=count.total(self._attention),
+            heard_flops=evidence.heard.total(self._attention),
+            elements=evidence.elements,
         )
-        self._is_nothing_at_all = not any(each.rest for each in self._samples)
-        self._fit = None if self._is_nothing_at_all else best_fit(list(self._by_witness.values()))
+        if before := self._by_witness.get(sample.witness):
+            if self._logged(_sum((1, sample.rest), (-1, before.rest))) > _AGREE * sample.flops:
+                self._doubt()
+            elif self._doubts:
+                self._doubts -= 1
+                self._has_repeated = True
+            else:  # the earlier one is kept, as a mere re-check may not have read the masks
+                self._has_repeated = True
+                return
+        self._latest = count
+        self._samples.append(sample)
+        self._draw_conclusions()
 
-    def _size(self, parts: Parts) -> float:
-        return sum(abs(flops) for part, flops in parts.items() if part[0] == self._attention)
+    def _doubt(self) -> None:
+        if self._doubts:
+            self._doubts = _AGREEMENTS_AFTER_A_SECOND_SURPRISE
+        else:
+            self._doubts = _AGREEMENTS
+            self._samples.clear()  # they may be of work that is over
+
+    def _draw_conclusions(self) -> None:
+        samples = self._samples
+        self._by_witness = {sample.witness: sample for sample in samples}
+        self._shapes = {witness.dims for witness in self._by_witness}
+        self._is_empty = not any(sample.rest for sample in samples)
+        is_small = all(self._logged(sample.rest) <= _NEGLIGIBLE * sample.flops for sample in samples)
+        self._is_negligible = is_small and not self._doubts
+        self._follows_heard = _follows_heard(list(samples))
+        self._fit = self._proportion = None
+        if not (self._is_empty or self._doubts):
+            distinct = list(self._by_witness.values())
+            self._fit = best_fit(distinct)
+            self._proportion = proportion_of(distinct)
+
+    def _logged(self, parts: Parts) -> float:
+        """How much these parts change the model FLOPs and the recomputation that are logged."""
+        return sum(abs(flops) for (convention, _, _), flops in parts.items() if convention == self._attention)
 
 
-def _minus(a: Parts, b: Parts) -> Parts:
-    return {part: a.get(part, 0.0) - b.get(part, 0.0) for part in {*a, *b}}
+def _follows_heard(samples: list[Sample]) -> bool:
+    """Whether the FLOPs that are heard tell more of a batch's work than its size does."""
+    if all(2 * sample.heard_flops > sample.flops for sample in samples):
+        return True
+    if not all(sample.heard_flops and sample.flops for sample in samples):
+        return False
+    by_heard = _spread(sample.flops / sample.heard_flops for sample in samples)
+    return by_heard < _spread(sample.flops / sample.elements for sample in samples)
+
+
+def _spread(values: Iterable[float]) -> float:
+    ordered = sorted(values)
+    return ordered[-1] / ordered[0]
+
+
+def _sum(*terms: tuple[float, Parts]) -> Parts:
+    """Adds up multiples of parts. The sums are whole FLOPs, and those of nothing are dropped."""
+    total: defaultdict[Part, float] = defaultdict(float)
+    for factor, parts in terms:
+        for part, flops in parts.items():
+            total[part] += factor * flops
+    return {part: float(round(flops)) for part, flops in total.items() if abs(flops) > 0.5}

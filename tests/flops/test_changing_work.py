@@ -1,102 +1,315 @@
+"""Work that is decided inside the step: each step's count is right, or its row says that it is an estimate.
+
+Each case gives a model and a function that makes one step, which is always the same one until `varies` is true.
+"""
+
 import random
+from collections import namedtuple
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
-from mfu_monitor.flops import cache
-from mfu_monitor.flops.count import Count
+from mfu_monitor import register_flops
+from mfu_monitor.flops.formulas import registry
+from mfu_monitor.torch_compat.internals import graphs_compiled
 from mfu_monitor.workloads.gpt import GPT, GPTConfig
 from tests.support.helpers import FLOPS_PER_TOKEN, ids, is_watched, monitored, tiny_net
 
-
-def test_a_thousand_steps_over_200_shapes():
-    model = GPT(GPTConfig(layers=1, width=8, heads=1, vocab=50, context=64))
-    watched = []
-    draw = random.Random(0)
-    shapes = [(rows, length) for rows in range(1, 5) for length in range(14, 64)] * 5
-    draw.shuffle(shapes)
-
-    def step(batch):
-        watched.append(is_watched())
-        model(batch, batch).backward()
-
-    rows, summary = monitored(model, [ids(*shape) for shape in shapes], step)
-    expected = [b * t * (6 * (12 * 8**2 + 50 * 8) + 12 * 8 * t) for b, t in shapes]
-    assert rows.values("perf/step_flops") == pytest.approx(expected, rel=1e-6)
-    assert sum(watched) <= 20 and "fitted" in summary.flops_source
+WIDTH, ROWS = 8, 32
+ROW = 2 * WIDTH * WIDTH  # one row through one layer, forward
+PAIR = 4 * WIDTH  # a query and a key, forward
+Outcome = namedtuple("Outcome", "logged true estimated watched summary")
 
 
-def simulate(shapes, flops):
-    """The cache alone: its worst relative error, how many batches it watched, and the cache."""
-    counts = cache.CountCache("full")
-    worst = 0
-    watched = 0
-    for shape in shapes:
-        count, watch = counts.next_batch("kind", shape)
-        if watch:
-            watched += 1
-            count = Count({("full", False, "fp32"): flops(*shape)}, "test")
-            counts.learn("kind", shape, count)
-        worst = max(worst, abs(count.total("full") / flops(*shape) - 1))
-    return worst, watched, counts
+def layer():
+    return nn.Linear(WIDTH, WIDTH, bias=False)
 
 
-def text(b, t):
-    return b * t * (6e6 + 9e3 * t) + 64 * t
+def rows(count=ROWS):
+    return torch.randn(count, WIDTH, requires_grad=True)
 
 
-SHAPES = {
-    "ascending": (lambda draw: [(8, t) for t in range(8, 208) for _ in range(5)], text),
-    "descending": (lambda draw: [(8, t) for t in range(207, 7, -1) for _ in range(5)], text),
-    "short last batches": (
-        lambda draw: [(8 if i % 100 else 3, draw.randint(20, 220)) for i in range(1, 1001)],
-        text,
-    ),
-    "equal tokens": (
-        lambda draw: [(4096 // t, t) for t in (draw.randint(32, 232) for _ in range(1000))],
-        text,
-    ),
-    "encoder-decoder": (
-        lambda draw: [(8, draw.randint(20, 60), 8, draw.randint(10, 30)) for _ in range(1000)],
-        lambda b, s, _, t: b * (1e6 * s + 2e6 * t + 5e3 * (s * s + s * t + t * t)),
-    ),
-    "graphs": (
-        lambda draw: [(draw.randint(400, 900), 16, 2, draw.randint(2000, 5000)) for _ in range(1000)],
-        lambda nodes, _, __, edges: 1e4 * nodes + 3e3 * edges,
-    ),
-    "square images": (
-        lambda draw: [(8, 3, side, side) for side in (16 * draw.randint(8, 40) for _ in range(1000))],
-        lambda b, _, h, w: text(b, h * w // 256 + 1),
-    ),
+def documents(draw, varies):
+    """Their boundaries, and their pairs of tokens."""
+    cuts = sorted(draw.sample(range(1, ROWS), 3)) if varies else [8, 16, 24]
+    boundaries = torch.tensor([0, *cuts, ROWS], dtype=torch.int32)
+    return boundaries, pairs(boundaries)
+
+
+def pairs(boundaries):
+    return int(boundaries.diff().square().sum())
+
+
+@torch.library.custom_op("changing_work::attend", mutates_args=())
+def attend(x: torch.Tensor, cu_seqlens: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+attend.register_fake(lambda x, _: torch.empty_like(x))
+attend.register_autograd(lambda _, gradient: (gradient, None))
+
+
+class Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, boundaries):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient, None
+
+
+@pytest.fixture(autouse=True)
+def _formulas(monkeypatch):
+    monkeypatch.setattr(registry, "_USER_FORMULAS", {})
+    monkeypatch.setattr(registry, "_USER_FUNCTIONS", {})
+    for kernel in (attend, Attend):
+        register_flops(kernel, lambda x, boundaries: PAIR * pairs(boundaries))
+
+
+def attention(x, **options):
+    return F.scaled_dot_product_attention(*[x[None, None]] * 3, **options).sum()
+
+
+def loop_over_documents(draw, wrap):
+    model = wrap(layer())
+
+    def step(x, varies):
+        boundaries, pairs = documents(draw, varies)
+        sum(map(attention, model(x).split(boundaries.diff().tolist()))).backward()
+        return 3 * (ROWS * ROW + pairs * PAIR)
+
+    return model, step
+
+
+def packed(kernel, passes):
+    def case(draw, wrap):
+        model = layer()
+        forward = wrap(lambda x, boundaries: kernel(model(x), boundaries))
+
+        def step(x, varies):
+            boundaries, pairs = documents(draw, varies)
+            forward(x, boundaries).sum().backward()
+            return 3 * ROWS * ROW + passes * pairs * PAIR
+
+        return model, step
+
+    return case
+
+
+def experts_with_a_capacity(draw, wrap):
+    experts = nn.ModuleList(wrap(layer()) for _ in range(4))
+
+    def step(x, varies):
+        routes = torch.randint(4, (ROWS,)) if varies else torch.arange(ROWS) % 4
+        sum(expert(x[routes == n][:8]).sum() for n, expert in enumerate(experts)).backward()
+        return 3 * ROW * int(routes.bincount().clamp(max=8).sum())
+
+    return experts, step
+
+
+def pruning_and_early_exit(call):
+    def case(draw, wrap):
+        blocks = nn.ModuleList(wrap(nn.Sequential(layer(), nn.Tanh())) for _ in range(3))
+
+        def step(x, varies):
+            kept = sorted(draw.sample(range(2, ROWS), draw.randint(1, 3))) if varies else [ROWS] * 3
+            for block, count in zip(blocks, reversed(kept), strict=False):
+                x = call(block, x[:count])
+            x.sum().backward()
+            return 3 * ROW * sum(kept)
+
+        return blocks, step
+
+    return case
+
+
+def recurrence(draw, wrap):
+    model = nn.GRU(WIDTH, WIDTH)
+
+    def step(x, varies):
+        length = draw.randint(1, 6) if varies else 4
+        model(x[:length], rows(1))[0].sum().backward()
+        return 3 * length * 6 * ROW
+
+    return model, step
+
+
+def teacher_now_and_then(draw, wrap):
+    student, teacher = wrap(layer()), wrap(layer())
+
+    def step(x, varies):
+        if asks := varies and draw.random() < 0.2:
+            with torch.no_grad():
+                teacher(x)
+        student(x).sum().backward()
+        return (4 if asks else 3) * ROWS * ROW
+
+    return student, step
+
+
+def gradient_penalty_now_and_then(draw, wrap):
+    model = nn.Sequential(layer(), nn.Tanh(), layer())
+
+    def run(x, penalises):
+        x = x.clone()  # FlopCounterMode cannot take the gradient of a leaf
+        loss = model(x).sum()
+        if penalises:
+            loss = loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+        loss.backward()
+
+    flops = {}
+    for penalises in (False, True):
+        with FlopCounterMode(display=False) as counter:
+            run(rows(), penalises)
+        flops[penalises] = counter.get_total_flops()
+
+    def step(x, varies):
+        run(x, penalises := varies and draw.random() < 0.2)
+        return flops[penalises]
+
+    return model, step
+
+
+def muon_with_accumulation(draw, wrap):
+    model = wrap(layer())
+    optimizer = torch.optim.Muon(model.parameters())
+
+    def step(x, varies):
+        model(x).sum().backward()
+        if varies and draw.random() < 0.25:
+            optimizer.step()
+        return 3 * ROWS * ROW
+
+    return model, step
+
+
+CASES = {
+    "loop over documents": loop_over_documents,
+    "operator with cu_seqlens": packed(attend, passes=1),
+    "function with cu_seqlens": packed(Attend.apply, passes=3),
+    "experts": experts_with_a_capacity,
+    "pruning": pruning_and_early_exit(lambda block, x: block(x)),
+    "checkpointing": pruning_and_early_exit(lambda block, x: checkpoint(block, x, use_reentrant=False)),
+    "reentrant": pruning_and_early_exit(lambda block, x: checkpoint(block, x, use_reentrant=True)),
+    "recurrence": recurrence,
+    "teacher": teacher_now_and_then,
+    "gradient penalty": gradient_penalty_now_and_then,
+    "muon": muon_with_accumulation,
 }
 
 
-@pytest.mark.parametrize("case", SHAPES)
-@pytest.mark.parametrize("seed", range(3))
-def test_few_batches_are_watched_in_any_order(case, seed):
-    shapes, flops = SHAPES[case]
-    worst, watched, _ = simulate(shapes(random.Random(seed)), flops)
-    assert worst < 0.01 and watched <= 20
+def follow(case, start, steps=25, wrap=lambda code: code, **options):
+    torch.manual_seed(0)
+    model, step = case(random.Random(0), wrap)
+    true, watched = [], []
+
+    def run(x):
+        watched.append(is_watched())
+        true.append(step(x, len(true) >= start))
+
+    log, summary = monitored(model, [rows()] * (start + steps), run, **options)
+    logged = log.values("perf/step_flops")
+    estimated = [bool(row.get("perf/flops_estimated")) for _, row in log.rows if "perf/step_flops" in row]
+    for found, expected, is_said in zip(logged, true, estimated, strict=True):
+        assert is_said or found == pytest.approx(expected, rel=0.01)
+    assert summary.steady_steps > len(true) / 2
+    return Outcome(logged, true, estimated, sum(watched), summary)
 
 
-@given(st.integers(0, 1000), st.sampled_from([16, 64]))
-def test_work_that_is_no_polynomial_is_not_guessed(seed, chunk):
-    draw = random.Random(seed)
-    shapes = [(4, draw.randint(20, 250)) for _ in range(60)]
-    assert simulate(shapes, lambda b, t: text(b, -(-t // chunk) * chunk))[0] < 0.01
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("start", [0, 20])
+def test_the_count_follows_the_work(name, start):
+    if name == "muon" and not hasattr(torch.optim, "Muon"):
+        pytest.skip("this torch has no Muon")
+    outcome = follow(CASES[name], start)
+    assert sum(outcome.logged) == pytest.approx(sum(outcome.true), rel=0.01)
+    assert outcome.watched <= 3 and sum(outcome.estimated) <= 1
 
 
-def test_the_cache_and_the_watching_are_bounded():
-    _, watched, counts = simulate([(8, t) for t in range(1, 5000)], text)
-    assert watched < 30 and len(counts._kinds["kind"]._predicted) <= 512
-    for key in range(2000):
-        if counts.next_batch(key, ())[1]:
-            watched += 1
-            counts.learn(key, (), Count({}, "test"))
-    assert watched < 400 and len(counts._kinds) <= cache.MAX_KINDS
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [("operator with cu_seqlens", "aot_eager"), ("pruning", "eager"), ("teacher", "eager")],
+)
+def test_it_does_so_in_compiled_code_and_adds_no_graph(name, backend):
+    def wrap(code):
+        return torch.compile(code, backend=backend)
+
+    torch.compiler.reset()
+    before = graphs_compiled()
+    _, step = CASES[name](random.Random(0), wrap)
+    for number in range(30):
+        step(rows(), number >= 5)
+    alone = graphs_compiled() - before
+    torch.compiler.reset()
+    before = graphs_compiled()
+    outcome = follow(CASES[name], 5, wrap=wrap)
+    assert outcome.logged == pytest.approx(outcome.true) and outcome.watched <= 3
+    assert graphs_compiled() - before == alone
+
+
+def test_thop_follows_it_too():
+    pytest.importorskip("thop")
+    outcome = follow(CASES["pruning"], 5, estimator="thop")
+    assert outcome.logged == pytest.approx(outcome.true)
+
+
+def test_causal_documents_count_as_masked():
+    def case(draw, wrap):
+        def step(x, varies):
+            boundaries, pairs = documents(draw, varies)
+            sum(attention(each, is_causal=True) for each in x.split(boundaries.diff().tolist())).backward()
+            return 3 * PAIR * (pairs + ROWS) / 2
+
+        return layer(), step
+
+    assert not any(follow(case, 5, attention="masked").estimated)
+
+
+@pytest.mark.parametrize("convention", ["full", "masked"])
+def test_a_mask_that_is_not_read_makes_an_estimate_only_of_the_masked_count(convention):
+    def case(draw, wrap):
+        def step(x, varies):
+            boundaries, pairs = documents(draw, varies)
+            mask = torch.block_diag(*(torch.ones(n, n) for n in boundaries.diff().tolist())).bool()
+            attention(x, attn_mask=mask).backward()
+            return 3 * PAIR * (pairs if convention == "masked" else ROWS * ROWS)
+
+        return layer(), step
+
+    assert any(follow(case, 5, attention=convention).estimated) == (convention == "masked")
+
+
+Packing = namedtuple("Packing", "boundaries")
+
+
+@pytest.mark.parametrize(
+    ("pack", "unpack"),
+    [
+        (lambda boundaries: boundaries.long()[None], lambda given: given[0]),
+        (Packing, lambda given: given.boundaries),
+    ],
+    ids=["a matrix", "a named tuple"],
+)
+def test_a_formula_that_needs_other_values_gives_estimates_and_the_summary_their_share(pack, unpack):
+    register_flops(Attend, lambda x, given: PAIR * pairs(unpack(given)))
+    outcome = follow(packed(lambda x, boundaries: Attend.apply(x, pack(boundaries)), passes=3), 5)
+    estimated = sum(flops for flops, is_it in zip(outcome.logged, outcome.estimated, strict=True) if is_it)
+    assert outcome.summary.estimated_fraction == pytest.approx(estimated / sum(outcome.logged))
+
+
+def test_dynamic_padding_needs_no_estimate():
+    model = GPT(GPTConfig(layers=1, width=8, heads=1, vocab=50, context=64))
+    draw = random.Random(0)
+    shapes = [(draw.randint(1, 4), draw.randint(14, 63)) for _ in range(60)]
+    log, summary = monitored(model, [ids(*shape) for shape in shapes], lambda x: model(x, x).backward())
+    expected = [b * t * (6 * (12 * 8**2 + 50 * 8) + 12 * 8 * t) for b, t in shapes]
+    assert log.values("perf/step_flops") == expected
+    assert summary.steady_steps == 58 and summary.estimated_fraction == 0
 
 
 def test_freezing_and_unfreezing_show_at_once():
@@ -107,100 +320,15 @@ def test_freezing_and_unfreezing_show_at_once():
             net[0].requires_grad_(not 4 <= step < 8)
             yield ids()
 
-    rows, _ = monitored(net, batches(), lambda batch: net(batch).sum().backward())
-    assert rows.values("perf/step_flops") == [
+    log, _ = monitored(net, batches(), lambda batch: net(batch).sum().backward())
+    assert log.values("perf/step_flops") == [
         32 * FLOPS_PER_TOKEN * n / 3 for n in [3] * 4 + [2] * 4 + [3] * 4
     ]
 
 
-def layered(depths):
-    """Runs `depth` layers at each step: what was logged, the truth, the summary and the number watched."""
-    layer = nn.Linear(8, 8, bias=False)
-    remaining = iter(depths)
-    watched = []
-
-    def step(x):
-        watched.append(is_watched())
-        for _ in range(next(remaining)):
-            x = layer(x)
-        x.sum().backward()
-
-    rows, summary = monitored(layer, [torch.randn(4, 8, requires_grad=True)] * len(depths), step)
-    return rows.values("perf/step_flops"), [6 * 4 * 64 * depth for depth in depths], summary, sum(watched)
-
-
-@pytest.mark.parametrize(
-    "cycle", [[1, 3], [1, 1, 1, 1, 4], [2, 2, 5], [1] * 9 + [5], [1] * 4 + [5] + [1] * 15, [5] + [1] * 14]
-)
-def test_alternating_updates_are_labelled_as_an_average(cycle):
-    logged, true, summary, watched = layered(cycle * (600 // len(cycle)))
-    assert logged[60:] == true[60:]
-    assert "average" in summary.flops_source and watched <= 40
-
-
-def test_layer_drop_is_labelled_as_an_average():
-    draw = random.Random(0)
-    logged, true, summary, watched = layered(
-        [1 + sum(draw.random() > 0.1 for _ in range(11)) for _ in range(600)]
-    )
-    assert sum(logged) == pytest.approx(sum(true), rel=0.03)
-    assert "average" in summary.flops_source and watched <= 40
-
-
-def test_a_cycle_with_one_graph_gives_its_mean():
-    layer = nn.Linear(8, 8, bias=False)
-    steps = iter(range(60))
-    rows, summary = monitored(layer, [torch.randn(5, 8)] * 60, lambda x: layer(x[: 1 + next(steps) % 5]))
-    assert rows.values("perf/step_flops")[-1] == 3 * 2 * 64 and "average" in summary.flops_source
-
-
-def test_text_that_is_padded_inside_the_step_is_sampled():
-    layer = nn.Linear(8, 8, bias=False)
-    texts = [["a" * length] for length in [9] * 4 + [3, 9] * 20]
-    rows, summary = monitored(layer, texts, lambda text: layer(torch.ones(len(text[0]), 8)))
-    assert rows.values("perf/step_flops")[-1] == 6 * 2 * 64 and "average" in summary.flops_source
-
-
-def test_rounding_by_a_stride_is_not_fitted_away():
-    multiples = [(side,) for side in [*range(64, 257, 32), *range(65, 200, 7)]]
-    assert simulate(multiples, lambda side: 1e6 * (-(-side // 32)) ** 2)[0] == 0
-    assert simulate([(length,) for length in range(16, 100)], lambda length: 1e6 * (length // 16))[0] == 0
-
-
-def test_a_lasting_change_is_followed_exactly():
-    logged, true, summary, _ = layered([2] * 30 + [5] * 60)
-    assert logged[31:] == true[31:] and "average" not in summary.flops_source
-
-
-def test_a_change_that_leaves_the_graph_alone_is_caught_by_a_recheck():
-    layer = nn.Linear(8, 8, bias=False)
-    steps = iter(range(500))
-    rows, _ = monitored(layer, [torch.randn(4, 8)] * 500, lambda x: layer(x[: 4 if next(steps) < 100 else 2]))
-    assert rows.values("perf/step_flops")[400:] == [2 * 2 * 64] * 100
-
-
-@pytest.mark.parametrize(
-    "extra",
-    [lambda n: n >= 100, lambda n: n % 16 == 15, lambda n: n > 60 and n % 4 == 0, lambda n: n % 50 == 49],
-    ids=["lasting", "every 16th", "every 4th", "every 50th"],
-)
-def test_dynamic_padding_does_not_hide_an_extra_loss(extra):
-    layer = nn.Linear(8, 8, bias=False)
-    draw = random.Random(0)
-    true = []
-    watched = []
-
-    def step(x):
-        layers = 3 if extra(len(true)) else 2
-        true.append(6 * 64 * len(x) * layers)
-        watched.append(is_watched())
-        for _ in range(layers):
-            x = layer(x)
-        x.sum().backward()
-
-    batches = [torch.randn(draw.randint(20, 400), 8, requires_grad=True) for _ in range(380)]
-    rows, summary = monitored(layer, batches, step)
-    logged = rows.values("perf/step_flops")
-    assert logged[150:] == pytest.approx(true[150:], rel=0.05)
-    assert sum(logged) == pytest.approx(sum(true), rel=0.01) and sum(watched) <= 50
-    assert "average" in summary.flops_source or logged[150:] == true[150:]
+@pytest.mark.parametrize("steps", [1, 2, 3, 4, 5])
+def test_a_short_run_ends_with_rates_and_says_how_good_they_are(steps):
+    net = tiny_net()
+    _, summary = monitored(net, [ids()] * steps, lambda batch: net(batch).sum().backward())
+    assert summary.mfu > 0 and summary.tokens_per_s > 0
+    assert bool(summary.rates_note) == (steps < 5)

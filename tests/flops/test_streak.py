@@ -1,4 +1,4 @@
-"""A batch like the one before takes its count unasked. Whatever changes a count must end that at once."""
+"""After some equal steps on a GPU, listening stops and their count is repeated. Any change must end that."""
 
 import pytest
 import torch
@@ -7,9 +7,56 @@ from hypothesis import strategies as st
 from torch import nn
 
 from mfu_monitor.batches import info_of, signature_of
+from mfu_monitor.flops.streak import ALIKE_STEPS
 from tests.support.helpers import FLOPS_PER_TOKEN, ids, is_watched, monitored, tiny_net
 
-SETTLED = 8  # batches, after which a streak is running
+pytestmark = pytest.mark.usefixtures("allocator")
+
+SETTLED = ALIKE_STEPS + 8  # batches, after which a streak is running
+
+
+def is_heard():
+    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "BackendSelect")
+
+
+def test_equal_steps_are_soon_not_listened_to_and_are_no_estimates():
+    model, heard = tiny_net(), []
+
+    def step(batch):
+        heard.append(is_heard())
+        model(batch).sum().backward()
+
+    rows, summary = monitored(model, [ids()] * 2 * SETTLED, step)
+    assert all(heard[:ALIKE_STEPS]) and not any(heard[SETTLED - 1 :])
+    assert set(rows.values("perf/step_flops")) == {32 * FLOPS_PER_TOKEN} and summary.estimated_fraction == 0
+
+
+@pytest.mark.parametrize("witness", ["allocator", "graph"])
+def test_a_change_that_one_witness_shows_is_flagged_and_then_heard_for_good(witness, allocator, clock):
+    """Every 25th step has an extra pass, so the steps between them would be enough for another streak."""
+    model, heard, true = tiny_net(), [], []
+
+    def step(batch):
+        heard.append(is_heard())
+        clock.advance(0.1)
+        model(batch).sum().backward()
+        passes = 3
+        if len(heard) % 25 == 0 and witness == "allocator":
+            allocator.bytes += 1000
+            with torch.no_grad():
+                model(batch)
+            passes = 4
+        elif len(heard) % 25 == 0:
+            first = torch.autograd._get_sequence_nr()
+            model(batch).sum().backward()
+            allocator.bytes -= 1000 * (torch.autograd._get_sequence_nr() - first)
+            passes = 6
+        true.append(32 * FLOPS_PER_TOKEN * passes / 3)
+
+    rows, _ = monitored(model, [ids()] * 130, step)
+    assert not heard[24] and all(heard[25:])
+    assert rows.steps("perf/flops_estimated") == [rows.steps()[24]]
+    assert rows.values("perf/step_flops")[25:] == true[25:]
 
 
 @pytest.mark.parametrize(
@@ -25,7 +72,7 @@ def test_another_shape_shows_at_once(pack):
 
 
 def test_padding_and_given_tokens_are_read_from_every_batch():
-    model, real = tiny_net(), [*range(1, 9)] * 2
+    model, real = tiny_net(), [*range(1, 9)] * 3
     batches = [{"input_ids": ids(1, 8), "attention_mask": torch.arange(8)[None] < n} for n in real]
 
     def step(batch):

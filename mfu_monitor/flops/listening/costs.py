@@ -21,6 +21,7 @@ _MOST_VALUES = 1 << 16
 _MOST_KEPT = 1024  # shapes
 _RANDOM_STATE = re.compile("philox|rng|seed|unused")
 _PLAIN = (int, float, bool, str, type(None), torch.dtype, torch.device)
+_SEQUENCES = (list, tuple, torch.Size)
 
 Add = Callable[[Cost, Sums, float], None]  # puts a call's cost into the sums, so many times
 
@@ -36,7 +37,7 @@ class _Known(NamedTuple):
     call: Call  # of stand-ins
     read: list[str]  # the arguments whose values may matter
     add: Add
-    cost: Cost | None  # None if they do
+    cost: Cost | None  # if there are none, and the formula needs no others
 
 
 class Costs:
@@ -47,7 +48,7 @@ class Costs:
         self, sums: Sums, key: Hashable, signature: Signature, call: Call, adder: Callable[[Call], Add]
     ) -> None:
         """`key` tells this operator and its phase from others. `adder` is asked once for each set of shapes."""
-        shapes = _shapes_of((*call.args, *call.kwargs.values()))
+        shapes = _shapes_of((*call.args, *call.kwargs, *call.kwargs.values()))
         known = self._known.get((key, shapes))
         if known is None:
             known = _first_seen(signature, call, adder(call))
@@ -55,8 +56,8 @@ class Costs:
                 self._known.clear()
             if shapes is not None:
                 self._known[key, shapes] = known
-        if known.cost is not None:
-            known.add(known.cost, sums, 1)
+        if not known.read:
+            _add(known, known.cost, sums, 1)
             return
         named = dict(zip(signature.parameters, call.args, strict=False)) | call.kwargs
         values = {name: sums.host_copy(named[name]) for name in known.read}
@@ -71,7 +72,7 @@ def _shapes_of(values: Any) -> tuple[Any, ...] | None:
             shapes.append(value)
         elif _is_dense(value):
             shapes += value.shape, value.dtype, value.requires_grad
-        elif isinstance(value, list | tuple) and (inner := _shapes_of(value)) is not None:
+        elif type(value) in _SEQUENCES and (inner := _shapes_of(value)) is not None:
             shapes.append(inner)
         else:
             return None
@@ -83,8 +84,12 @@ def _is_dense(value: Any) -> bool:
 
 
 def _stand_in(value: Any) -> Any:
-    if type(value) in (list, tuple):
+    if type(value) in _SEQUENCES:
         return type(value)(map(_stand_in, value))
+    if type(value) is dict:
+        return {name: _stand_in(item) for name, item in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map(_stand_in, value))
     if not _is_dense(value):
         return value
     return torch.empty(value.shape, dtype=value.dtype, device="meta", requires_grad=value.requires_grad)
@@ -101,8 +106,7 @@ def _call_of(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 def _first_seen(signature: Signature, real: Call, add: Add) -> _Known:
-    kwargs = {name: _stand_in(value) for name, value in real.kwargs.items()}
-    call = _call_of(signature, _stand_in(real.args), kwargs, _stand_in(real.out))
+    call = _call_of(signature, _stand_in(real.args), _stand_in(real.kwargs), _stand_in(real.out))
     read = [name for name, value in call.named.items() if _may_be_read(name, value)]
     return _Known(call, read, add, None if read else _cost(signature.formula, call))
 
@@ -114,12 +118,20 @@ def _add_late(
     names = (*signature.parameters, *[""] * len(call.args))
     args = tuple(values.get(name, arg) for name, arg in zip(names, call.args, strict=False))
     kwargs = {name: values.get(name, arg) for name, arg in call.kwargs.items()}
-    known.add(_cost(signature.formula, _call_of(signature, args, kwargs, call.out)), sums, times)
+    _add(known, _cost(signature.formula, _call_of(signature, args, kwargs, call.out)), sums, times)
 
 
-def _cost(formula: Formula, call: Call) -> Cost:
+def _add(known: _Known, cost: Cost | None, sums: Sums, times: float) -> None:
+    if cost is None:  # the watched batches have its work, or name it as missing
+        sums.values_read = False
+    else:
+        known.add(cost, sums, times)
+
+
+def _cost(formula: Formula, call: Call) -> Cost | None:
+    """None if the formula fails, as it does when it reads a stand-in."""
     try:
         cost = formula(call)
-    except ours():  # it needs other values. The watched batches have its work, or name it as missing
-        return Cost(0.0)
+    except ours():
+        return None
     return cost if isinstance(cost, Cost) else Cost(cost)

@@ -37,6 +37,7 @@ class Sums:
         self.flops: defaultdict[Site, float] = defaultdict(float)
         self.unheard: defaultdict[Unheard, float] = defaultdict(float)  # FLOPs by a formula, or else calls
         self.masks_read = True
+        self.values_read = True  # all that the formulas asked for
         self.counts_bytes = counts_bytes
         self.weights = self.weight_bytes = self.cache_bytes = 0.0
         # Work that depends on values, such as the lengths of packed documents, with how often it ran.
@@ -74,6 +75,7 @@ class Sums:
         for key, (add, often) in other.late.items():
             self.add_late(key, add, times * often)
         self.masks_read &= other.masks_read
+        self.values_read &= other.values_read
 
     def total(self) -> float:
         return sum(self.flops.values())
