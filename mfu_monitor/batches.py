@@ -246,13 +246,16 @@ def count_values(info: BatchInfo, arrays: list[Any]) -> tuple[Any, Any]:
     if info.boundaries is not None:
         samples = _count_nonzero(torch.as_tensor(arrays[info.boundaries]).diff())
     elif info.positions is not None:
-        samples = _count_nonzero(*_document_starts(torch.as_tensor(arrays[info.positions])))
+        mask = arrays[info.masks[0]] if info.masks else None
+        samples = _count_nonzero(*_document_starts(torch.as_tensor(arrays[info.positions]), mask))
     return samples, _count_nonzero(*[arrays[index] for index in info.masks]) if info.masks else math.nan
 
 
-def _document_starts(positions: Tensor) -> tuple[Tensor, Tensor]:
-    """A document is a stretch of rising positions. Padding has equal ones, and so is no document."""
+def _document_starts(positions: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
+    """A document is a stretch of rising positions. Padding has equal ones or is masked, and so is no document."""
     rises = positions[..., 1:] > positions[..., :-1]
+    if mask is not None:
+        rises = rises.logical_and(torch.as_tensor(mask)[..., 1:])
     return rises[..., 0], rises[..., 1:] > rises[..., :-1]
 
 

@@ -107,3 +107,23 @@ def test_only_stacked_rows_of_tokens_are_several_sequences_an_example(batch, eac
 def test_a_square_mask_is_not_padding():
     info, _ = inspect({"input_ids": ids(), "attention_mask": torch.ones(4, 1, 8, 8)})
     assert info.masks == ()
+
+
+@pytest.mark.parametrize(
+    ("positions", "mask", "documents"),
+    [
+        ([0, 1, 2, 0, 1, 0, 1, 2], None, 3),
+        ([0, 1, 2, 0, 1, 0, 0, 0], None, 2),
+        ([0, 1, 2, 3, 4, 1, 1, 1], None, 1),
+        ([1, 1, 1, 0, 1, 2, 0, 1], None, 2),
+        ([0, 0, 0, 0, 1, 2, 3, 4], None, 1),
+        ([0, 1, 2, 3, 4, 0, 1, 2], [1, 1, 1, 1, 1, 0, 0, 0], 1),
+        ([0, 1, 2, 0, 1, 2, 0, 1], [0, 0, 0, 1, 1, 1, 1, 1], 2),
+    ],
+)
+def test_documents_that_only_positions_mark_are_samples_and_padding_is_none(positions, mask, documents):
+    batch = {"input_ids": ids(2, 8), "position_ids": torch.tensor([positions] * 2)}
+    if mask:
+        batch["attention_mask"] = torch.tensor([mask] * 2)
+    samples, _ = count_values(*inspect(batch))
+    assert samples == 2 * documents

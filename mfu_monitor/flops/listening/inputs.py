@@ -2,14 +2,14 @@
 
 A GRPO batch holds prompts as text, and the tokens are made inside the step. A loop like nanoGPT's fetches more
 micro-batches inside it. Tokens show as lookups in the model's table of token embeddings, and the call of the outermost
-module, which is still on the call stack then, has the padding mask and the documents' positions.
+module, which is still on the call stack then, has the padding mask and the documents' positions. Data that passes
+through the model several times, as with SAM, counts once.
 """
 
 from __future__ import annotations
 
 import re
 import weakref
-from collections.abc import Iterator
 from math import isnan, nan
 from typing import Any, NamedTuple
 
@@ -53,10 +53,14 @@ class Sizes(NamedTuple):
     real_tokens: Any = nan
 
 
-class _Given(NamedTuple):
+class _Pass(NamedTuple):
+    """A forward pass over data that is new in this batch."""
+
     sizes: Sizes
     trains: bool
-    is_new_round: bool  # it is the first pass of the batch, or after a backward pass, and its data is new
+    is_micro_batch: (
+        bool  # it may be one: it is the first pass of the batch, or the first after a backward pass
+    )
 
 
 class Inputs:
@@ -68,25 +72,33 @@ class Inputs:
         self.read_values = False
         self.knows_nothing = isnan(info.samples)  # and has not looked yet
         self._info = info
-        self._given: list[_Given] = []
-        self._seen: list[tuple[weakref.ref[torch.Tensor], tuple[Any, ...]]] = []
+        self._passes: list[_Pass] = []
+        self._seen: dict[tuple[Any, ...], weakref.ref[torch.Tensor]] = {}
 
     def see_ids(self, ids: torch.Tensor, is_new_round: bool) -> None:
         """A pass over these tokens has begun. It is not one of decoding."""
         if self._info.is_not_text:
             return
-        self.knows_nothing = False
-        sizes = Sizes(ids.numel(), len(ids))
-        if isnan(self._info.tokens):
-            calls = (tensors_of(args, kwargs) for _, args, kwargs in call_stack.module_calls())
-            sizes = next(self._sizes_of(calls, ids), sizes)
-        self._add(sizes, ids, is_new_round)
+        if isnan(self._info.tokens) and self._see_calls_with(ids, is_new_round):
+            return
+        if ids.shape[1] > 1:  # or they are class labels
+            self._add(Sizes(ids.numel(), len(ids)), ids, is_new_round)
 
-    def _sizes_of(self, calls: Iterator[Any], ids: torch.Tensor) -> Iterator[Sizes]:
-        for info, arrays in map(batches.inspect, calls):
-            if info.token_shapes == (ids.shape,) and info.has_values_to_count:
-                self.read_values = True
-                yield Sizes(info.tokens, *quietly(batches.count_values, info, arrays))
+    def _see_calls_with(self, ids: torch.Tensor, is_new_round: bool) -> bool:
+        """Returns whether a running module's arguments account for these tokens."""
+        for _, args, kwargs in call_stack.module_calls():
+            info, arrays = batches.inspect(tensors_of(args, kwargs))
+            if info.first_tokens is None or len(info.token_shapes) > 1:
+                continue
+            given = arrays[info.first_tokens]
+            if self._has_seen(given):  # so these are a decoder's, which a batch's tokens leave out too
+                return True
+            if given.shape == ids.shape and ids.shape[1] > 1:
+                self.read_values |= info.has_values_to_count
+                sizes = Sizes(info.tokens, *quietly(batches.count_values, info, arrays))
+                self._add(sizes, given, is_new_round)
+                return True
+        return False
 
     def see_first_product(self) -> None:
         """For a model that has taken no tokens."""
@@ -98,50 +110,66 @@ class Inputs:
     def see_call(self, module: nn.Module | None, args: Any, kwargs: Any) -> bool:
         """Returns whether this call tells its samples."""
         # Several calls of the model's parts, as by a GAN, say nothing of how many batches there were.
-        if id(module) not in self._model_ids and (self._given or not isnan(self._info.samples)):
+        if id(module) not in self._model_ids and (self._passes or not isnan(self._info.samples)):
             return False
         tensors = tensors_of(args, kwargs)
-        samples = batches.info_of(tensors).samples
-        if not isnan(samples):
-            self._add(Sizes(nan, samples), next(iter(tensors.values())), is_new_round=True)
-        return not isnan(samples)
-
-    def _add(self, sizes: Sizes, data: torch.Tensor, is_new_round: bool) -> None:
-        trains = torch.is_grad_enabled()
-        self._given.append(_Given(sizes, trains, trains and is_new_round and self._is_new(data)))
-
-    def _is_new(self, data: torch.Tensor) -> bool:
-        """Some optimizers, such as SAM, run forward and backward twice on one batch."""
-        whole = data if data._base is None else data._base
-        part = (0 if data.is_inference() else data._version, data.storage_offset(), data.size(0))
-        if any(reference() is whole and seen == part for reference, seen in self._seen):
+        info = batches.info_of(tensors)
+        if isnan(info.samples):
             return False
-        self._seen.append((weakref.ref(whole), part))
+        data = max(tensors.values(), key=torch.Tensor.numel)
+        # Neither a generator's noise nor an adversary's attempt is another micro-batch.
+        is_like_the_batch = info.elements == self._info.elements and not data.requires_grad
+        self._add(Sizes(nan, info.samples), data, is_like_the_batch)
         return True
+
+    def _add(self, sizes: Sizes, data: torch.Tensor, is_micro_batch: bool) -> None:
+        self.knows_nothing = False
+        if not self._has_seen(data):
+            self._seen[_identity(data)] = weakref.ref(_whole(data))
+            trains = torch.is_grad_enabled()
+            self._passes.append(_Pass(sizes, trains, trains and is_micro_batch))
+
+    def _has_seen(self, data: torch.Tensor) -> bool:
+        reference = self._seen.get(_identity(data))
+        return reference is not None and reference() is not None  # a new tensor may have a dead one's id
 
     def sizes(self, *, generated: bool, trained: bool) -> Sizes | None:
         """None where the batch's own sizes hold."""
         info = self._info
-        given = [each for each in self._given if each.trains or not trained]
-        text = [each.sizes for each in given if not isnan(each.sizes.tokens)]
-        if text and (isnan(info.tokens) or (generated and trained)):  # then the batch held only prompts
+        training = [each for each in self._passes if each.trains and trained]
+        given = [each.sizes for each in training or self._passes]
+        text = [sizes for sizes in given if not isnan(sizes.tokens)]
+        if text and (isnan(info.tokens) or (generated and training)):  # then the batch held only prompts
             total = _total(text)
             return total if generated or isnan(info.samples) else total._replace(samples=info.samples)
         if given and isnan(info.samples):
-            return _total([each.sizes for each in given])
-        rounds = [each.sizes for each in given if each.is_new_round]
-        if len(rounds) < 2:
+            return _total(given)
+        micro_batches = [each.sizes for each in training if each.is_micro_batch]
+        if len(micro_batches) < 2:
             return None
-        total = _total(rounds)  # which is no more than the batch, if that was only cut into pieces
-        is_more = float(total.samples) > info.samples if isnan(info.tokens) else total.tokens > info.tokens
+        total = _total(micro_batches)  # which is no more than the batch, if that was only cut into pieces
+        is_more = total.samples > info.samples if isnan(info.tokens) else total.tokens > info.tokens
         return total if is_more else None
 
 
+def _whole(data: torch.Tensor) -> torch.Tensor:
+    return data if data._base is None else data._base
+
+
+def _identity(data: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for views of the same rows until they are refilled. A teacher's pass does not use up the student's data."""
+    version = 0 if data.is_inference() else data._version
+    is_dense = data.layout is torch.strided and not data.is_nested
+    rows = (data.storage_offset(), data.shape[:1]) if is_dense else None
+    return id(_whole(data)), version, rows, torch.is_grad_enabled()
+
+
 def _total(sizes: list[Sizes]) -> Sizes:
-    if len(sizes) == 1:
-        return sizes[0]
-    tokens, samples, real_tokens = zip(*sizes, strict=True)
-    return Sizes(sum(tokens), _Sum(samples), _Sum(real_tokens))
+    return Sizes(*map(_sum, zip(*sizes, strict=True)))
+
+
+def _sum(parts: tuple[Any, ...]) -> Any:
+    return _Sum(parts) if any(isinstance(part, torch.Tensor) for part in parts) else sum(parts)
 
 
 class _Sum:
