@@ -2,6 +2,7 @@
 
     python benchmarks/overhead.py host-bound weights    # on any machine; weights is slow on a GPU
     python benchmarks/overhead.py gpt2                  # GPT-2 small, batch 16 x 1024, bf16, on a GPU
+    python benchmarks/overhead.py packed                # a Llama of 1B on 8,192 tokens of changing documents, on a GPU
 
 Each case is one `fit`, in which the variants take many short turns in shuffled order, so that a drifting clock or
 temperature meets them all alike. A turn starts a new callback, lets it warm up, and times its steady steps:
@@ -50,6 +51,16 @@ class Case(NamedTuple):
     batch: tuple[int, int]
     warm_up: int
     steps: int  # timed in each turn
+    is_packed: bool = False
+
+    def batches(self):
+        """Each turn times every one of them."""
+        batch = {key: torch.randint(256, self.batch, device=DEVICE) for key in ("input_ids", "labels")}
+        if not self.is_packed:
+            return [batch]
+        draw, length = random.Random(0), self.batch[1]
+        cuts = ([0, *sorted(draw.sample(range(1, length), 7)), length] for _ in range(self.steps))
+        return [batch | {"cu_seqlens": torch.tensor(each, dtype=torch.int32, device=DEVICE)} for each in cuts]
 
     def warm_up_of(self, variant):
         # On a CPU, commit 91c18ce logs its first 100 steps one by one, which is slower than its later way.
@@ -71,13 +82,37 @@ class Chain(nn.Module):
         return x.mean()
 
 
+class Packed(nn.Module):
+    """Each document attends to itself alone, so the work changes at equal shapes."""
+
+    def __init__(self):
+        import transformers
+        from llama import llama
+
+        super().__init__()
+        transformers.AttentionInterface.register("packed", self.attend)
+        self.llama = llama(attn_implementation="packed")
+
+    @staticmethod
+    def attend(module, query, key, value, mask, cu_seqlens, **_):
+        from torch.nn.attention.varlen import varlen_attn
+
+        q, k, v = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
+        k, v = (each.repeat_interleave(module.num_key_value_groups, dim=1) for each in (k, v))
+        return varlen_attn(q, k, v, cu_seqlens, cu_seqlens, len(q), len(q), window_size=(-1, 0))[None], None
+
+    def forward(self, **batch):
+        return self.llama(**batch, use_cache=False).loss
+
+
 TINY = GPTConfig(layers=1, width=64, heads=2, vocab=256, context=32)
 # A warm-up lasts past the first half second, in which a callback creates the CUDA events that it then reuses.
 # A turn ends before batch 400, which is watched again.
 CASES = {
-    "gpt2": Case(lambda: {"GPT-2 small": GPT(GPT2_SIZES["124M"])}, (16, 1024), 16, 36),
+    "gpt2": Case(lambda: {"GPT-2 small": GPT(GPT2_SIZES["124M"])}, (16, 1024), 20, 36),
     "host-bound": Case(lambda: {"a tiny GPT": GPT(TINY)}, (2, 32), 140, 250),
     "weights": Case(lambda: {f"{n:,} matrices": Chain(n) for n in (10, 1000)}, (2, 8), 20, 40),
+    "packed": Case(lambda: {"Llama 1B": Packed()}, (1, 8192), 4, 8, is_packed=True),
 }
 
 
@@ -196,9 +231,9 @@ def measure(case, variants, rounds, folder):
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    batch = {key: torch.randint(256, case.batch, device=DEVICE) for key in ("input_ids", "labels")}
+    batches = itertools.cycle(case.batches())
     with contextlib.redirect_stdout(io.StringIO()):
-        trainer.fit(Module(networks), itertools.repeat(batch))
+        trainer.fit(Module(networks), batches)
     # The first round brings the device to its working temperature.
     return [{turn: np.array(s[1:]) for turn, s in times.items()} for times in (driver.step_s, driver.host_s)]
 
@@ -220,7 +255,7 @@ def report(step_s, host_s, variants):
         rows.append((network, variant, step, "" if variant == NONE else slower, mean))
     print("\n".join(table(rows, left=2)))
     plain = "{:.2f}".format
-    for network in networks:
+    for network in networks if EARLIER in variants else ():
         shown = ratio(host_s[network, OURS], host_s[network, EARLIER], plain)
         print(f"{network}: our host time over the earlier commit's: {shown}")
     for few, many in itertools.pairwise(networks):
@@ -236,18 +271,19 @@ def main():
     parser.add_argument("cases", nargs="+", choices=CASES)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--earlier", default="91c18ce", help="a commit, or a folder with its checkout")
+    parser.add_argument("--only-ours", action="store_true", help="against no callback alone")
     args = parser.parse_args()
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     print(torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU", "torch", torch.__version__)
     with tempfile.TemporaryDirectory() as folder:
-        variants = {
-            NONE: lightning.Callback,
-            OURS: MFUCallback,
-            EARLIER: earlier_callback(args.earlier, Path(folder)),
-            LIGHTNINGS: lambda: ThroughputMonitor(batch_size_fn=lambda batch: len(batch["input_ids"])),
-        }
+        variants = {NONE: lightning.Callback, OURS: MFUCallback}
+        if not args.only_ours:
+            variants[EARLIER] = earlier_callback(args.earlier, Path(folder))
+            variants[LIGHTNINGS] = lambda: ThroughputMonitor(
+                batch_size_fn=lambda batch: len(batch["input_ids"])
+            )
         for name in args.cases:
             print(f"\n{name}: {args.rounds} rounds of {CASES[name].steps} steps", flush=True)
             report(*measure(CASES[name], variants, args.rounds, folder), variants)

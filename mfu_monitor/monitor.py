@@ -400,8 +400,9 @@ class Monitor:
     def _end_batch(self, accumulating: bool | None) -> None:
         try:
             if (meter := self._session.meter) and self._updates:
-                meter.end_batch()
-                self._guessed = not self._updates.happened(after_batch=True) and accumulating is None
+                updated = self._updates.happened(after_batch=True)
+                meter.end_batch(updated)
+                self._guessed = not updated and accumulating is None
                 if not (accumulating or self._guessed):
                     meter.end_step()
                 elif self._guessed and len(meter.batches) > MAX_ACCUMULATION and not self._updates.ever:

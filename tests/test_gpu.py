@@ -36,6 +36,51 @@ def test_steady_steps_do_not_sync_and_padding_still_arrives():
     assert min(rows.values("perf/power_w")) > 5 and min(rows.values("perf/sm_clock_mhz")) > 100
 
 
+def test_packed_documents_that_change_are_counted_without_a_sync():
+    varlen = pytest.importorskip("torch.nn.attention.varlen")
+    width, heads, length = 128, 2, 512
+    net = torch.nn.Linear(width, 3 * width, bias=False, device=CUDA, dtype=torch.bfloat16)
+    x = torch.randn(length, width, device=CUDA, dtype=torch.bfloat16)
+    cuts = [256] * 20 + list(range(8, 500, 24))
+    bounds = [torch.tensor([0, cut, length], dtype=torch.int32, device=CUDA) for cut in cuts]
+
+    def step(batch):
+        q, k, v = (each.contiguous() for each in net(x).view(length, 3, heads, -1).unbind(1))
+        varlen.varlen_attn(q, k, v, batch["cuts"], batch["cuts"], length, length).float().mean().backward()
+
+    def batches():
+        for index, each in enumerate(bounds):
+            torch.cuda.set_sync_debug_mode("error" if index > 2 else "default")
+            yield {"x": x, "cuts": each}
+        torch.cuda.set_sync_debug_mode("default")
+
+    try:
+        rows, summary = monitored(net, batches(), step)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    pairs = [cut**2 + (length - cut) ** 2 for cut in cuts]
+    assert rows.values("perf/step_flops") == [12 * length * width**2 + 12 * width * n for n in pairs]
+    assert summary.estimated_fraction == 0 and summary.steady_steps == len(cuts) - 2
+
+
+def test_listening_stops_for_equal_steps_and_the_allocator_shows_a_change():
+    net = torch.nn.Linear(256, 256, bias=False, device=CUDA)
+    x = torch.randn(512, 256, device=CUDA)
+    lengths = [512] * 30 + [*range(400, 430)]
+    is_heard = []
+
+    def step(_):
+        is_heard.append(torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "BackendSelect"))
+        net(x[: lengths[len(is_heard) - 1]]).sum().backward()
+        net.zero_grad()
+        time.sleep(0.025)  # so that the allocator is read at each step
+
+    rows, _ = monitored(net, [x] * len(lengths), step)
+    flops, expected = rows.values("perf/step_flops"), [4 * n * 256**2 for n in lengths]
+    assert flops[:30] == expected[:30] and flops[31:] == expected[31:]
+    assert rows.steps("perf/flops_estimated") == [30] and not any(is_heard[20:31]) and all(is_heard[31:])
+
+
 def test_weights_and_random_state_are_bit_identical(home):
     def run(callback):
         lightning.seed_everything(1, verbose=False)

@@ -7,7 +7,7 @@ and its FLOP count, which is nearly always known already. The aggregator does th
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import isnan, nan
+from math import inf, isnan, nan
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,7 +20,8 @@ from mfu_monitor.core.job import Job
 from mfu_monitor.core.protocols import Batch, Hooks, Step
 from mfu_monitor.core.totals import Totals
 from mfu_monitor.flops.count import Count
-from mfu_monitor.flops.estimator import Estimator, Extras
+from mfu_monitor.flops.estimator import Estimator
+from mfu_monitor.flops.tracker import Extras
 from mfu_monitor.options import Options, per_batch
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
@@ -57,7 +58,8 @@ class Meter:
         self._warn_once = warn_once
         self._timeline = timeline
         self._estimator = estimator
-        self._streak = estimator.streak
+        self._tracker = estimator.tracker
+        self._streak = estimator.tracker.streak
         self._ideal_time = ideal_time
         self._hooks = hooks
         self._job = job
@@ -116,15 +118,16 @@ class Meter:
             self._warn_once("tokens_per_batch", f"tokens_per_batch gave no count ({describe(error)})")
             return nan
 
-    def end_batch(self) -> None:
+    def end_batch(self, updated: bool = True) -> None:
+        """`updated` is False for a batch that only added to the gradients."""
         batch = self.batch
         if batch is None:
             return
         self.batch = None
-        batch.count = self._estimator.end()
+        batch.count = self._estimator.end(updated)
         batch.span = self._timeline.end_batch()
-        if self._estimator.extras:
-            self._take_extras(batch, self._estimator.extras)
+        if self._tracker.extras:
+            self._take_extras(batch, self._tracker.extras)
         if (graphs := graphs_compiled()) != self._graphs:
             self._graphs = graphs
             batch.kind = COMPILE
@@ -175,21 +178,28 @@ class Meter:
             if ended:
                 self._job.meet(self._aggregator.totals)
         if batch_by_batch:
-            self._queue([[batch] for batch in ended])
+            self._queue([[batch] for batch in ended], are_old=True)
         elif ended:  # a trainer that numbers its steps sees each one end, also after an error
             self._queue(self._job.cut(ended) if number is None else (ended,), number)
 
-    def _queue(self, steps: Sequence[list[Batch]], number: int | None = None) -> None:
+    def _queue(
+        self, steps: Sequence[list[Batch]], number: int | None = None, *, are_old: bool = False
+    ) -> None:
         time = now()
+        launched_at = -inf if are_old else time
         for group in steps:
             counted = self._first_step + self._steps
-            step = Step(counted if number is None else number, group, self._steps < WARM_UP_STEPS, time)
+            step = Step(
+                counted if number is None else number, group, self._steps < WARM_UP_STEPS, launched_at
+            )
             self._steps += 1
             self._aggregator.queue.append(step)
             for hook in self._hooks.end_step:
                 if hook(step):
                     self._timeline.skip_gap(OTHER)
-        if time >= self._streak.check_at and (stale := self._estimator.check_streak(self._steps, time)):
+        # A step that has been polled can no longer be marked.
+        is_due = time >= self._streak.check_at or (time >= self._next_poll and self._streak.nodes >= 0)
+        if is_due and (stale := self._tracker.check_streak(self._steps, time)):
             self._aggregator.doubt(stale)
         if time >= self._next_poll:
             self.poll()
@@ -243,7 +253,7 @@ class Meter:
     def before_gap(self) -> None:
         """Something long, such as validation, is about to begin."""
         self._interrupt()
-        self._streak.forget_allocations()
+        self._tracker.forget_allocations()
         if self.batch is None:
             self.generation.in_gap = True
             self._estimator.listener.stop()

@@ -22,7 +22,7 @@ from mfu_monitor.schema.summary import Summary
 Note = Header | BatchSizes | Explanation | RunWarning | Summary
 
 
-class Batch(Struct):
+class Batch(Struct, gc=False):
     """All that is recorded of a micro-batch while it runs. Nothing in it has waited for the device."""
 
     tokens: float
@@ -49,7 +49,7 @@ class Step(Struct, gc=False):
     number: int
     batches: list[Batch]
     is_warm_up: bool
-    launched_at: float  # by `timing.clock.now`
+    launched_at: float  # by `timing.clock.now`, or -inf for one that was only known to be a step much later
 
 
 class Observer:

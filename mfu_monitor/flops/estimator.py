@@ -1,16 +1,14 @@
 """Gives each training batch its FLOP count, from the best source there is.
 
 A count that the user gives comes first. Then the methods are tried in order, and one that fails is dropped for good:
-the operators, the config formula, thop and fvcore. Of the operators, the heavy ones are heard in every batch, and all
-are watched in the few batches that the cache chooses.
+the operators, the config formula, thop and fvcore. The tracker decides how closely each batch's operators are followed.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import importlib.util
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -21,11 +19,8 @@ from mfu_monitor.flops.cache import CountCache, Shape
 from mfu_monitor.flops.count import LEAST, MOST, Count, GapKind, Method, Part, count_of
 from mfu_monitor.flops.from_config import ConfigCounter
 from mfu_monitor.flops.given import GivenFlops
-from mfu_monitor.flops.listening.generation import Generation
-from mfu_monitor.flops.listening.inputs import Sizes
-from mfu_monitor.flops.listening.listener import Heard, Listener
-from mfu_monitor.flops.listening.sums import GRAPH
-from mfu_monitor.flops.streak import Streak
+from mfu_monitor.flops.listening.listener import Heard
+from mfu_monitor.flops.tracker import Tracker
 from mfu_monitor.flops.watching.sharding import TensorGroup
 from mfu_monitor.flops.watching.step import SOURCE, UnseenError, WatchedBatch
 from mfu_monitor.options import THOP_FVCORE, Options, per_batch, require_estimator
@@ -35,7 +30,6 @@ from mfu_monitor.schema.precisions import precision_name
 from mfu_monitor.timing.clock import Clock
 from mfu_monitor.torch_compat.autograd import next_node_number
 from mfu_monitor.torch_compat.freezing import TrainedWeights
-from mfu_monitor.torch_compat.internals import graphs_compiled
 from mfu_monitor.torch_compat.patching import Patches
 
 _GIVE_A_COUNT = "Pass flops_per_batch= to give the count yourself."
@@ -62,16 +56,6 @@ def missing_message(count: Count) -> str:
     return f"the FLOP count is incomplete, so MFU is a lower bound: it lacks {missing}. {remedy}."
 
 
-class Extras(NamedTuple):
-    """What listening tells of a batch beside its count."""
-
-    sizes: Sizes | None = None
-    generations: Sequence[Generation] = ()
-    late_count: Callable[[], Count] | None = (
-        None  # for when the device has finished. The other is provisional
-    )
-
-
 class Estimator:
     def __init__(
         self,
@@ -85,17 +69,15 @@ class Estimator:
         group: TensorGroup,
         trains: bool = True,
     ) -> None:
-        self.listener = Listener(model, device, clock)
-        self.streak = Streak(model, device)
-        self.extras: Extras | None = None  # of the latest batch
+        self.tracker = Tracker(model, device, clock, options.attention)
+        self.listener = self.tracker.listener
+        self._streak = self.tracker.streak
         self._model = model
         self._device = device
         self._options = options
         self._warn_once = warn_once
-        self._clock = clock
         self._group = group
         self._methods = methods_for(options.estimator)
-        self._cache = CountCache(options.attention)
         self._config: ConfigCounter | None = None
         self._patches = Patches()
         self._weights = TrainedWeights(model, self._patches)
@@ -108,31 +90,22 @@ class Estimator:
         self._probe: WatchedBatch | thop_fvcore.ThopFvcoreBatch | None = None
         self._batch: Any = None
         self._info = info_of(None)
-        self._shape: Shape | None = None  # None while the cache is not in use
-        self._has_begun = False  # unlike a batch of a streak
-        self._graphs = 0  # compiled before the batch
-        self._count: Count | None = None  # the latest, which a streak repeats
-        self._nodes = 0  # in the autograd graph of its batch
 
     def begin(self, batch: Any, info: BatchInfo) -> bool:
         """For a batch that does not continue the streak. Returns whether it is watched, which makes it slower."""
-        self._cache.skip(self.streak.end())
         if self._probe:
             self.abort()
         self._batch = batch
         self._info = info
-        self._has_begun = True
-        self._graphs = graphs_compiled()
-        self._shape = None
-        self.listen()
+        shape = None
         if self._counts_operators():
             kind = (info.structure, self._weights.flags(), self._model.training, torch.is_grad_enabled())
-            self._shape = Shape(kind, info.dims, info.elements)
-            if self._cache.should_watch(self._shape):
-                self._probe = self._new_probe(self._methods[0])
-        elif self._needs_mix:
+            shape = Shape(kind, info.dims, info.elements)
+        if self.tracker.choose(shape):
+            self._probe = self._new_probe(self._methods[0])
+        elif shape is None and self._needs_mix:
             self._probe = WatchedBatch(self._model, self._device, read_masks=False)
-        self.listener.begin(info, self._probe if isinstance(self._probe, WatchedBatch) else None)
+        self.tracker.begin(info, self._probe if isinstance(self._probe, WatchedBatch) else None)
         if self._probe is None:
             return False
         try:
@@ -147,24 +120,18 @@ class Estimator:
 
     def listen(self) -> None:
         """Whoever gives a count, or asks for the formula, has none of the step's operators touched."""
-        if self._counts_operators() and not self.listener.operators.error:
-            self.listener.start()
-        else:
-            self.listener.stop()
+        self.tracker.listen(self._counts_operators())
 
     def wake(self, *, in_batch: bool) -> None:
-        """Generation is about to begin, perhaps in the middle of a streak."""
-        is_streak = self.streak.nodes >= 0
-        self._cache.skip(self.streak.end())
+        """Generation is about to begin."""
         self.listen()
-        if in_batch and is_streak:
-            self.listener.begin(self._info, None)
+        self.tracker.wake(in_batch=in_batch)
 
     def _new_probe(self, method: str) -> WatchedBatch | thop_fvcore.ThopFvcoreBatch:
         if method in THOP_FVCORE:
             return thop_fvcore.ThopFvcoreBatch(self._model, method)
         # Reading a mask waits for the device, which a mere re-check of the full count need not do.
-        read = not self._cache.is_recheck or self._options.attention == "masked"
+        read = not self.tracker.cache.is_recheck or self._options.attention == "masked"
         return WatchedBatch(self._model, self._device, read_masks=read)
 
     def close(self) -> None:
@@ -173,7 +140,7 @@ class Estimator:
         self._patches.remove()
 
     def pause(self, paused: bool) -> None:
-        self.streak.forget_allocations()
+        self.tracker.forget_allocations()
         self.listener.operators.is_paused = paused
         if self._probe:
             self._probe.pause(paused)
@@ -181,68 +148,33 @@ class Estimator:
     def abort(self) -> None:
         self._stop_watching()
         self._batch = None
-        self._has_begun = False
-        self.listener.abandon()
-        self.streak.forget_allocations()
+        self.tracker.abandon()
 
     def _stop_watching(self) -> None:
         if self._probe:
             self._probe.stop()
         self._probe = None  # only now, so that a stop which a signal cut short is made again
 
-    def end(self) -> Count | None:
-        """The batch's count, without any generation."""
-        nodes = next_node_number() - self.streak.first_node
-        if nodes == self.streak.nodes:  # the path of a steady step on a GPU
-            return self._count
-        heard = self.listener.end(trained=nodes > 0)
-        if not self._has_begun:
-            self._cache.skip(self.streak.end(surprised=True))
-            self.extras = Extras(self.extras and self.extras.sizes, heard.generations)
-            if self._count is None or nodes == self._nodes:
-                return self._count
-            return dataclasses.replace(self._count, estimated=True)
+    def end(self, updated: bool) -> Count | None:
+        """The batch's count, without any generation. `updated` says that the optimizer's step was in it."""
+        tracker = self.tracker
+        nodes = next_node_number() - self._streak.first_node
+        if nodes == self._streak.nodes:  # the path of a steady step on a GPU
+            return tracker.count
+        if not tracker.has_begun:
+            return tracker.end_repeat(nodes)
+        heard = tracker.end(nodes)
         probe, batch = self._probe, self._batch
         self._stop_watching()
         self._batch = None
-        self._has_begun = False
-        self._nodes = nodes
-        self.extras = Extras(heard.sizes, heard.generations)
         if error := self.listener.operators.error:
             message = f"the steps' operators cannot be followed ({describe(error)})"
             self._warn_once("listening", f"{message}, so FLOPs are estimated from the watched steps.")
-        if probe is None and self._shape:
-            self._count = self._unwatched(self._shape, heard)
-        else:
-            self._count = self._by_other_means(probe, batch, heard)
+        if probe or tracker.shape is None:
+            return self._by_other_means(probe, batch, heard)
         # A streak would not see the flags of sharded weights change, nor a count that a property computes.
-        may_repeat = (
-            self._shape and heard.may_repeat and self._weights.all_patched and not self._given.is_computed
-        )
-        self.streak.note((nodes, self._count, str(heard.sizes)) if may_repeat and not probe else None)
-        return self._count
-
-    def check_streak(self, steps: int, time: float) -> int:
-        """After a step, from `streak.check_at` on. Returns how many of the latest steps got a stale count."""
-        if stale := self.streak.check(steps, time):
-            self._cache.skip(self.streak.end(surprised=True))
-        elif self._shape and self.streak.start(self._cache.repeats_allowed(self._shape)):
-            self.listener.stop()
-            if self.extras and not self.extras.sizes:
-                self.extras = None
-        return stale
-
-    def _unwatched(self, shape: Shape, heard: Heard) -> Count | None:
-        cache, sums = self._cache, heard.sums
-        if self.listener.operators.error:
-            latest = cache.latest(shape)
-            return latest and dataclasses.replace(latest, estimated=True)
-        if sums.late and self._device.type != "cpu":
-            self.extras = Extras(heard.sizes, heard.generations, lambda: cache.count(shape, sums.settle()))
-            return self._count
-        count = cache.count(shape, sums.settle())
-        # While compiling, the compiler runs matmuls of its own to time them.
-        return count if graphs_compiled() == self._graphs else dataclasses.replace(count, estimated=True)
+        may_repeat = self._weights.all_patched and not self._given.is_computed
+        return tracker.unwatched(tracker.shape, heard, updated=updated, may_repeat=may_repeat)
 
     def _by_other_means(
         self, probe: WatchedBatch | thop_fvcore.ThopFvcoreBatch | None, batch: Any, heard: Heard
@@ -266,13 +198,13 @@ class Estimator:
     def _learn(self, probe: WatchedBatch | thop_fvcore.ThopFvcoreBatch, heard: Heard) -> Count | None:
         self._weights.look_again()
         self._given.look_again()
-        compiled = graphs_compiled() != self._graphs
+        shape = self.tracker.shape
         if isinstance(probe, thop_fvcore.ThopFvcoreBatch):
             method = self._methods[0]
             count = count_of(probe.result(), thop_fvcore.source(method), Method(method))
             replay_s = 0.0
         else:
-            trace = probe.result(replay=self._shape is not None)
+            trace = probe.result(replay=shape is not None)
             self._group.settle(trace)
             source = f"{SOURCE}, with compiled code replayed on fake tensors" if probe.replayed else SOURCE
             count = count_of(trace, source, Method.OPERATORS, self._group.ranks)
@@ -285,20 +217,12 @@ class Estimator:
             }
         self._needs_mix = False
         self._last_spread = None
-        if self._shape is None or self._given.value() is not None:
+        if shape is None or self._given.value() is not None:
             return None
-        if GapKind.COMPILED in count.gap_kinds:
-            if self._formula_is_next():
-                self._methods.pop(0)
-                return None
-            before = self._cache.latest(self._shape)
-            if before and before.total("full") > total and heard.sums.has(GRAPH):  # which hides what was seen
-                count = before
-        if heard.sums.late:
-            self._clock.wait(self._clock.mark())
-        self._cache.learn(self._shape, heard.sums.settle(), count, compiled=compiled, replay_s=replay_s)
-        if self.listener.operators.is_on:
-            self.listener.operators.tap_new_operators()
+        if GapKind.COMPILED in count.gap_kinds and self._formula_is_next():
+            self._methods.pop(0)
+            return None
+        count = self.tracker.learn(shape, heard, count, replay_s)
         if not (count.missing or total or heard.generations):
             message = f"a batch ran no matmul, convolution or attention on {self._device}, so it has no MFU."
             self._warn_once("empty", f"{message} {_GIVE_A_COUNT}")
@@ -322,7 +246,7 @@ class Estimator:
         elif self._needs_mix and self._mix.keys() & {"fp32", "tf32"}:  # autocast may be on inside the call
             self._assume_mix(str(error))
         self._needs_mix = False
-        if self._shape is None:
+        if self.tracker.shape is None:
             return
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             # thop and fvcore run the forward pass for real, which may wait for ranks that do not.
@@ -335,7 +259,7 @@ class Estimator:
 
     def _fall_back(self, reason: str) -> None:
         self._needs_mix = False
-        if self._shape is None:
+        if self.tracker.shape is None:
             self._assume_mix(reason)
         else:
             if self._methods[1:2] == ["formula"] and not self._formula_is_next():
@@ -344,7 +268,7 @@ class Estimator:
 
     def _drop_method(self, reason: str) -> None:
         failed = self._methods.pop(0)
-        self._cache = CountCache(self._options.attention)
+        self.tracker.cache = CountCache(self._options.attention)
         sequel = f'estimator="{self._methods[0]}" takes over.' if self._methods else _GIVE_A_COUNT
         self._warn_once(failed, f'estimator="{failed}" could not count FLOPs ({reason}). {sequel}')
 

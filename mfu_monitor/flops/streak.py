@@ -1,20 +1,20 @@
 """Notices that a GPU's steps do not change, so that listening can stop, and notices when they change again.
 
-Listening costs the host a few microseconds for each product, which a step that the host limits would pay in full. Three
+Listening costs the host tens of microseconds a product, which a step that the host limits would pay in full. Three
 cheaper witnesses stand in for it: the batch's shapes, the size of its autograd graph, and the bytes that it asks of the
 allocator, which are the same to the byte for equal steps. A CPU has no such allocator, and is always listened to.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import inf
 from typing import Any
 
-import torch
 from torch import is_grad_enabled, nn
 
 from mfu_monitor.batches import signature_of
-from mfu_monitor.torch_compat import allocations, freezing
+from mfu_monitor.torch_compat import freezing
 from mfu_monitor.torch_compat.autograd import next_node_number
 
 ALIKE_STEPS = 10  # in a row, before listening stops
@@ -24,22 +24,22 @@ _TOLERANCE = 0.005  # of a step's bytes, for the scalars of logging
 
 
 class Streak:
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, requested: Callable[[], int] | None) -> None:
         self.first_node = 0  # the number of the latest batch's first autograd node
         self.nodes = -1  # in the graph of each batch, while there is a streak
         self.check_at = inf  # the time from which the end of a step should call `check`
         self._model = model
         self._model_dict = vars(model)
-        self._requested = allocations.requested_bytes(device)
+        self._requested = requested
         self._signature: list[Any] | None = None
         self._length = self._limit = 0
         self._needed = ALIKE_STEPS
         self._alike_steps = 0
         self._outcome: tuple[Any, ...] | None = None  # of the latest batch that was listened to
         self._batches = 0  # since the allocator was read, without those of a streak
-        self._read: tuple[int, int, int] | None = (
-            None  # its bytes, with the steps and the streak's length then
-        )
+        # Its bytes, with the steps and the streak's length at that time.
+        self._read: tuple[int, int, int] | None = None
+        self._unchecked_after: int | None = None  # steps, if a surprise came before the next check
         self._usual = (0, 0)  # the batches and bytes of a step
 
     def continues(self, batch: Any) -> bool:
@@ -64,7 +64,7 @@ class Streak:
         if outcome is None or outcome != self._outcome or self._requested is None:
             self._alike_steps = 0
             self._read = None
-            self.check_at = inf
+            self.check_at = inf if self._unchecked_after is None else -inf
         else:
             self.check_at = -inf
         self._outcome = outcome
@@ -73,6 +73,9 @@ class Streak:
         """After so many steps. Returns how many of the latest were not like the others, if a streak has missed that."""
         if self._requested is None:
             return 0
+        if self._unchecked_after is not None:
+            checked, self._unchecked_after = self._unchecked_after, None
+            return steps - checked
         before, self._read = self._read, (self._requested(), steps, self._length)
         batches, self._batches = self._batches, 0
         if self.nodes >= 0:
@@ -106,6 +109,8 @@ class Streak:
         if self.nodes >= 0:
             self._length = self._limit = 0
             self.nodes = -1
+            if surprised and self._read and self._read[2] < length:
+                self._unchecked_after = self._read[1]
             self.note(None)
             self._needed *= _MORE_AFTER_A_SURPRISE if surprised else 1
         return length

@@ -162,8 +162,9 @@ class MFUCallback(Adapter, internals.EitherCallback):
     ) -> None:
         try:
             if meter := self._session.meter:
-                meter.end_batch()
-                if not internals.is_accumulating(trainer, self._engine):
+                updated = not internals.is_accumulating(trainer, self._engine)
+                meter.end_batch(updated)
+                if updated:
                     meter.end_step(self._step)
         except ours() as error:
             self._session.fail(error)

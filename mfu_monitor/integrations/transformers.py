@@ -110,7 +110,7 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
         internals.around_engine(trainer, patches, partial(self.phase, GENERATION))
         for method in ("evaluate", "predict", "save_model"):  # whose hooks come only afterwards
             patches.before(trainer, method, partial(self._tell, Meter.before_gap))
-        patches.before(handler, "on_substep_end", partial(self._tell, Meter.end_batch))
+        patches.before(handler, "on_substep_end", partial(self._tell, Meter.end_batch, False))
         patches.before(handler, "on_step_end", lambda: self._end_step(trainer.state))
         # Before it logs, the Trainer has just waited for the device.
         patches.before(handler, "on_log", partial(self._tell, Meter.poll))
@@ -269,7 +269,7 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._hooks_only:
-            self._tell(Meter.end_batch)
+            self._tell(Meter.end_batch, False)
             self._start_batch(UNSEEN)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -22,6 +22,8 @@ MOST_NODES = 2000
 _creates_graph: list[bool] = []  # of each backward pass that is running under `on_backward`
 
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+# The number of the backward pass that this thread works on, or -1.
+backward_pass: Callable[[], int] = torch._C._current_graph_task_id
 
 
 def node_number(node: Any) -> int:
@@ -41,11 +43,6 @@ def running_node() -> Any:
 def function_of(node: Any) -> Any:
     """The `autograd.Function` that made this node."""
     return node._forward_cls
-
-
-def backward_pass() -> int:
-    """The number of the backward pass that this thread works on, or -1."""
-    return torch._C._current_graph_task_id()
 
 
 def works_for(thread: int) -> bool:

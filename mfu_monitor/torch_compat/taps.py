@@ -1,6 +1,8 @@
-"""Hears the calls of a few chosen operators, at about 4 us each. All others run as they would.
+"""Hears the calls of a few chosen operators. All others run as they would, at no cost.
 
-A dispatch mode costs every operator tens of microseconds. A tap is a kernel for one operator under `BackendSelect`, the
+A dispatch mode slows every operator, and a step has ten light ones for each heavy one.
+
+A tap is a kernel for one operator under `BackendSelect`, the
 dispatcher's last stop before the device's own kernel. Autocast, autograd, modes and tensor subclasses have all had
 their turn by then, so it sees what really runs. It changes no module, and no state that torch.compile guards on.
 """
@@ -50,6 +52,7 @@ class Tap:
         self._library: Any = None
         # torch can add a kernel while another thread calls the operator, but not take one away.
         self._has_other_callers = False
+        self._running: list[None] = []  # an item for each call that has not returned, on any thread
         self._kernel = self._make_kernel()
 
     def _make_kernel(self) -> Any:
@@ -60,6 +63,7 @@ class Tap:
             if _this_thread.is_deaf:
                 return redispatch(keys & _BELOW, *args, **kwargs)
             try:
+                self._running.append(None)
                 _this_thread.is_deaf = True
                 out = redispatch(keys & _BELOW, *args, **kwargs)
                 dynamo = set_eval_frame(None)
@@ -75,6 +79,7 @@ class Tap:
                 return out
             finally:
                 _this_thread.is_deaf = False
+                del self._running[-1:]
 
         return kernel
 
@@ -86,8 +91,8 @@ class Tap:
             self._library = library
 
     def detach(self, hearer: Hearer | None) -> None:
-        """Not from inside this tap's own call."""
         self._hearers = self._others(hearer)
+        self._has_other_callers |= bool(self._running)
         if not (self._hearers or self._has_other_callers):
             library, self._library = self._library, None
             if library is not None:
@@ -98,8 +103,8 @@ class Tap:
 
 
 def release_unused(thread: int) -> None:
-    """For a hearer of that thread which was collected. Elsewhere, or inside a tap, its kernels have to stay."""
-    if threading.get_ident() == thread and not _this_thread.is_deaf:
+    """For a hearer of that thread which was collected. On another thread its kernels have to stay."""
+    if threading.get_ident() == thread:
         for tap in list(_taps.values()):
             tap.detach(None)
 

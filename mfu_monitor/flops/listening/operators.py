@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from itertools import dropwhile
 from typing import Any, Protocol
 
@@ -60,13 +60,13 @@ class Operators:
         self._costs = Costs()
         self._sites: dict[tuple[Any, ...], Site] = {}
         self._functions: dict[type, Signature | None] = {}
-        self._is_capturing = False
+        self._is_on = self._is_capturing = False
         self._is_skipping = False
         self._needless: set[Tap] = set()  # which have been called in a stretch that was skipped
 
     @property
     def is_on(self) -> bool:
-        return bool(self._handlers)
+        return self._is_on
 
     def start(self) -> None:
         self.thread = threading.get_ident()
@@ -75,7 +75,11 @@ class Operators:
         patches.remove_with(self)
         patches.on_remove(partial(taps.release_unused, self.thread))
         patches.on_remove(weakly(self._detach))
-        self.tap_new_operators()
+        if not self._handlers:
+            self.find_operators()
+        self._is_on = True
+        for tap in self._handlers:
+            tap.attach(self)
         dynamo.around_compiling(patches, taps.unheard)
         dynamo.on_compiled_call(patches, partial(safely, Operators._see_compiled))
         autograd.before_forward_of_functions(patches, partial(safely, Operators._see_function))
@@ -83,13 +87,14 @@ class Operators:
         dynamo.on_cuda_graph(patches, "capture_begin", partial(weakly(self._see_capture), True))
         dynamo.on_cuda_graph(patches, "capture_end", partial(weakly(self._see_capture), False))
 
-    def tap_new_operators(self) -> None:
+    def find_operators(self) -> None:
         """A library may define its operators as late as in the first step."""
         self._sites.clear()  # the setting of TF32 may have changed too
         for tap in taps.taps_of((*registry.operators_with_formulas(), _LOOKUP, *_CHOICES)):
             if tap not in self._handlers:
                 self._handlers[tap] = self._handler_of(tap)
-                tap.attach(self)
+                if self._is_on:
+                    tap.attach(self)
 
     def _handler_of(self, tap: Tap) -> Callable[..., None]:
         if tap.name == _LOOKUP:
@@ -109,10 +114,10 @@ class Operators:
         self._next_forward.remove()
         self._needless.clear()
         self._is_skipping = False
+        self._is_on = False
         self.sums = None
-        while self._handlers:
-            next(reversed(self._handlers)).detach(self)
-            self._handlers.popitem()
+        for tap in self._handlers:
+            tap.detach(self)
 
     def skip(self) -> None:
         """Hears no product until `listen`, and makes the ones that such stretches call cost nothing."""
@@ -127,7 +132,7 @@ class Operators:
             self._is_skipping = False
             for tap in self._needless:
                 tap.attach(self)
-        if sums and sums.counts_bytes and self.traffic and self.traffic.has_experts:
+        if self._is_on and sums and sums.counts_bytes and self.traffic and self.traffic.has_experts:
             for tap in taps.taps_of(GATHERS):
                 self._handlers[tap] = self._see_gather
                 tap.attach(self)
@@ -270,10 +275,16 @@ def _add_unheard(work: Unheard, cost: Cost, sums: Sums, times: float) -> None:
 def _operator_adder(name: str, phase: str, tracks_gradient: bool, call: Call) -> Add:
     arithmetic = registry.arithmetic_of(name, call)
 
+    @lru_cache(maxsize=1)
+    def sites_of(cost: Cost) -> list[tuple[Site, float]]:
+        return [
+            (Site(name, each.phase, each.precision, tracks_gradient, each.kept, each.executed), each.flops)
+            for each in arithmetic.entries(cost, phase)
+        ]
+
     def add(cost: Cost, sums: Sums, times: float) -> None:
         sums.masks_read &= cost.kept is not None
-        for entry in arithmetic.entries(cost, phase):
-            site = Site(name, entry.phase, entry.precision, tracks_gradient, entry.kept, entry.executed)
-            sums.flops[site] += times * entry.flops
+        for site, flops in sites_of(cost):
+            sums.flops[site] += times * flops
 
     return add
