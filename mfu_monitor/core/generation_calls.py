@@ -7,7 +7,9 @@ is a batch of its own, so that a `Monitor` around nothing but `generate()` has s
 from __future__ import annotations
 
 import weakref
-from typing import Any, Protocol
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 
@@ -33,6 +35,16 @@ class Batches(Protocol):
     def end_step(self, number: int | None = None, *, batch_by_batch: bool = False) -> None: ...
 
 
+class _Block(NamedTuple):
+    """A call or a phase that is running."""
+
+    is_followed: bool
+    is_batch: bool
+
+
+_NOT_FOLLOWED = _Block(is_followed=False, is_batch=False)
+
+
 class GenerationCalls:
     def __init__(
         self, model: nn.Module, meter: Batches, estimator: Estimator, hooks: Hooks, *, may_be_steps: bool
@@ -43,7 +55,7 @@ class GenerationCalls:
         self._listener = estimator.listener
         self._hooks = hooks
         self._may_be_steps = may_be_steps  # until the loop's first batch
-        self._open: list[tuple[bool, bool]] = []  # whether each call is followed, and whether it is a batch
+        self._open: list[_Block] = []
         self._own_batches = 0
         self._is_opening = False
         self._patches = Patches()
@@ -56,6 +68,8 @@ class GenerationCalls:
             end=weakly(self.end),
             around_own=weakly(self._around_own) if self._listener.tables else lambda is_running: None,
         )
+        if self._listener.tables:  # for a hand-written loop before the first batch
+            estimator.wake(in_batch=False)
 
     def close(self) -> None:
         self._patches.remove()
@@ -68,54 +82,68 @@ class GenerationCalls:
                 rollout.tokens = rollout.samples = rollout.real_tokens = 0.0
 
     def flush(self) -> None:
-        if self._may_be_steps and self._meter.batches:
+        if not self._may_be_steps:
+            return
+        if self._meter.batch is None and not self._open and self._listener.is_generating:
+            self._start_own_batch()  # for hand-written loops, which no batch has come for
+            self._meter.end_batch()
+        if self._meter.batches:
             self._meter.end_step(batch_by_batch=True)
 
     def begin(self, model: nn.Module | None) -> None:
         """`model` is the one whose `generate()` this is, or None for a phase."""
-        try:
-            if self._enter():
-                if model is not None:
-                    self._listener.see_generator(model)
-                self._listener.generations.enter(is_call=model is not None)
-        except ours() as error:
-            self._listener.operators.error = error
+        with self._guarded():
+            if not self._enter():
+                return
+            if model is None:
+                self._listener.generations.enter_phase()
+            else:
+                self._listener.see_generator(model)
+                self._listener.generations.enter_call()
 
     def end(self, made: Made | None, *, is_call: bool = True) -> None:
-        try:
-            is_followed, is_batch = self._open.pop() if self._open else (False, False)
-            if is_followed:
-                self._listener.generations.leave(is_call=is_call, made=made)
-            self._leave(is_batch)
-        except ours() as error:
-            self._listener.operators.error = error
+        with self._guarded():
+            block = self._open.pop() if self._open else _NOT_FOLLOWED
+            if block.is_followed and is_call:
+                self._listener.generations.leave_call(made)
+            elif block.is_followed:
+                self._listener.generations.leave_phase()
+            self._leave(block)
 
     def _around_own(self, is_running: bool) -> None:
-        try:
+        with self._guarded():
+            self._listener.generations.in_own_generate = is_running
             if is_running:
                 self._enter()
             elif self._open:
-                _, is_batch = self._open.pop()
-                self._leave(is_batch)
+                self._leave(self._open.pop())
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
         except ours() as error:
             self._listener.operators.error = error
 
     def _enter(self) -> bool:
         is_followed = not (self.in_gap or self._listener.operators.is_paused)
         is_batch = is_followed and self._may_be_steps and self._meter.batch is None
-        self._open.append((is_followed, is_batch))
+        self._open.append(_Block(is_followed, is_batch))
         if is_batch:
-            try:
-                self._is_opening = True
-                self._meter.start_batch(None)
-            finally:
-                self._is_opening = False
+            self._start_own_batch()
         elif is_followed:
             self._estimator.wake(in_batch=self._meter.batch is not None)
         return is_followed
 
-    def _leave(self, is_batch: bool) -> None:
-        if is_batch and self._may_be_steps:
+    def _start_own_batch(self) -> None:
+        try:
+            self._is_opening = True
+            self._meter.start_batch(None)
+        finally:
+            self._is_opening = False
+
+    def _leave(self, block: _Block) -> None:
+        if block.is_batch and self._may_be_steps:
             self._meter.end_batch()
             self._own_batches += 1
             if self._own_batches >= MOST_WAITING:

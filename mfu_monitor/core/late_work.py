@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import nan
+from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -13,15 +15,24 @@ from mfu_monitor.core.ideal_time import IdealTime
 from mfu_monitor.core.protocols import Batch
 from mfu_monitor.core.provenance import Provenance
 from mfu_monitor.flops.count import Count, Gap, GapKind, Method, count_of
-from mfu_monitor.flops.listening.generation import Generation
+from mfu_monitor.flops.listening.generation import Completion, Generation
 from mfu_monitor.flops.listening.sums import Sums
 from mfu_monitor.hardware.bandwidth import Bandwidth, peak_bandwidth
 from mfu_monitor.options import Options
 from mfu_monitor.safety.warn_once import WarnOnce
 from mfu_monitor.schema.summary import Summary
 from mfu_monitor.timing.clock import Clock
+from mfu_monitor.timing.timeline import Span
 
 _UNSEEN = Gap(GapKind.OTHER, "generation that was not seen, as in another process or in compiled code")
+
+
+def _overrun_s(completion: Completion, seconds: Callable[[Any, Any], float]) -> float:
+    """A last pass whose end was not heard is taken to be no longer than the mean of the others."""
+    if completion.open_pass is None or completion.later_tokens < 2:
+        return 0.0
+    mean_s = seconds(completion.first_token, completion.open_pass) / (completion.later_tokens - 1)
+    return max(seconds(completion.open_pass, completion.last_token) - mean_s, 0.0)
 
 
 class LateWork:
@@ -55,34 +66,55 @@ class LateWork:
         self._provenance.add(batch.count)
 
     def _add_generation(self, batch: Batch, generations: Sequence[Generation]) -> None:
-        seconds = self._clock.seconds
-        sums, moved = Sums(), 0.0
-        for generation in generations:
-            moved += generation.add_to(sums)
-        completions = [each for generation in generations for each in generation.completions]
+        times = self._times(batch, generations)
+        sums = Sums()
+        moved = sum(generation.add_to(sums) for generation in generations)
         training = batch.work
+        generation_flops = generation_peak_s = nan  # a count that was given has them somewhere in it
         if batch.count and batch.count.method is not Method.GIVEN:
             batch.count = batch.count.plus(self._count(sums, generations, batch.count.source))
             batch.work = self._ideal_time.work_of(batch.count)
-        is_divided = (
-            batch.work is not training
-        )  # a count that was given has generation's FLOPs somewhere in it
-        batch.generated_before_s = sum(seconds(g.start, g.end) for g in generations if not g.in_batch)
+            generation_flops = batch.work.flops - training.flops
+            generation_peak_s = batch.work.peak_s - training.peak_s
         batch.work = replace(
             batch.work,
-            generation_s=sum(seconds(each.start, each.end) for each in generations),
-            generation_flops=batch.work.flops - training.flops if is_divided else nan,
-            generation_peak_s=batch.work.peak_s - training.peak_s if is_divided else nan,
+            **times,
+            generation_flops=generation_flops,
+            generation_peak_s=generation_peak_s,
             generated_tokens=sum(each.tokens for each in generations),
-            prompts=len(completions),
-            first_token_s=sum(seconds(each.start, each.first_token) for each in completions),
-            later_tokens=sum(each.later_tokens for each in completions),
-            decode_s=sum(
-                seconds(each.first_token, each.last_token) for each in completions if each.later_tokens
-            ),
             decode_bytes=moved,
             decode_peak_s=moved / (self._peak_gb_per_s() * 1e9) if moved else 0.0,
         )
+
+    def _times(self, batch: Batch, generations: Sequence[Generation]) -> dict[str, float]:
+        """Returns fields of `Work`."""
+        seconds = partial(self._seconds, batch.span)
+        times = dict.fromkeys(("generation_s", "prompts", "first_token_s", "later_tokens", "decode_s"), 0.0)
+        for generation in generations:
+            generation_s = seconds(generation.start, generation.end)
+            for each in generation.completions:
+                times["prompts"] += 1
+                times["first_token_s"] += seconds(each.start, each.first_token)
+                if each.later_tokens:
+                    overrun_s = _overrun_s(each, seconds)
+                    times["later_tokens"] += each.later_tokens
+                    times["decode_s"] += seconds(each.first_token, each.last_token) - overrun_s
+                    generation_s -= 0.0 if generation.is_announced else overrun_s
+            times["generation_s"] += generation_s
+            if not generation.in_batch:
+                batch.generated_before_s += generation_s
+        return times
+
+    def _seconds(self, span: Span, start: Any, end: Any) -> float:
+        """Between two marks, as far as that time is the batch's. A phase may be open before it, or around a pause."""
+        between = self._clock.seconds
+        total = between(start, end)
+        left_out = max(between(start, span.since), 0.0)
+        for pause in span.pauses:
+            left_out += max(
+                min(between(start, pause.end), total) - max(between(start, pause.begin), 0.0), 0.0
+            )
+        return max(total - left_out, 0.0)
 
     def _count(self, sums: Sums, generations: Sequence[Generation], source: str) -> Count:
         trace = sums.trace()

@@ -1,23 +1,78 @@
-"""The passes of one generation after its first token, of which only a few have to be heard.
+"""The passes of one generation after its first token: how to know them, and how to add them up.
 
 With a cache, each pass multiplies the same weights, and attends to one more key than the pass before. So its FLOPs and
-bytes lie on a straight line, until a sliding window is full or a sequence leaves the batch. The first two passes are
-heard, then one in 16, and the rest are read off the line between those.
+bytes lie on a straight line, until a sliding window is full or a sequence leaves the batch. Of `generate()`, the first
+two passes are heard, then one in 16 or so, and the rest are read off the line between those. A hand-written loop is
+heard in full, since any of its passes may be the last, and other work may follow unannounced.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
-from math import isclose, nan
+from math import isclose, nan, sqrt
+from typing import Any
 
 import torch
 
 from mfu_monitor.flops.listening.sums import COMPILED, GRAPH, Site, Sums
+from mfu_monitor.flops.watching.step import Place
 from mfu_monitor.schema.records import FORWARD
 
 HEARD_EVERY = 16
+_MOST_ERROR = 0.009  # of a completion's FLOPs, should the line go flat after the last pass that was heard
+
+
+@dataclass
+class Pass:
+    """A forward pass with gradients off. `start` and `choice` are marks on the device's timeline."""
+
+    shape: torch.Size  # of its token ids
+    start: Any
+    watched_from: Place
+    sums: Sums
+    choice: Any = None
+    watched_to: Place = field(default=Place(0, 0))  # at the choice
+    after_choice: Sums = field(default_factory=Sums)
+
+    def move_to(self, total: Sums | None) -> None:
+        for sums in (self.sums, self.after_choice):
+            sums.close()
+            if total:
+                total.add(sums)
+
+
+def is_one_token(shape: torch.Size) -> bool:
+    """For each sequence."""
+    return shape[1:] in ((), (1,))
+
+
+def may_follow(before: torch.Size, shape: torch.Size, is_likely: bool) -> bool:
+    """With a cache, a pass takes the new token. Without, it takes all again, cropped to the longest context."""
+    return is_one_token(shape) or _is_one_longer(before, shape) or (is_likely and shape == before)
+
+
+def shows_decoding(passes: list[Pass], is_likely: bool) -> bool:
+    """Each pass may follow the one before, and the last has just begun.
+
+    Shapes alone are weak evidence: a recommender looks up one id a row, and an evaluation's lengths may rise by one.
+    """
+    *ended, latest = passes
+    has_prompt = not is_one_token(passes[0].shape)
+    if ended[-1].choice is not None and (is_likely or (has_prompt and is_one_token(latest.shape))):
+        return True
+    if len(ended) < 2:
+        return False
+    first, second = ended[-2:]
+    if not is_one_token(latest.shape):
+        return _is_one_longer(first.shape, second.shape) and _is_one_longer(second.shape, latest.shape)
+    have_run = all(each.sums.flops or each.sums.unheard for each in (first, second))
+    cache_grows = second.sums.total() > first.sums.total()
+    return first.shape == second.shape and have_run and (is_likely or has_prompt or cache_grows)
+
+
+def _is_one_longer(before: torch.Size, shape: torch.Size) -> bool:
+    return len(shape) == len(before) == 2 and shape[0] <= before[0] and shape[1] == before[1] + 1
 
 
 @dataclass
@@ -27,6 +82,23 @@ class _Run:
     shape: torch.Size
     passes: int = 0
     heard: dict[int, Sums] = field(default_factory=dict)  # by their place in the run
+    due: int = 0  # the place of the next pass to hear, once that is known
+
+    def is_due(self, earlier_flops: float) -> bool:
+        """Whether the next pass has to be heard."""
+        if self.passes < 2 or not is_one_token(self.shape):
+            return True
+        if self.due < self.passes:
+            self.due = self.passes - 1 + self._gap(earlier_flops)
+        return self.passes == self.due
+
+    def _gap(self, earlier_flops: float) -> int:
+        """Going on at a slope for n passes adds slope x n(n + 1) / 2, all of which is wrong if a window is full."""
+        *_, before, last = self.heard
+        first, latest = self.heard[0].total(), self.heard[last].total()
+        slope = abs(latest - self.heard[before].total()) / (last - before)
+        allowed = _MOST_ERROR * (earlier_flops + self.passes * (first + latest) / 2)
+        return max(min(int(sqrt(2 * allowed / slope) + 0.5), HEARD_EVERY), 1) if slope else HEARD_EVERY
 
     def weights(self) -> dict[int, float]:
         """How many times each pass that was heard counts in the sum of all."""
@@ -50,34 +122,46 @@ class _Run:
 
 class Decoding:
     def __init__(self, prompt: Sums) -> None:
-        self.passes = 0
+        self.was_watched = False  # in one of its passes
         self.is_estimated = False
         self.is_hidden = False  # by compiled code, with nothing to estimate it from
         self._prompt = prompt
+        self._prompt_flops = prompt.total()
         self._runs: list[_Run] = []
 
-    def next_pass(self, shape: torch.Size, *, may_skip: bool) -> Sums | None:
-        """Where to add its work, or None if it need not be heard."""
+    def next_pass(self, shape: torch.Size) -> Sums | None:
+        """A pass begins. Returns where to add its work, or None if it need not be heard."""
+        run = self._run_of(shape)
+        if not run.is_due(self._prompt_flops):
+            run.passes += 1
+            return None
+        sums = Sums(counts_bytes=True)
+        self.add_pass(shape, sums)
+        return sums
+
+    def add_pass(self, shape: torch.Size, sums: Sums) -> None:
+        """One that is heard."""
+        run = self._run_of(shape)
+        run.heard[run.passes] = sums
+        run.passes += 1
+
+    def _run_of(self, shape: torch.Size) -> _Run:
         if not self._runs or self._runs[-1].shape != shape:
             self._runs.append(_Run(shape))
-        run = self._runs[-1]
-        place = run.passes
-        run.passes += 1
-        self.passes += 1
-        if may_skip and place > 1 and place % HEARD_EVERY:
-            return None
-        run.heard[place] = Sums(counts_bytes=True)
-        return run.heard[place]
+        return self._runs[-1]
 
-    def heard(self) -> Iterator[Sums]:
-        return (sums for run in self._runs for sums in run.heard.values())
+    def close(self) -> None:
+        for run in self._runs:
+            for sums in run.heard.values():
+                sums.close()
 
     def add_to(self, total: Sums, vector_bytes: float) -> float:
         """Adds the FLOPs, once the device has finished. Returns the bytes that were read and written."""
         moved = 0.0
         for run in self._runs:
             run.heard = {place: self._seen_through(s.settle(), run.shape) for place, s in run.heard.items()}
-            self.is_estimated |= not run.is_straight()
+            is_compiled = any(sums.has(COMPILED) or sums.has(GRAPH) for sums in run.heard.values())
+            self.is_estimated |= is_compiled or not run.is_straight()
             for place, weight in run.weights().items():
                 total.add(run.heard[place], weight)
                 moved += weight * run.heard[place].cache_bytes

@@ -4,8 +4,9 @@
     start            first token                                              last token
 
 A pass begins with a lookup of token embeddings, with gradients off. A choice is an argmax or a draw over scores as wide
-as the vocabulary. A pass that follows a choice with one new token for each sequence is decoding. That is how a
-hand-written loop is found. `generate()` and `monitor.phase` also say where a generation begins and ends.
+as the vocabulary. Inside Hugging Face's `generate()`, all up to the first choice is the prompt and all after it is
+decoding. A hand-written loop announces neither its start nor its end, so its passes are held back until they show what
+they are (see `decoding.shows_decoding`). Those that show nothing go to the batch.
 """
 
 from __future__ import annotations
@@ -15,14 +16,15 @@ from typing import Any, Protocol
 
 import torch
 
-from mfu_monitor.flops.listening.decoding import Decoding
+from mfu_monitor.flops.listening.decoding import Decoding, Pass, is_one_token, may_follow, shows_decoding
 from mfu_monitor.flops.listening.generate_calls import Made
 from mfu_monitor.flops.listening.operators import Operators
-from mfu_monitor.flops.listening.sums import COMPILED, Sums
+from mfu_monitor.flops.listening.sums import COMPILED, GRAPH, Sums
 from mfu_monitor.flops.watching.step import Place, WatchedBatch
 from mfu_monitor.timing.clock import Clock
 
 _ROUNDING = 1.001
+_MOST_HELD = 5  # passes. Any loop has shown by then that it decodes
 
 
 @dataclass
@@ -32,28 +34,33 @@ class Completion:
     start: Any
     first_token: Any
     decoding: Decoding
+    has_choices: bool  # or else they are made where they are not heard, as in NumPy
+    tokens: float  # of all sequences
+    later_tokens: float = 0.0  # of one sequence
     last_token: Any = None
-    later_tokens: float = 0.0  # of each sequence
+    open_pass: Any = None  # the start of the last pass, if its end was not heard and `last_token` may be late
 
 
 @dataclass
 class Generation:
     start: Any
     in_batch: bool
+    is_announced: bool  # by `generate()` or a phase, which also tell its end
     end: Any = None
     sums: Sums = field(default_factory=Sums)  # all but the decoding
     completions: list[Completion] = field(default_factory=list)
-    tokens: float = 0.0
+    tokens: float = 0.0  # a sequence that has ended counts until its batch has
     seen_per_heard: float = 1.0  # FLOPs, in a pass that was watched too
     vector_bytes: float = 0.0  # of the model's norms and biases, which each pass reads
 
     @property
     def is_estimated(self) -> bool:
-        return self.seen_per_heard > _ROUNDING or any(each.decoding.is_estimated for each in self.completions)
+        is_partly_heard = self.seen_per_heard > _ROUNDING or self.sums.has(COMPILED)
+        return is_partly_heard or any(each.decoding.is_estimated for each in self.completions)
 
     @property
     def is_hidden(self) -> bool:
-        return any(each.decoding.is_hidden for each in self.completions)
+        return self.sums.has(GRAPH) or any(each.decoding.is_hidden for each in self.completions)
 
     def add_to(self, total: Sums) -> float:
         """Adds the FLOPs, once the device has finished. Returns the bytes that decoding moved."""
@@ -63,228 +70,269 @@ class Generation:
         return moved
 
 
-@dataclass
-class _Pass:
-    shape: torch.Size
-    start: Any
-    watched_from: Place
-    passes: int = 1  # an encoder's and its decoder's first count as one prompt
-    choice: Any = None  # a mark, once its token has been chosen
-
-
 class Events(Protocol):
     def began(self) -> None: ...
 
     def ended(self) -> None: ...
 
+    def may_decode(self) -> None:
+        """The bytes of the next pass are wanted."""
+
 
 class Generations:
     def __init__(self, operators: Operators, clock: Clock, events: Events) -> None:
-        self.ended: list[Generation] = []
-        self.watch: WatchedBatch | None = None
-        self.batch: Sums | None = None  # which gets all that is no generation
+        self._ended: list[Generation] = []
+        self.in_own_generate = False  # a method of that name, which makes decoding likely
+        self._in_call = False  # of Hugging Face's `generate()`
+        self._in_phase = False
         self._operators = operators
         self._clock = clock
         self._events = events
-        self._seen_per_heard = 1.0
-        self._tokens_before_call = 0.0
-        self._reset()
-
-    def _reset(self) -> None:
-        self.depth = 0  # of `generate()` calls and phases
-        self._call_start: Any = None  # of the outermost `generate()`
+        self._watch: WatchedBatch | None = None
+        self._batch: Sums | None = None  # which gets all that is no generation
         self._current: Generation | None = None
         self._completion: Completion | None = None
-        self._pass: _Pass | None = None
-        self._unsettled: Sums | None = None  # work that is generation's only if more decoding follows
+        self._held: list[Pass] = []  # whose work belongs to neither the batch nor a generation yet
         self._watched_from = Place(0, 0)
-        self._watched_to = Place(0, 0)
-        self._first_decoded: tuple[Place, Sums] | None = None
+        self._compared: tuple[Place, Sums] | None = None  # a running pass that is both watched and heard
+        self._seen_per_heard = 1.0
+
+    @property
+    def has_any(self) -> bool:
+        return bool(self._current or self._ended)
+
+    @property
+    def _is_announced(self) -> bool:
+        return self._in_call or self._in_phase
+
+    # What the run announces.
+
+    def enter_phase(self) -> None:
+        self.interrupt()
+        self._in_phase = True
+        self._follow_announcements()
+
+    def leave_phase(self) -> None:
+        self._in_phase = False
+        self.interrupt()
+        self._follow_announcements()
+
+    def enter_call(self) -> None:
+        self.interrupt()
+        self._in_call = True
+        self._follow_announcements()
+        self._hold(torch.Size(), counts_bytes=True)  # a prompt of embeddings begins with no lookup
+
+    def leave_call(self, made: Made | None) -> None:
+        self._in_call = False
+        if made and self._completion:  # with beams or a draft model, passes are not tokens
+            self._completion.tokens = made.sequences * made.tokens
+            self._completion.later_tokens = made.tokens - 1
+        elif made and self._current:
+            self._current.tokens += made.sequences * made.tokens
+        self.interrupt()
+        self._follow_announcements()
+
+    def begin_batch(self, watch: WatchedBatch | None) -> None:
+        self._cut()
+        self._watch = watch
+        self._batch = Sums()
+        self._follow_announcements()
+
+    def end_batch(self) -> tuple[Sums, list[Generation]]:
+        """Returns the batch's other work, and the generations since the batch before."""
+        self._cut()
+        sums, ended = self._batch or Sums(), self._ended
+        self._watch = self._batch = None
+        self._ended = []
+        self._follow_announcements()
+        return sums, ended
 
     def abandon(self) -> None:
+        """Forgets all so far. A phase goes on."""
+        self._in_call = False
+        self._held = []
+        self._completion = self._compared = self._watch = self._batch = None
+        self._cut()
+        self._ended = []
+        self._follow_announcements()
+
+    def _cut(self) -> None:
+        """A phase that is open goes on as another generation, since each belongs to one batch."""
+        self.interrupt()
         if self._current:
-            self._events.ended()
-        self._reset()
+            self._end(self._current, self._clock.mark(), self._place())
 
-    def enter(self, *, is_call: bool) -> None:
-        """`generate()` or a phase begins."""
-        self.interrupt()
-        self.depth += 1
-        if self._current is None:
-            self._begin(self._clock.mark(), self._place())
-        if is_call and self._current:
-            self._tokens_before_call = self._current.tokens
-            self._call_start = self._clock.mark() if self.depth > 1 else self._current.start
-        self._listen_for(Sums(counts_bytes=is_call))
+    def _follow_announcements(self) -> None:
+        if self._is_announced and not self._current:
+            self._begin(self._place())
+        elif self._current and not self._is_announced:
+            self._end(self._current, self._clock.mark(), self._place())
+        self._operators.listen(self._outside())
 
-    def leave(self, *, is_call: bool, made: Made | None = None) -> None:
-        current, completion = self._current, self._completion
-        if not (self.depth and current):
+    # What is heard.
+
+    def see_pass(self, shape: torch.Size) -> bool:
+        """Returns whether its tokens seem to be the model's own, and no input."""
+        if not self._in_call:
+            return self._see_pass_of_loop(shape)
+        if completion := self._completion:
+            completion.tokens += shape[0]
+            completion.later_tokens += 1
+            self._decode(completion.decoding, completion.decoding.next_pass(shape))
+            return True
+        prompt = self._held[0] if self._held else self._hold(torch.Size(), counts_bytes=True)
+        is_start_token = bool(prompt.shape) and is_one_token(shape)  # a decoder's, after its encoder
+        prompt.shape = shape
+        return is_start_token
+
+    def _see_pass_of_loop(self, shape: torch.Size) -> bool:
+        is_likely = self._in_phase or self.in_own_generate or self._completion is not None
+        if not (0 < len(self._held) < _MOST_HELD and may_follow(self._held[-1].shape, shape, is_likely)):
+            self.interrupt()
+            self._hold(shape, counts_bytes=False)
+            return False
+        latest = self._hold(shape, counts_bytes=True)
+        if not self._completion and not shows_decoding(self._held, is_likely):
+            return shape != self._held[0].shape
+        completion = self._completion or self._begin_completion()
+        while self._held[0] is not latest:
+            self._add_pass(completion, self._held.pop(0))
+        if is_one_token(shape):  # a longer one may yet turn out to score the result, which the batch must see
+            self._decode(completion.decoding, latest.sums)
+        return True
+
+    def see_choice(self, sequences: int) -> None:
+        if not self._held or self._held[-1].choice is not None:
             return
-        if made:  # with beams or a draft model, passes are not tokens
-            current.tokens = self._tokens_before_call + made.sequences * made.tokens
-            if completion:
-                completion.later_tokens = made.tokens - 1
-        if is_call:
-            self._call_start = None
-        self.interrupt()
-        self.depth -= 1
-        if not self.depth:
-            self._end(self._clock.mark(), self._place())
-
-    def cut(self) -> None:
-        """A batch begins or ends. A phase around it goes on as another generation."""
-        self.interrupt()
-        if self.depth:
-            place = self._place()
-            self._end(self._clock.mark(), place)
-            self._begin(self._clock.mark(), place)
+        latest = self._held[-1]
+        latest.choice = self._clock.mark()
+        if self._in_call:
+            self._begin_completion().tokens = sequences
             self._operators.listen(self._outside())
+        else:
+            self._watch_again()
+            latest.watched_to = self._place()
+            self._operators.listen(latest.after_choice)
+
+    def see_other_work(self) -> None:
+        """Such as training, or another model. It ends a loop's last pass, if no choice has."""
+        if self._completion and not self._in_call and self._held[-1].choice is None:
+            self._held[-1].sums.counts_bytes = False  # for the product that is being heard
+            self.interrupt()
 
     def interrupt(self) -> None:
         """What comes next does not continue the latest pass."""
         completion, self._completion = self._completion, None
-        self._pass = None
+        held, self._held = self._held, []
         if completion:
-            if completion.last_token is None:
-                self._end_pass()
-                completion.last_token = self._clock.mark()
-            if not self.depth:
-                self._end(completion.last_token, self._watched_to)
-        self._settle(self._outside())
+            self._watch_again()
+            watched_to = self._end_completion(completion, held)
+            if self._current and not self._current.is_announced:
+                self._end(self._current, completion.last_token, watched_to)
+        for each in held:
+            each.move_to(self._outside())
         self._operators.listen(self._outside())
 
-    def see_pass(self, ids: torch.Tensor) -> bool:
-        """Returns whether it is one of decoding."""
-        latest = self._pass
-        if latest and self._continues(latest, ids.shape):
-            self._decode(latest, ids.shape)
-            return True
-        if (
-            latest
-            and not self._completion
-            and latest.choice is None
-            and _is_one_token(ids.shape, latest.shape)
-        ):
-            latest.shape = ids.shape
-            latest.passes += 1
-            return self._call_start is not None
-        if self._call_start is None:
-            self.interrupt()
-            self._listen_for(Sums())
-        start = self._clock.mark() if self._call_start is None else self._call_start
-        self._pass = _Pass(ids.shape, start, self._place())
-        return False
+    def _hold(self, shape: torch.Size, *, counts_bytes: bool) -> Pass:
+        counts_bytes &= self._operators.is_on
+        if counts_bytes:
+            self._events.may_decode()
+        latest = Pass(shape, self._clock.mark(), self._place(), Sums(counts_bytes=counts_bytes))
+        self._held.append(latest)
+        self._operators.listen(latest.sums)
+        return latest
 
-    def _continues(self, latest: _Pass, shape: torch.Size) -> bool:
-        if latest.choice is not None or (self._completion and self._call_start is not None):
-            is_longer = len(shape) == 2 and shape == (latest.shape[0], latest.shape[-1] + 1)
-            is_cropped = self._completion is not None and shape == latest.shape  # to the longest context
-            return (
-                self._call_start is not None or _is_one_token(shape, latest.shape) or is_longer or is_cropped
-            )
-        # The choice may be made where it is not heard. Lookups with no product between them are one pass.
-        has_run = self._completion or (self._unsettled and (self._unsettled.flops or self._unsettled.unheard))
-        return bool(has_run) and shape == latest.shape and shape[1:] == (1,)
-
-    def see_choice(self) -> None:
-        latest = self._pass
-        if latest is None or latest.choice is not None:
-            return
-        if (
-            self._call_start is not None and self._completion
-        ):  # which ends with the call, so this takes no time
-            latest.choice = self._call_start
-            return
-        latest.choice = self._clock.mark()
-        if self._call_start is not None:
-            self._begin_completion(latest)
-        elif self._completion:
-            self._end_pass()
-            self._completion.last_token = latest.choice
-            self._listen_for(Sums())
-
-    def _begin_completion(self, prompt: _Pass) -> Completion:
-        if self._current is None:
-            self._begin(prompt.start, prompt.watched_from)
-        first_token = self._clock.mark() if prompt.choice is None else prompt.choice
-        self._completion = Completion(prompt.start, first_token, Decoding(self._unsettled or Sums()))
-        if self._current:
-            self._current.tokens += prompt.shape[0] * (prompt.passes if prompt.choice is None else 1)
-            self._current.completions.append(self._completion)
+    def _begin_completion(self) -> Completion:
+        """The prompt is the held passes up to the first choice, or else the first of them."""
+        held = self._held
+        count = next((index + 1 for index, each in enumerate(held) if each.choice is not None), 1)
+        prompt, self._held = held[:count], held[count:]
+        first, last = prompt[0], prompt[-1]
+        current = self._current or self._begin(first.watched_from, first.start)
+        for each in prompt:
+            each.move_to(current.sums)
+        has_choices = last.choice is not None
+        first_token = last.choice if has_choices else self._held[0].start
+        sequences = self._held[0].shape[0] if self._held else 0
+        self._completion = Completion(first.start, first_token, Decoding(first.sums), has_choices, sequences)
+        current.completions.append(self._completion)
         return self._completion
 
-    def _decode(self, latest: _Pass, shape: torch.Size) -> None:
-        completion = self._completion or self._begin_completion(latest)
-        self._compare_first_pass()
-        self._settle(self._outside())
-        if self._current:
-            self._current.tokens += shape[0]
+    def _add_pass(self, completion: Completion, ended: Pass) -> None:
+        completion.decoding.add_pass(ended.shape, ended.sums)
         completion.later_tokens += 1
-        completion.last_token = None
-        # Without a choice to end a pass, what follows the last one would go unheard.
-        sums = completion.decoding.next_pass(shape, may_skip=latest.choice is not None or bool(self.depth))
-        latest.shape = shape
-        latest.choice = None
+        if ended.choice is not None or not completion.has_choices:
+            completion.tokens += ended.shape[0]
+        completion.last_token = ended.choice
+        ended.sums = Sums()
+        if self._held:  # decoding went on after it
+            ended.move_to(self._outside())
+
+    def _end_completion(self, completion: Completion, held: list[Pass]) -> Place:
+        """Returns the place at which it ends in the watched batch."""
+        last = held[0] if held else None
+        if last and last.choice is None and completion.has_choices and not is_one_token(last.shape):
+            completion.last_token = completion.last_token or last.start
+            return last.watched_from  # nothing was chosen from it, so it scored the result
+        if last:
+            self._add_pass(completion, last)
+            if last.choice is not None:
+                return last.watched_to
+            completion.open_pass = last.start
+        completion.last_token = self._clock.mark()
+        return self._place()
+
+    def _begin(self, watched_from: Place, start: Any = None) -> Generation:
+        start = self._clock.mark() if start is None else start
+        self._current = Generation(start, self._batch is not None, self._is_announced)
+        self._watched_from = watched_from
+        self._events.began()
+        return self._current
+
+    def _end(self, current: Generation, end: Any, watched_to: Place) -> None:
+        self._current = None
+        current.end = end
+        current.seen_per_heard = self._seen_per_heard
+        current.vector_bytes = self._operators.traffic.vector_bytes if self._operators.traffic else 0.0
+        current.sums.close()
+        for each in current.completions:
+            current.tokens += each.tokens
+            each.decoding.close()
+        self._ended.append(current)
+        if self._watch:
+            self._watch.leave_out(self._watched_from, watched_to)
+        self._events.ended()
+
+    def _outside(self) -> Sums | None:
+        return self._current.sums if self._current else self._batch
+
+    # Watching is slow, so it sees one pass of each decoding. That tells of kernels which are not heard.
+
+    def _decode(self, decoding: Decoding, sums: Sums | None) -> None:
+        """A pass begins, whose work goes to `sums` or is not heard."""
         if sums is None:
             self._operators.skip()
         else:
             self._operators.listen(sums)
-        if self.watch and sums and completion.decoding.passes == 1:
-            self._first_decoded = self.watch.place(), sums
-        elif self.watch:
-            self.watch.pause(True)
+        if self._watch:
+            self._compare()
+            self._watch.pause(decoding.was_watched)
+            if sums and not decoding.was_watched:
+                decoding.was_watched = True
+                self._compared = self._watch.place(), sums
 
-    def _end_pass(self) -> None:
-        self._compare_first_pass()
-        if self.watch:
-            self.watch.pause(False)
-            self._watched_to = self.watch.place()
+    def _watch_again(self) -> None:
+        if self._watch and not self._operators.is_paused:
+            self._compare()
+            self._watch.pause(False)
 
-    def _compare_first_pass(self) -> None:
-        """Watching counts kernels that are not heard, such as those of linear attention."""
-        first, self._first_decoded = self._first_decoded, None
-        if first and self.watch:
-            since, sums = first
+    def _compare(self) -> None:
+        compared, self._compared = self._compared, None
+        if compared and self._watch:
+            since, sums = compared
             if sums.total() and not (sums.late or sums.has(COMPILED)):
-                self._seen_per_heard = max(self.watch.flops_since(since) / sums.total(), 1.0)
-
-    def _begin(self, start: Any, watched_from: Place) -> None:
-        self._current = Generation(start, in_batch=self.batch is not None)
-        self._watched_from = watched_from
-        self._events.began()
-
-    def _end(self, end: Any, watched_to: Place) -> None:
-        current, self._current = self._current, None
-        if current:
-            current.end = end
-            current.seen_per_heard = self._seen_per_heard
-            current.vector_bytes = self._operators.traffic.vector_bytes if self._operators.traffic else 0.0
-            for sums in (current.sums, *(s for each in current.completions for s in each.decoding.heard())):
-                sums.close()
-            self.ended.append(current)
-        if self.watch:
-            self.watch.leave_out(self._watched_from, watched_to)
-        self._operators.listen(self.batch)
-        self._events.ended()
+                self._seen_per_heard = max(self._watch.flops_since(since) / sums.total(), 1.0)
 
     def _place(self) -> Place:
-        return self.watch.place() if self.watch else Place(0, 0)
-
-    def _outside(self) -> Sums | None:
-        return self._current.sums if self._current else self.batch
-
-    def _listen_for(self, sums: Sums) -> None:
-        self._unsettled = sums
-        self._operators.listen(sums)
-
-    def _settle(self, into: Sums | None) -> None:
-        unsettled, self._unsettled = self._unsettled, None
-        if unsettled and into:
-            unsettled.close()
-            into.add(unsettled)
-
-
-def _is_one_token(shape: torch.Size, before: torch.Size) -> bool:
-    """For each sequence. Some may have ended since, or each may have become several samples or beams."""
-    return shape[1:] == (1,) or (len(shape) == 1 and shape[0] <= before[0])
+        return self._watch.place() if self._watch else Place(0, 0)

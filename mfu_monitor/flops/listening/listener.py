@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 import weakref
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from mfu_monitor.timing.clock import Clock
 from mfu_monitor.torch_compat import dynamo
 
 _LEAST_WIDTH = 0.9  # of the table's rows, which may be padded, for scores to be over the vocabulary
+_POSITIONS = re.compile("pos|wpe")
 
 
 class Heard(NamedTuple):
@@ -42,7 +44,7 @@ class Listener:
         self.operators = Operators(device, self)
         self.generations = Generations(self.operators, clock, self)
         self.on_generation: Callable[[bool], None] = lambda is_running: None
-        self.tables = token_tables(model)
+        self.tables: set[torch.Size] = set()  # of token embeddings
         self.only_infers = False  # work has been heard, and no batch has made an autograd graph
         self._has_trained = False
         self._model = weakref.ref(model)  # as only the garbage collector frees a listener
@@ -51,6 +53,22 @@ class Listener:
         self._in_batch = False
         self._in_compiled_pass = False
         self._latest: _Lookup | None = None  # which began the pass that is running
+        self._all_tables: set[torch.Size] = set()
+        self._position_weights: set[int] = set()  # by id, as such a table may have the shape of the tokens'
+        self._add_tables(model)
+
+    def _add_tables(self, model: nn.Module) -> None:
+        self.tables |= token_tables(model)
+        for name, module in model.named_modules():
+            if isinstance(module, nn.Embedding):
+                self._all_tables.add(torch.Size((module.num_embeddings, module.embedding_dim)))
+                if _POSITIONS.search(name.rpartition(".")[2]):
+                    self._position_weights.update(map(id, module.parameters()))
+
+    @property
+    def is_generating(self) -> bool:
+        """Whether a generation is running, or waits for its batch to end."""
+        return self.generations.has_any
 
     def start(self) -> None:
         if not self.operators.is_on:
@@ -65,59 +83,55 @@ class Listener:
         self._latest = None
         self.operators.after_backward = True
         self.operators.thread = threading.get_ident()
-        self.generations.watch = watch
-        self.generations.batch = Sums()
-        self.generations.cut()
+        self.generations.begin_batch(watch)
 
     def end(self, *, trained: bool) -> Heard:
-        generations = self.generations
-        generations.cut()
-        sums = generations.batch or Sums()
+        sums, ended = self.generations.end_batch()
         sums.close()
-        ended, generations.ended = generations.ended, []
         generated = any(each.in_batch for each in ended)
         sizes = self._inputs.sizes(generated=generated, trained=trained) if self._in_batch else None
-        self._leave_batch()
+        self._in_batch = False
         self._has_trained |= trained
         self.only_infers = not self._has_trained and (self.only_infers or bool(ended or sums.flops))
         return Heard(sums, sizes, ended, not (ended or sums.late or self._inputs.read_values))
 
     def abandon(self) -> None:
         """Forgets the batch, or any generation since the last one."""
-        self.generations.abandon()
-        self.generations.ended.clear()
-        self._leave_batch()
-
-    def _leave_batch(self) -> None:
         self._in_batch = False
-        self.generations.watch = self.generations.batch = None
-        if not self.generations.depth:
-            self.operators.listen(None)
+        self.generations.abandon()
 
     def see_generator(self, model: nn.Module) -> None:
         """It need not be a part of the model that is trained."""
         if self._generator is None or self._generator() is not model:
             self._generator = weakref.ref(model)
-            self.tables |= token_tables(model)
+            self._add_tables(model)
+            self.operators.traffic = None
+
+    def may_decode(self) -> None:
+        model = (self._generator or self._model)()
+        if self.operators.traffic is None and model is not None:
             self.operators.traffic = Traffic(model)
 
     def began(self) -> None:
-        self.operators.traffic = self.operators.traffic or Traffic(self._model() or nn.Module())
         self.on_generation(True)
 
     def ended(self) -> None:
         self.on_generation(False)
 
     def see_lookup(self, table: torch.Tensor, ids: torch.Tensor) -> None:
-        if table.shape in self.tables and ids.ndim and not self._in_compiled_pass:
+        if self._in_compiled_pass or not ids.ndim or id(table) in self._position_weights:
+            return
+        if table.shape in self.tables:
             self._see_pass(ids, table.data_ptr())
+        elif table.shape not in self._all_tables:  # a reward model's, say
+            self.generations.see_other_work()
 
     def see_compiled(self, call: dynamo.CompiledCall) -> None:
         """The compiler makes its own kernel for a lookup."""
-        if self._in_compiled_pass or not (self._in_batch or self.generations.depth):
+        if self._in_compiled_pass:
             return
         if not self.tables:
-            if self.operators.after_backward:
+            if self._in_batch and self.operators.after_backward:
                 self._inputs.see_call(dynamo.called_module(call.function), call.args, call.kwargs)
                 self.operators.after_backward = False
         elif (ids := batches.token_ids(tensors_of(call.args, call.kwargs))) is not None:
@@ -127,8 +141,6 @@ class Listener:
 
     def _see_pass(self, ids: torch.Tensor, table: int) -> None:
         operators = self.operators
-        if not (self._in_batch or self.generations.depth):
-            return
         trains = torch.is_grad_enabled()
         latest = self._latest
         is_other_part = latest and latest.ids() is ids and latest.trains == trains and latest.table != table
@@ -137,19 +149,21 @@ class Listener:
         self._latest = _Lookup(weakref.ref(ids), table, trains)
         if trains:
             self.generations.interrupt()
-        if (
-            (trains or not self.generations.see_pass(ids)) and self._in_batch and ids.ndim == 2
-        ):  # not class labels
+        is_input = trains or not self.generations.see_pass(ids.shape)
+        if is_input and self._in_batch and ids.ndim == 2:  # not class labels
             self._inputs.see_ids(ids, operators.after_backward)
         operators.after_backward &= not trains
 
     def see_early_product(self) -> None:
+        if torch.is_grad_enabled():
+            self.generations.see_other_work()
         if not self.tables:
             self.operators.after_backward = False
         if not self.tables or self._inputs.knows_nothing:
             self._inputs.see_first_product()
 
     def see_choice(self, scores: torch.Tensor) -> None:
-        if scores.ndim and any(scores.shape[-1] >= _LEAST_WIDTH * rows for rows, _ in self.tables):
+        width = scores.shape[-1] if scores.ndim and scores.is_floating_point() else 0
+        if any(width >= _LEAST_WIDTH * rows for rows, _ in self.tables):
             self._latest = None
-            self.generations.see_choice()
+            self.generations.see_choice(len(scores) if scores.ndim > 1 else 1)

@@ -41,7 +41,8 @@ class Traffic:
         self._experts = {_sides(weight) for weight in model.parameters() if weight.ndim == 3}
         self.has_experts = bool(self._experts)
         self._gathered: set[Sides] = set()
-        self._groups = next(filter(None, map(_heads_per_key, model.modules())), 1)
+        heads, self._key_heads = next(filter(None, map(_heads, model.modules())), (1, 1))
+        self._groups = heads // self._key_heads
         self.vector_bytes = sum(_bytes(weight) for weight in model.parameters() if weight.ndim == 1)
 
     def see_product(self, sums: Sums, left: torch.Tensor, right: torch.Tensor) -> None:
@@ -60,7 +61,8 @@ class Traffic:
         query, key, value = call.get("query", "q"), call.get("key", "k"), call.get("value", "v")
         if all(isinstance(each, torch.Tensor) for each in (query, key, value)):
             heads = -3 if "scaled_dot_product" in name else -2
-            is_repeated = query.shape[heads] == key.shape[heads]  # for each query head, from a smaller cache
+            # The keys may be copies, one for each query head, from a smaller cache.
+            is_repeated = query.shape[heads] == key.shape[heads] != self._key_heads
             sums.cache_bytes += (_bytes(key) + _bytes(value)) / (self._groups if is_repeated else 1)
         elif (offsets := call.get("offs")) is not None:
             self._add_routed(sums, call.args[1], sums.host_copy(offsets), _groups_with_rows)
@@ -123,11 +125,12 @@ def _matrices(model: nn.Module) -> Iterator[tuple[Sides, float, bool]]:
                 yield _sides(tensor), _bytes(tensor) / math.prod(tensor.shape[:-2]), _is_quantised(tensor)
 
 
-def _heads_per_key(module: nn.Module) -> int | None:
+def _heads(module: nn.Module) -> tuple[int, int] | None:
+    """Its numbers of query heads, and of key-value heads."""
     for settings in (vars(module), getattr(vars(module).get("config"), "__dict__", {})):
         heads, key_heads = _number(settings, _HEADS), _number(settings, _KEY_VALUE_HEADS)
         if heads and key_heads:
-            return heads // key_heads
+            return heads, key_heads
     return None
 
 
