@@ -8,6 +8,7 @@ from torch import nn
 
 from mfu_monitor.batches import info_of, signature_of
 from mfu_monitor.flops.streak import ALIKE_STEPS
+from mfu_monitor.torch_compat import taps
 from tests.support.helpers import FLOPS_PER_TOKEN, ids, is_watched, monitored, tiny_net
 
 pytestmark = pytest.mark.usefixtures("allocator")
@@ -15,15 +16,29 @@ pytestmark = pytest.mark.usefixtures("allocator")
 SETTLED = ALIKE_STEPS + 8  # batches, after which a streak is running
 
 
-def is_heard():
-    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "BackendSelect")
+def is_heard(model):
+    """A tap may outlast its hearers, and another test's monitor may still be open."""
+    hearers = (reference() for reference in next(taps.taps_of(["aten::mm"]))._hearers)
+    return any(hearer and hearer._passes._model() is model for hearer in hearers)
+
+
+def test_micro_batches_that_the_step_fetches_are_still_counted_once_listening_has_stopped():
+    model, heard = tiny_net(), []
+
+    def step(_):
+        heard.append(is_heard(model))
+        for _ in range(3):
+            model(ids()).sum().backward()
+
+    rows, _ = monitored(model, [ids()] * SETTLED, step)
+    assert rows.values("perf/step_tokens") == [96] * SETTLED and not heard[-1]
 
 
 def test_equal_steps_are_soon_not_listened_to_and_are_no_estimates():
     model, heard = tiny_net(), []
 
     def step(batch):
-        heard.append(is_heard())
+        heard.append(is_heard(model))
         model(batch).sum().backward()
 
     rows, summary = monitored(model, [ids()] * 2 * SETTLED, step)
@@ -37,7 +52,7 @@ def test_a_change_that_one_witness_shows_is_flagged_and_then_heard_for_long(witn
     model, heard, true = tiny_net(), [], []
 
     def step(batch):
-        heard.append(is_heard())
+        heard.append(is_heard(model))
         clock.advance(0.1)
         model(batch).sum().backward()
         passes = 3

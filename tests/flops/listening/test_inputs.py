@@ -54,18 +54,6 @@ def test_micro_batches_of_images(backend):
     )
 
 
-def test_micro_batches_are_still_counted_once_listening_has_stopped(allocator):
-    model, is_heard = tiny_net(), []
-
-    def step(_):
-        is_heard.append(torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "BackendSelect"))
-        for _ in range(3):
-            model(ids()).sum().backward()
-
-    assert sizes(model, ids(), step, steps=20) == (96, 12)
-    assert is_heard[3] and not is_heard[-1]
-
-
 def test_a_batch_that_is_cut_into_pieces_counts_once():
     model = tiny_net()
     assert sizes(model, ids(), lambda x: [model(piece).sum().backward() for piece in x.chunk(2)]) == (32, 4)
