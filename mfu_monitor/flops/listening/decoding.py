@@ -1,9 +1,8 @@
 """The passes of one generation after its first token: how to know them, and how to add them up.
 
 With a cache, each pass multiplies the same weights, and attends to one more key than the pass before. So its FLOPs and
-bytes lie on a straight line, until a sliding window is full or a sequence leaves the batch. Of `generate()`, the first
-two passes are heard, then one in 16 or so, and the rest are read off the line between those. A hand-written loop is
-heard in full, since any of its passes may be the last, and other work may follow unannounced.
+bytes lie on a straight line, until a sliding window is full or a sequence leaves the batch. To hear a pass makes it
+much slower. So the first two are heard, then as few as one in 64, and the rest are read off the line between those.
 """
 
 from __future__ import annotations
@@ -19,7 +18,7 @@ from mfu_monitor.flops.listening.sums import COMPILED, GRAPH, Site, Sums
 from mfu_monitor.flops.watching.step import Place
 from mfu_monitor.schema.records import FORWARD
 
-HEARD_EVERY = 16
+HEARD_EVERY = 64
 _MOST_ERROR = 0.009  # of a completion's FLOPs, should the line go flat after the last pass that was heard
 
 
@@ -31,6 +30,7 @@ class Pass:
     start: Any
     watched_from: Place
     sums: Sums
+    is_heard: bool = True
     choice: Any = None
     watched_to: Place = field(default=Place(0, 0))  # at the choice
     after_choice: Sums = field(default_factory=Sums)
@@ -129,26 +129,24 @@ class Decoding:
         self._prompt_flops = prompt.total()
         self._runs: list[_Run] = []
 
-    def next_pass(self, shape: torch.Size) -> Sums | None:
-        """A pass begins. Returns where to add its work, or None if it need not be heard."""
-        run = self._run_of(shape)
-        if not run.is_due(self._prompt_flops):
-            run.passes += 1
-            return None
-        sums = Sums(counts_bytes=True)
-        self.add_pass(shape, sums)
-        return sums
+    def is_due(self, shape: torch.Size) -> bool:
+        """Whether the next pass has to be heard."""
+        run = self._runs[-1] if self._runs else None
+        return run is None or run.shape != shape or run.is_due(self._prompt_flops)
 
-    def add_pass(self, shape: torch.Size, sums: Sums) -> None:
-        """One that is heard."""
-        run = self._run_of(shape)
-        run.heard[run.passes] = sums
-        run.passes += 1
-
-    def _run_of(self, shape: torch.Size) -> _Run:
+    def add_pass(self, shape: torch.Size, sums: Sums | None) -> None:
+        """`sums` is None for one that is not heard."""
         if not self._runs or self._runs[-1].shape != shape:
             self._runs.append(_Run(shape))
-        return self._runs[-1]
+        run = self._runs[-1]
+        if sums:
+            run.heard[run.passes] = sums
+        run.passes += 1
+
+    def ends_with_other_work(self) -> bool:
+        """Whether the last pass that was heard is clearly larger than its run's line."""
+        *earlier, last = (sums.total() for sums in self._runs[-1].heard.values())
+        return len(earlier) < 2 or last > 1.001 * (2 * earlier[-1] - earlier[-2])
 
     def close(self) -> None:
         for run in self._runs:

@@ -96,6 +96,8 @@ class Generations:
         self._watched_from = Place(0, 0)
         self._compared: tuple[Place, Sums] | None = None  # a running pass that is both watched and heard
         self._seen_per_heard = 1.0
+        # Whether other work follows a loop's last pass, unannounced by a choice or a lookup. None if not known.
+        self._has_open_ends: bool | None = None
 
     @property
     def has_any(self) -> bool:
@@ -121,7 +123,7 @@ class Generations:
         self.interrupt()
         self._in_call = True
         self._follow_announcements()
-        self._hold(torch.Size(), counts_bytes=True)  # a prompt of embeddings begins with no lookup
+        self._hold_prompt(torch.Size())  # one of embeddings begins with no lookup
 
     def leave_call(self, made: Made | None) -> None:
         self._in_call = False
@@ -179,9 +181,11 @@ class Generations:
         if completion := self._completion:
             completion.tokens += shape[0]
             completion.later_tokens += 1
-            self._decode(completion.decoding, completion.decoding.next_pass(shape))
+            sums = Sums(counts_bytes=True) if completion.decoding.is_due(shape) else None
+            completion.decoding.add_pass(shape, sums)
+            self._decode(completion.decoding, sums)
             return True
-        prompt = self._held[0] if self._held else self._hold(torch.Size(), counts_bytes=True)
+        prompt = self._held[0] if self._held else self._hold_prompt(torch.Size())
         is_start_token = bool(prompt.shape) and is_one_token(shape)  # a decoder's, after its encoder
         prompt.shape = shape
         return is_start_token
@@ -190,16 +194,20 @@ class Generations:
         is_likely = self._in_phase or self.in_own_generate or self._completion is not None
         if not (0 < len(self._held) < _MOST_HELD and may_follow(self._held[-1].shape, shape, is_likely)):
             self.interrupt()
-            self._hold(shape, counts_bytes=False)
+            self._hold_prompt(shape)
             return False
         latest = self._hold(shape, counts_bytes=True)
         if not self._completion and not shows_decoding(self._held, is_likely):
+            self._operators.listen(latest.sums)
             return shape != self._held[0].shape
         completion = self._completion or self._begin_completion()
         while self._held[0] is not latest:
             self._add_pass(completion, self._held.pop(0))
-        if is_one_token(shape):  # a longer one may yet turn out to score the result, which the batch must see
-            self._decode(completion.decoding, latest.sums)
+        if is_one_token(shape):
+            latest.is_heard = bool(self._watch or self._has_open_ends) or completion.decoding.is_due(shape)
+            self._decode(completion.decoding, latest.sums if latest.is_heard else None)
+        else:  # it may yet turn out to score the result, which the watch must see
+            self._operators.listen(latest.sums)
         return True
 
     def see_choice(self, sequences: int) -> None:
@@ -215,11 +223,18 @@ class Generations:
             latest.watched_to = self._place()
             self._operators.listen(latest.after_choice)
 
-    def see_other_work(self) -> None:
-        """Such as training, or another model. It ends a loop's last pass, if no choice has."""
-        if self._completion and not self._in_call and self._held[-1].choice is None:
-            self._held[-1].sums.counts_bytes = False  # for the product that is being heard
+    def see_other_model(self) -> None:
+        if self._is_in_pass_of_loop():
             self.interrupt()
+
+    def see_training_product(self) -> None:
+        if self._is_in_pass_of_loop():
+            self._held[-1].sums.counts_bytes = False  # as this product is about to be added there
+            self.interrupt()
+            self._has_open_ends = True
+
+    def _is_in_pass_of_loop(self) -> bool:
+        return self._completion is not None and not self._in_call and self._held[-1].choice is None
 
     def interrupt(self) -> None:
         """What comes next does not continue the latest pass."""
@@ -234,13 +249,17 @@ class Generations:
             each.move_to(self._outside())
         self._operators.listen(self._outside())
 
+    def _hold_prompt(self, shape: torch.Size) -> Pass:
+        prompt = self._hold(shape, counts_bytes=self._in_call)
+        self._operators.listen(prompt.sums)
+        return prompt
+
     def _hold(self, shape: torch.Size, *, counts_bytes: bool) -> Pass:
         counts_bytes &= self._operators.is_on
         if counts_bytes:
             self._events.may_decode()
         latest = Pass(shape, self._clock.mark(), self._place(), Sums(counts_bytes=counts_bytes))
         self._held.append(latest)
-        self._operators.listen(latest.sums)
         return latest
 
     def _begin_completion(self) -> Completion:
@@ -260,7 +279,7 @@ class Generations:
         return self._completion
 
     def _add_pass(self, completion: Completion, ended: Pass) -> None:
-        completion.decoding.add_pass(ended.shape, ended.sums)
+        completion.decoding.add_pass(ended.shape, ended.sums if ended.is_heard else None)
         completion.later_tokens += 1
         if ended.choice is not None or not completion.has_choices:
             completion.tokens += ended.shape[0]
@@ -280,6 +299,10 @@ class Generations:
             if last.choice is not None:
                 return last.watched_to
             completion.open_pass = last.start
+            if last.is_heard and (self._watch or self._has_open_ends):  # so the passes before it were too
+                self._has_open_ends = completion.decoding.ends_with_other_work()
+            elif not last.is_heard and self._has_open_ends is None:
+                completion.decoding.is_estimated = True
         completion.last_token = self._clock.mark()
         return self._place()
 

@@ -124,7 +124,7 @@ class Listener:
         if table.shape in self.tables:
             self._see_pass(ids, table.data_ptr())
         elif table.shape not in self._all_tables:  # a reward model's, say
-            self.generations.see_other_work()
+            self.generations.see_other_model()
 
     def see_compiled(self, call: dynamo.CompiledCall) -> None:
         """The compiler makes its own kernel for a lookup."""
@@ -156,7 +156,7 @@ class Listener:
 
     def see_early_product(self) -> None:
         if torch.is_grad_enabled():
-            self.generations.see_other_work()
+            self.generations.see_training_product()
         if not self.tables:
             self.operators.after_backward = False
         if not self.tables or self._inputs.knows_nothing:

@@ -199,6 +199,15 @@ def test_work_after_a_last_pass_that_nothing_was_chosen_from_is_not_lost(model):
     )
 
 
+def test_a_loop_whose_end_was_never_heard_says_so(model):
+    monitor, rows = monitor_of(model)
+    with monitor:
+        decode_choosing_first(model)
+        with monitor.step(PROMPT, accumulating=False):
+            train(model)
+    assert values(rows, "perf/flops_estimated") == [1] and values(rows, TOKENS) == [18]
+
+
 def test_scoring_the_result_of_a_loop_without_a_cache_is_no_decoding(timed):
     rows = check(timed, 18, torch.no_grad()(lambda: timed(decode(timed, cached=False))))
     assert values(rows, "perf/generation_fraction") == pytest.approx([75 / (75 + 16)] * 3)

@@ -16,9 +16,12 @@ def add_up(passes):
     """Takes each pass's rows and FLOPs. Returns the decoding, its total and how many passes it heard."""
     decoding, total, heard = Decoding(Sums()), Sums(), 0
     for rows, flops in passes:
-        if sums := decoding.next_pass(torch.Size((rows, 1))):
+        shape, sums = torch.Size((rows, 1)), None
+        if decoding.is_due(shape):
+            sums = Sums()
             sums.flops[SITE] += flops
             heard += 1
+        decoding.add_pass(shape, sums)
     decoding.add_to(total, vector_bytes=0)
     return decoding, total.total(), heard
 
@@ -41,4 +44,4 @@ def test_a_line_is_exact_and_a_full_window_costs_under_one_percent(weights, per_
 
 def test_few_passes_of_a_large_model_are_heard():
     _, _, heard = add_up((8, 10**9 + 10**5 * place) for place in range(320))
-    assert heard <= 22
+    assert heard <= 8
