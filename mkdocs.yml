@@ -36,6 +36,7 @@ nav:
       - lightning.md
       - hugging-face.md
       - own-loop.md
+      - generation.md
       - inference.md
       - distributed.md
       - long-runs.md

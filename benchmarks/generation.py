@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import io
 import json
+import multiprocessing
 import random
 import statistics
 import tempfile
@@ -23,6 +24,11 @@ from mfu_monitor import Monitor
 from mfu_monitor.integrations.transformers import MFUTrainerCallback
 
 ROWS, PROMPT, NEW = 8, 512 if DEVICE == "cuda" else 16, 64  # TRL pads their sum to a multiple of 64
+
+
+def quiet():
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
 
 
 def timed(function):
@@ -66,19 +72,64 @@ def grpo_trainer(model, steps, folder, callbacks):
     )
 
 
-def grpo(steps):
-    model, callback = llama(), MFUTrainerCallback()
+class Turns(transformers.TrainerCallback):
+    """Two runs take their steps in turn, so that a host whose speed drifts meets both alike."""
+
+    def __init__(self, own, other):
+        self._own, self._other = own, other
+        self.seconds = []
+
+    def wait(self):
+        self._own.acquire()
+        self._began = perf_counter()
+
+    def hand_over(self):
+        torch.get_device_module(DEVICE).synchronize()
+        self.seconds.append(perf_counter() - self._began)
+        self._other.release()
+
+    def on_step_end(self, *args, **kwargs):
+        self.hand_over()
+        self.wait()
+
+
+def run_in_turns(is_monitored, steps, turns, ready, results):
+    quiet()
+    model = llama()
     with tempfile.TemporaryDirectory() as folder:
-        timed(grpo_trainer(model, 3, folder, []).train)
-        before, ours, after = (
-            timed(grpo_trainer(model, steps, folder, callbacks).train) for callbacks in ([], [callback], [])
+        timed(grpo_trainer(model, 2, folder, []).train)
+        trainer = grpo_trainer(
+            model, steps, folder, [turns, MFUTrainerCallback()] if is_monitored else [turns]
         )
-        lines = map(json.loads, Path(folder, "mfu_run.jsonl").read_text().splitlines())
-        rows = [line for line in lines if line["type"] == "step"]
-    print(callback.summary())
-    print(f"{steps} steps: {ours:.2f} s with the callback, {before:.2f} s and {after:.2f} s without it")
-    print(f"  slower by {2 * ours / (before + after) - 1:+.1%}")
-    print("  first steps, in s:", *(f"{row['perf/step_time_s']:.2f}" for row in rows[:6]))
+        ready.wait()
+        turns.wait()
+        timed(trainer.train)
+        turns.hand_over()
+        log = Path(folder, "mfu_run.jsonl").read_text() if is_monitored else ""
+    results.put((is_monitored, turns.seconds, log))
+
+
+def grpo(steps):
+    context = multiprocessing.get_context("spawn")
+    first, second, ready, results = (
+        context.Semaphore(1),
+        context.Semaphore(0),
+        context.Barrier(2),
+        context.Queue(),
+    )
+    for is_monitored, turns in ((False, Turns(first, second)), (True, Turns(second, first))):
+        context.Process(target=run_in_turns, args=(is_monitored, steps, turns, ready, results)).start()
+    (_, plain, _), (_, ours, log) = sorted(results.get() for _ in range(2))
+    rows = [line for line in map(json.loads, log.splitlines()) if line["type"] == "step"]
+    print(f"{steps} steps: {sum(ours):.2f} s with the callback, {sum(plain):.2f} s without it")
+    later = statistics.median(a / b for a, b in zip(ours[2:-1], plain[2:-1], strict=True))
+    print(
+        f"  slower by {sum(ours) / sum(plain) - 1:+.1%} in all, and by {later - 1:+.1%} in a median later step"
+    )
+    print(
+        "  seconds added to the first steps:",
+        *(f"{a - b:.2f}" for a, b in zip(ours[:4], plain, strict=False)),
+    )
     length = PROMPT + NEW
     by_hand = {
         "perf/step_flops": generation_flops(ROWS, PROMPT, NEW)
@@ -92,7 +143,7 @@ def grpo(steps):
 
 
 def decode(rounds):
-    model, new = llama().eval(), 128
+    model, new = llama().eval(), 64
     prompt = torch.randint(3, VOCAB, (ROWS, PROMPT), device=DEVICE)
     options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": new, "min_new_tokens": new}
 
@@ -100,12 +151,15 @@ def decode(rounds):
         model.generate(prompt, do_sample=False, **options)
 
     generate()
-    slowdowns = []
-    for _ in range(rounds):
-        plain = [timed(generate) for _ in range(2)]
-        with Monitor(model) as monitor:
-            ours = [timed(generate) for _ in range(5)][2:]  # after the two that are watched
-        slowdowns.append(statistics.median(ours) / statistics.median(plain) - 1)
+    ratios = []
+    with Monitor(model) as monitor:
+        for _ in range(rounds + 2):
+            with monitor.paused():
+                plain = timed(generate)
+            ratios.append(timed(generate) / plain)
+    with Monitor(model) as monitor:
+        for _ in range(6):
+            generate()
     summary = monitor.summary()
     print(summary)
     weights = sum(weight.nbytes for weight in model.parameters())
@@ -114,7 +168,8 @@ def decode(rounds):
     moved = summary.decode_gb_per_s * 1e9 * summary.time_per_token_s
     print(f"bytes a pass over the figure by hand: {moved / (weights + cache):.4f}")
     print(f"MBU {summary.mbu}, DRAM counter {summary.dram_active}")
-    print("slower than without a monitor by", *(f"{each:+.1%}" for each in sorted(slowdowns)))
+    low, median, high = (ratio - 1 for ratio in statistics.quantiles(ratios[2:]))  # after the watched ones
+    print(f"slower than with the monitor paused by {median:+.1%} (quartiles {low:+.1%} and {high:+.1%})")
 
 
 if __name__ == "__main__":
@@ -123,8 +178,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("case", choices=("grpo", "decode"))
     parser.add_argument("--steps", type=int, default=50)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=10)
     args = parser.parse_args()
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
+    quiet()
     grpo(args.steps) if args.case == "grpo" else decode(args.rounds)

@@ -1,6 +1,7 @@
 """What monitoring costs a step: MFUCallback beside no callback, an earlier commit and ThroughputMonitor.
 
-    python benchmarks/overhead.py host-bound weights    # on any machine; weights is slow on a GPU
+    python benchmarks/overhead.py host-bound padded     # on any machine; padded has changing lengths
+    python benchmarks/overhead.py weights               # slow on a GPU
     python benchmarks/overhead.py gpt2                  # GPT-2 small, batch 16 x 1024, bf16, on a GPU
     python benchmarks/overhead.py packed                # a Llama of 1B on 8,192 tokens of changing documents, on a GPU
 
@@ -51,14 +52,17 @@ class Case(NamedTuple):
     batch: tuple[int, int]
     warm_up: int
     steps: int  # timed in each turn
-    is_packed: bool = False
+    changing: str = ""  # "documents" or "lengths"
 
     def batches(self):
         """Each turn times every one of them."""
         batch = {key: torch.randint(256, self.batch, device=DEVICE) for key in ("input_ids", "labels")}
-        if not self.is_packed:
-            return [batch]
         draw, length = random.Random(0), self.batch[1]
+        if not self.changing:
+            return [batch]
+        if self.changing == "lengths":
+            lengths = draw.choices(range(length // 4, length + 1), k=self.steps)
+            return [{key: ids[:, :n].contiguous() for key, ids in batch.items()} for n in lengths]
         cuts = ([0, *sorted(draw.sample(range(1, length), 7)), length] for _ in range(self.steps))
         return [batch | {"cu_seqlens": torch.tensor(each, dtype=torch.int32, device=DEVICE)} for each in cuts]
 
@@ -111,8 +115,9 @@ TINY = GPTConfig(layers=1, width=64, heads=2, vocab=256, context=32)
 CASES = {
     "gpt2": Case(lambda: {"GPT-2 small": GPT(GPT2_SIZES["124M"])}, (16, 1024), 20, 36),
     "host-bound": Case(lambda: {"a tiny GPT": GPT(TINY)}, (2, 32), 140, 250),
+    "padded": Case(lambda: {"a tiny GPT": GPT(TINY)}, (2, 32), 140, 250, changing="lengths"),
     "weights": Case(lambda: {f"{n:,} matrices": Chain(n) for n in (10, 1000)}, (2, 8), 20, 40),
-    "packed": Case(lambda: {"Llama 1B": Packed()}, (1, 8192), 4, 8, is_packed=True),
+    "packed": Case(lambda: {"Llama 1B": Packed()}, (1, 8192), 4, 8, changing="documents"),
 }
 
 
@@ -214,7 +219,7 @@ def earlier_callback(commit, folder):
     return importlib.import_module("earlier_monitor").MFUCallback
 
 
-def measure(case, variants, rounds, folder):
+def measure(case, variants, rounds, folder, has_logger):
     networks = {name: network.to(DEVICE) for name, network in case.networks().items()}
     one_round, order = list(itertools.product(networks, variants)), random.Random(0)
     turns = [turn for _ in range(rounds + 1) for turn in order.sample(one_round, len(one_round))]
@@ -225,7 +230,8 @@ def measure(case, variants, rounds, folder):
         precision="bf16-mixed" if DEVICE == "cuda" else "32-true",
         max_steps=sum(case.warm_up_of(variant) + case.steps for _, variant in turns),
         callbacks=[driver],
-        logger=logger,
+        logger=logger if has_logger else False,
+        default_root_dir=folder,
         log_every_n_steps=1,
         enable_checkpointing=False,
         enable_progress_bar=False,
@@ -272,6 +278,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--earlier", default="91c18ce", help="a commit, or a folder with its checkout")
     parser.add_argument("--only-ours", action="store_true", help="against no callback alone")
+    parser.add_argument("--no-logger", action="store_true", help="write the run log alone; with --only-ours")
     args = parser.parse_args()
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
@@ -286,7 +293,7 @@ def main():
             )
         for name in args.cases:
             print(f"\n{name}: {args.rounds} rounds of {CASES[name].steps} steps", flush=True)
-            report(*measure(CASES[name], variants, args.rounds, folder), variants)
+            report(*measure(CASES[name], variants, args.rounds, folder, not args.no_logger), variants)
 
 
 if __name__ == "__main__":

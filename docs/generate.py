@@ -26,8 +26,8 @@ NOTICE = f"<!-- Written from the code by `{COMMAND}`. Do not edit. -->"
 
 # Classes whose public methods are for the user. Those of the callbacks are mostly their trainer's hooks.
 METHODS = {
-    "MFUCallback": ["summary"],
-    "MFUTrainerCallback": ["summary"],
+    "MFUCallback": ["summary", "phase"],
+    "MFUTrainerCallback": ["summary", "phase"],
     "Monitor": [name for name in vars(mfu_monitor.Monitor) if not name.startswith("_")],
 }
 ARGS = re.compile(r"^Args:\n((?:    .*(?:\n|$))+)", re.MULTILINE)

@@ -28,6 +28,7 @@ from mfu_monitor.schema.records import DevicePeak, Work
 # is not worth the loss of MFU for want of a peak.
 NEGLIGIBLE_SHARE = 1e-4
 SMALL_SHARE = 0.01
+_MOST_WORKS = 512
 _LEAST_PLAUSIBLE = 0.03  # of a CPU's estimated peak
 
 KnownPeaks = dict[torch.device, dict[str, DevicePeak]]  # by precision
@@ -42,6 +43,7 @@ class IdealTime:
         self.identity = identify(device)
         self.used: dict[str, DevicePeak] = {}
         self.measurements = 0
+        self._works: dict[Count, Work] = {}  # with dynamic padding, counts come again
         self._device = device
         self._options = options
         self._warn_once = warn_once
@@ -144,6 +146,13 @@ class IdealTime:
     def work_of(self, count: Count | None) -> Work:
         if count is None:
             return Work()
+        if count not in self._works:
+            if len(self._works) == _MOST_WORKS:
+                self._works.clear()
+            self._works[count] = self._work_of(count)
+        return self._works[count]
+
+    def _work_of(self, count: Count) -> Work:
         attention = self._options.attention
         model = count.by_precision(attention)
         total = sum(model.values())

@@ -263,10 +263,9 @@ class Meter:
         """Leaves out what happened since the last batch, such as validation and anything compiled for it."""
         self._interrupt()
         self._timeline.skip_gap(cause)
-        self.generation.in_gap = False
         if self.batch is None:
             self._estimator.abort()  # and with it any generation in that time
-        self._forget_compiles()
+        self._after_gap()
 
     def pause(self, cause: str) -> None:
         self._timeline.pause(cause)
@@ -275,13 +274,16 @@ class Meter:
 
     def resume(self) -> None:
         self._timeline.resume()
-        self.generation.in_gap = False
         self._estimator.pause(self._timeline.is_paused)
-        self._forget_compiles()
+        self._after_gap()
 
-    def _forget_compiles(self) -> None:
+    def _after_gap(self) -> None:
+        self.generation.in_gap = False
         if self.batch is None:
             self._graphs = graphs_compiled()
+            # A hand-written loop may generate before the next batch.
+            if self._estimator.listener.tables and self._streak.nodes < 0 and not self._timeline.is_paused:
+                self._estimator.listen()
 
     def opens_here(self) -> None:
         self._job.opens_here()

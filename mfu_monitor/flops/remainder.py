@@ -13,12 +13,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from math import log
 from typing import NamedTuple
 
 from mfu_monitor.flops.count import Count, Part
 from mfu_monitor.flops.fit import Dims, Fit, Parts, Proportion, Sample, Witness, best_fit, proportion_of
+from mfu_monitor.flops.listening.sums import Site
+from mfu_monitor.schema.records import BACKWARD
 
 MAX_SAMPLES = 128
 _AGREE = 0.005  # two counts that differ by less of the FLOPs are the same
@@ -54,6 +56,7 @@ class Remainder:
         self._proportion: Proportion | None = None
         self._is_empty = True
         self._is_negligible = True  # under the attention convention that is logged
+        self._only_moves = False  # FLOPs from backward to recomputation
         self._follows_heard = True  # rather than the batch's size
 
     def wants(self, dims: Dims) -> bool:
@@ -65,6 +68,7 @@ class Remainder:
         return not (self._proportion or (self._fit and self._fit.covers(dims)))
 
     def count(self, evidence: Evidence) -> Count:
+        evidence = evidence._replace(witness=self._telling(evidence.witness))
         rest = self._derive(evidence.witness)
         is_exact = self._is_negligible or (rest is not None and not self._rests_on_values)
         if rest is None:
@@ -73,6 +77,12 @@ class Remainder:
             part: flops for part, flops in _sum((1, evidence.heard.parts), (1, rest)).items() if flops > 0
         }
         return dataclasses.replace(self._latest, parts=parts, estimated=not is_exact)
+
+    def _telling(self, witness: Witness) -> Witness:
+        """What backward recomputes does not depend on the passes that have no backward, such as a teacher's."""
+        if not self._only_moves:
+            return witness
+        return witness._replace(features=frozenset(filter(_is_backward, witness.features)))
 
     def _derive(self, witness: Witness) -> Parts | None:
         if self._doubts:
@@ -87,7 +97,7 @@ class Remainder:
     def _estimate(self, evidence: Evidence) -> Parts:
         """The mean of the nearest samples, scaled to this batch. Far ones would make attention's share wrong."""
         if evidence.witness in self._by_witness:
-            alike = [sample for sample in self._samples if sample.witness == evidence.witness]
+            alike = [sample for sample in self._samples if self._telling(sample.witness) == evidence.witness]
             return _sum(*((1 / len(alike), sample.rest) for sample in alike))
         size = self._size(evidence.heard.total(self._attention), evidence.elements)
         sized = [(self._size(sample.heard_flops, sample.elements), sample) for sample in self._samples]
@@ -108,7 +118,7 @@ class Remainder:
             heard_flops=evidence.heard.total(self._attention),
             elements=evidence.elements,
         )
-        if before := self._by_witness.get(sample.witness):
+        if before := self._by_witness.get(self._telling(sample.witness)):
             if self._logged(_sum((1, sample.rest), (-1, before.rest))) > _AGREE * sample.flops:
                 self._doubt()
             elif self._doubts:
@@ -130,7 +140,9 @@ class Remainder:
 
     def _draw_conclusions(self) -> None:
         samples = self._samples
-        self._by_witness = {sample.witness: sample for sample in samples}
+        self._only_moves = all(map(self._adds_nothing, samples))
+        told = [sample._replace(witness=self._telling(sample.witness)) for sample in samples]
+        self._by_witness = {sample.witness: sample for sample in told}
         self._shapes = {witness.dims for witness in self._by_witness}
         self._is_empty = not any(sample.rest for sample in samples)
         is_small = all(self._logged(sample.rest) <= _NEGLIGIBLE * sample.flops for sample in samples)
@@ -142,9 +154,20 @@ class Remainder:
             self._fit = best_fit(distinct)
             self._proportion = proportion_of(distinct)
 
+    def _adds_nothing(self, sample: Sample) -> bool:
+        """Whether the remainder has recomputation, and as much less of the model's FLOPs."""
+        logged = {part: flops for part, flops in sample.rest.items() if part[0] == self._attention}
+        recomputed = sum(flops for (_, is_recomputed, _), flops in logged.items() if is_recomputed)
+        return abs(sum(logged.values())) < _NEGLIGIBLE * recomputed
+
     def _logged(self, parts: Parts) -> float:
         """How much these parts change the model FLOPs and the recomputation that are logged."""
         return sum(abs(flops) for (convention, _, _), flops in parts.items() if convention == self._attention)
+
+
+def _is_backward(feature: tuple[Hashable, float]) -> bool:
+    name, _ = feature
+    return isinstance(name, Site) and name.phase == BACKWARD
 
 
 def _follows_heard(samples: list[Sample]) -> bool:

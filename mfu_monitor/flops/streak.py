@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from math import inf
+from operator import sub
 from typing import Any
 
 from torch import is_grad_enabled, nn
@@ -19,7 +20,8 @@ from mfu_monitor.torch_compat.autograd import next_node_number
 
 ALIKE_STEPS = 10  # in a row, before listening stops
 _MORE_AFTER_A_SURPRISE = 8  # times as many, so that work which changes now and then is always listened to
-_CHECK_EVERY_S = 0.02  # reading the allocator takes 13 us
+# Reading the allocator takes 13 us, so quick steps share a reading. They are never more than this share of the streak.
+_CHECK_EVERY_S, _MOST_UNCHECKED = 0.05, 0.02
 _TOLERANCE = 0.005  # of a step's bytes, for the scalars of logging
 
 
@@ -40,6 +42,7 @@ class Streak:
         # Its bytes, with the steps and the streak's length at that time.
         self._read: tuple[int, int, int] | None = None
         self._unchecked_after: int | None = None  # steps, if a surprise came before the next check
+        self._began = 0.0
         self._usual = (0, 0)  # the batches and bytes of a step
 
     def continues(self, batch: Any) -> bool:
@@ -79,10 +82,12 @@ class Streak:
         before, self._read = self._read, (self._requested(), steps, self._length)
         batches, self._batches = self._batches, 0
         if self.nodes >= 0:
-            self.check_at = time + _CHECK_EVERY_S
+            self.check_at = time + min(_CHECK_EVERY_S, _MOST_UNCHECKED * (time - self._began))
+        else:
+            self._began = time
         if before is None:
             return 0
-        grown, steps, repeats = (now - then for now, then in zip(self._read, before, strict=True))
+        grown, steps, repeats = map(sub, self._read, before)
         usual_batches, usual = self._usual
         is_usual = abs(grown - steps * usual) <= _TOLERANCE * usual
         if self.nodes >= 0:  # an epoch's last step may have fewer batches, and tells nothing

@@ -37,10 +37,12 @@ def _no_poll_is_due(clock, allocator):
     """The clock stands still, and as on a GPU listening stops once the steps are alike."""
 
 
-def test_a_step_under_lightning_keeps_to_its_budget():
+def test_a_step_under_lightning_keeps_to_its_budget(clock):
     calls = Calls()
 
     def switch(trainer, *_):
+        if trainer.global_step == WARM_UP - 2:
+            clock.advance(10)  # a young streak reads the allocator at each step
         sys.setprofile(calls if WARM_UP <= trainer.global_step < WARM_UP + STEPS else None)
 
     batches = [{"input_ids": ids(), "labels": ids()}] * (WARM_UP + STEPS + 1)
@@ -63,6 +65,8 @@ def counted_loop(clock, matrices, load=iter, **options):
 
     with Monitor(model, **PEAKS, **options) as monitor:
         train(WARM_UP)
+        clock.advance(10)
+        train(1)
         monitor.summary()
         return Calls().while_in(lambda: train(STEPS)), Calls().while_in(lambda: monitor.metrics)
 

@@ -245,7 +245,7 @@ def test_a_step_that_fetches_its_own_batches_has_the_tokens_that_the_model_got()
         def training_step(self, dataloader_iter):
             return sum(self.net(next(dataloader_iter)[0]).mean() for _ in range(2))
 
-    rows = fit(MFUCallback(**PEAKS), Fetches(), [ids()] * 6)
+    rows = fit(MFUCallback(**PEAKS), Fetches(), [ids() for _ in range(6)])
     assert rows.values("perf/step_flops") == [2 * BATCH_FLOPS] * 3
     assert rows.values("perf/step_tokens") == [2 * 32] * 3
 

@@ -127,6 +127,7 @@ class Generations:
 
     def leave_call(self, made: Made | None) -> None:
         self._in_call = False
+        self._operators.hear_choices(True)
         if made and self._completion:  # with beams or a draft model, passes are not tokens
             self._completion.tokens = made.sequences * made.tokens
             self._completion.later_tokens = made.tokens - 1
@@ -179,6 +180,8 @@ class Generations:
         if not self._in_call:
             return self._see_pass_of_loop(shape)
         if completion := self._completion:
+            if not completion.later_tokens:  # the call tells its own end
+                self._operators.hear_choices(False)
             completion.tokens += shape[0]
             completion.later_tokens += 1
             sums = Sums(counts_bytes=True) if completion.decoding.is_due(shape) else None

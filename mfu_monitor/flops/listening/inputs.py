@@ -58,14 +58,15 @@ class _Pass(NamedTuple):
 
     sizes: Sizes
     trains: bool
-    is_micro_batch: (
-        bool  # it may be one: it is the first pass of the batch, or the first after a backward pass
-    )
+    is_micro_batch: bool  # it may be one, as the batch's first pass or the first after a backward pass
 
 
 class Inputs:
     def __init__(self, model: nn.Module) -> None:
         self._model_ids = id(model), id(getattr(model, "_orig_mod", model))
+        trained = next((weight for weight in model.parameters() if weight.requires_grad), None)
+        self._weight = (lambda: None) if trained is None else weakref.ref(trained)
+        self._weight_version = -1
         self.begin(batches.info_of(None))
 
     def begin(self, info: BatchInfo) -> None:
@@ -79,10 +80,18 @@ class Inputs:
         """A pass over these tokens has begun. It is not one of decoding."""
         if self._info.is_not_text:
             return
+        if is_new_round and torch.is_grad_enabled() and self._is_accumulating():
+            self._seen.clear()
         if isnan(self._info.tokens) and self._see_calls_with(ids, is_new_round):
             return
         if ids.shape[1] > 1:  # or they are class labels
             self._add(Sizes(ids.numel(), len(ids)), ids, is_new_round)
+
+    def _is_accumulating(self) -> bool:
+        """Then the same tokens count again. SAM, which also takes them twice, moves the weights in between."""
+        weight, before = self._weight(), self._weight_version
+        self._weight_version = -1 if weight is None or weight.is_inference() else weight._version
+        return before == self._weight_version != -1
 
     def _see_calls_with(self, ids: torch.Tensor, is_new_round: bool) -> bool:
         """Returns whether a running module's arguments account for these tokens."""

@@ -63,6 +63,7 @@ class Operators:
         self._is_on = self._is_capturing = False
         self._is_skipping = False
         self._needless: set[Tap] = set()  # which have been called in a stretch that was skipped
+        self._muted: set[Tap] = set()  # those of them that are detached now
 
     @property
     def is_on(self) -> bool:
@@ -113,6 +114,7 @@ class Operators:
     def _detach(self) -> None:
         self._next_forward.remove()
         self._needless.clear()
+        self._muted.clear()
         self._is_skipping = False
         self._is_on = False
         self.sums = None
@@ -123,15 +125,24 @@ class Operators:
         """Hears no product until `listen`, and makes the ones that such stretches call cost nothing."""
         self.sums = None
         self._is_skipping = True
-        for tap in self._needless:
+        for tap in self._needless - self._muted:
+            self._muted.add(tap)
             tap.detach(self)
+
+    def hear_choices(self, is_wanted: bool) -> None:
+        """Sampling makes several for each token. Not from inside a choice."""
+        for tap in self._handlers if self._is_on else ():
+            if tap.name in _CHOICES and is_wanted:
+                tap.attach(self)
+            elif tap.name in _CHOICES:
+                tap.detach(self)
 
     def listen(self, sums: Sums | None) -> None:
         self.sums = sums
         if self._is_skipping:
             self._is_skipping = False
-            for tap in self._needless:
-                tap.attach(self)
+            while self._muted:
+                self._muted.pop().attach(self)
         if self._is_on and sums and sums.counts_bytes and self.traffic and self.traffic.has_experts:
             for tap in taps.taps_of(GATHERS):
                 self._handlers[tap] = self._see_gather
@@ -158,7 +169,8 @@ class Operators:
         if backward_pass() != -1:
             self.after_backward = True
             return call_stack.current_phase(may_create_graph=True) if tracks_gradient else BACKWARD
-        phase = FORWARD if tracks_gradient else call_stack.current_phase()
+        is_decoding = self.sums is not None and self.sums.counts_bytes
+        phase = FORWARD if tracks_gradient or is_decoding else call_stack.current_phase()
         if self.after_backward and phase == FORWARD:
             self._passes.see_early_product()
         return phase
@@ -207,7 +219,7 @@ class Operators:
             self._passes.see_lookup(*args[:2])
 
     def _see_choice(self, tap: Tap, args: Any, kwargs: Any, out: Any) -> None:
-        if not torch.is_grad_enabled() and self._is_here(args[0]):
+        if not args[0].requires_grad and self._is_here(args[0]):
             self._passes.see_choice(args[0])
 
     def _is_listening(self) -> bool:

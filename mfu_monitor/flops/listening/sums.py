@@ -95,5 +95,5 @@ class Sums:
         features: defaultdict[Any, float] = defaultdict(float, self.unheard)
         for site, flops in self.flops.items():
             if site.phase != OPTIMIZER:
-                features[site.operator, site.phase, site.precision, site.tracks_gradient] += flops
+                features[Site(site.operator, site.phase, site.precision, site.tracks_gradient)] += flops
         return features

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from mfu_monitor import Monitor
+from tests.support.helpers import Rows, ids, tiny_net
 
 PEAKS = {"peak_tflops": 1, "mamf_tflops": 1, "peak_gb_per_s": 1}
 VOCAB, WIDTH, INNER, HEADS, ROWS, LENGTH = 64, 32, 48, 4, 3, 10
@@ -421,3 +422,18 @@ def test_on_a_gpu_the_counts_are_exact_and_the_peak_bandwidth_is_found():
             run()
     summary = monitor.summary()
     assert 0 < summary.mbu < 1 and 0.5 < summary.generation_fraction <= 1 and summary.time_per_token_s > 0
+
+
+def test_a_loop_that_follows_a_pause_is_heard():
+    model, rows = tiny_net(), Rows()
+    with Monitor(model, log=rows.log_metrics, **PEAKS) as monitor:
+        for _ in range(4):
+            with monitor.paused("validation"):
+                pass
+            tokens = ids()
+            with torch.no_grad():
+                for _ in range(5):
+                    tokens = model(tokens)[:, -1:].argmax(-1)
+            with monitor.step(batch := ids(), accumulating=False):
+                model(batch).sum().backward()
+    assert rows.values("perf/step_generated_tokens") == [4 * 5] * 4

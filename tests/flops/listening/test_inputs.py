@@ -70,8 +70,16 @@ def test_two_passes_over_one_batch_count_once(has_batch, is_text):
             model(x)
         for _ in range(2):
             model(x[:]).sum().backward()
+            with torch.no_grad():
+                for weight in model.parameters():
+                    weight.add_(weight.grad, alpha=0.01)
 
     assert sizes(model, x if has_batch else None, step) == (32 if is_text else None, 4)
+
+
+def test_accumulation_over_one_tensor_counts_it_each_time():
+    model, x = tiny_net(), ids()
+    assert sizes(model, x, lambda _: [model(x).sum().backward() for _ in range(3)]) == (96, 12)
 
 
 def test_an_adversarys_attempts_are_no_samples():
