@@ -23,7 +23,7 @@ from llama import DEVICE, HEADS, KEY_HEADS, LAYERS, VOCAB, WIDTH, forward_flops,
 from mfu_monitor import Monitor
 from mfu_monitor.integrations.transformers import MFUTrainerCallback
 
-ROWS, PROMPT, NEW = 8, 512 if DEVICE == "cuda" else 16, 64  # TRL pads their sum to a multiple of 64
+ROWS, PROMPT, NEW = 8, 512 if DEVICE == "cuda" else 16, 64
 
 
 def quiet():
@@ -54,6 +54,7 @@ def grpo_trainer(model, steps, folder, callbacks):
         per_device_train_batch_size=ROWS,
         max_completion_length=NEW,
         generation_kwargs={"min_new_tokens": NEW},
+        pad_to_multiple_of=None,
         bf16=DEVICE == "cuda",
         use_cpu=DEVICE == "cpu",
         report_to=[],

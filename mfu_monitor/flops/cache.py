@@ -124,7 +124,14 @@ class CountCache:
         return kind.latest if kind else None
 
     def learn(
-        self, shape: Shape, heard: Sums, count: Count, *, compiled: bool, replay_s: float = 0.0
+        self,
+        shape: Shape,
+        heard: Sums,
+        count: Count,
+        *,
+        compiled: bool,
+        generated: bool = False,
+        replay_s: float = 0.0,
     ) -> None:
         """`compiled` says that the batch made a graph, and so the compiler may have run products of its own."""
         if shape.kind not in self._kinds:
@@ -139,7 +146,9 @@ class CountCache:
             kind.remainder = kind.remainders[names]
             kind.remainder.learn(_evidence(shape, heard), count)
         kind.counts.clear()
-        kind.owed = max(kind.owed - 1, 0)
+        # Runs that generate have few steps, so a second watched one would be much of their time.
+        is_enough = generated and kind.remainder is not None and kind.remainder.hides_nothing
+        kind.owed = 0 if is_enough else max(kind.owed - 1, 0)
         now = self._batches
         if kind.has_estimate:
             kind.has_estimate = False

@@ -59,6 +59,11 @@ class Remainder:
         self._only_moves = False  # FLOPs from backward to recomputation
         self._follows_heard = True  # rather than the batch's size
 
+    @property
+    def hides_nothing(self) -> bool:
+        """Whether all of the work is heard, if only as another phase's."""
+        return self._is_negligible or self._only_moves
+
     def wants(self, dims: Dims) -> bool:
         """Whether a batch of this shape would get no exact count unless it is watched."""
         if self._doubts or self._is_empty or dims in self._shapes:
@@ -89,7 +94,7 @@ class Remainder:
             return None
         if self._is_empty:
             return {}
-        if witness in self._by_witness and (self._has_repeated or self._is_negligible):
+        if witness in self._by_witness and (self._has_repeated or self.hides_nothing):
             return self._by_witness[witness].rest
         scaled = self._proportion.predict(witness) if self._proportion else None
         return scaled or (self._fit.predict(witness) if self._fit else None)

@@ -148,7 +148,14 @@ class Tracker:
         if heard.sums.late:
             self._clock.wait(self._clock.mark())
         compiled = graphs_compiled() != self._graphs
-        self.cache.learn(shape, heard.sums.settle(), count, compiled=compiled, replay_s=replay_s)
+        self.cache.learn(
+            shape,
+            heard.sums.settle(),
+            count,
+            compiled=compiled,
+            generated=bool(heard.generations),
+            replay_s=replay_s,
+        )
         self.listener.operators.find_operators()
         self.streak.note(None)
         self._forecast.doubt()

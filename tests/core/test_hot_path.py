@@ -54,7 +54,7 @@ def counted_loop(clock, matrices, load=iter, **options):
     """The calls of `STEPS` steady steps, and of their aggregation."""
     model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(matrices)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
-    batches = iter(load([torch.ones(1, 2)] * (WARM_UP + STEPS)))
+    batches = iter(load([torch.ones(1, 2)] * (WARM_UP + 2 + STEPS)))
 
     def train(steps):
         for batch in islice(batches, steps):
@@ -65,8 +65,8 @@ def counted_loop(clock, matrices, load=iter, **options):
 
     with Monitor(model, **PEAKS, **options) as monitor:
         train(WARM_UP)
-        clock.advance(10)
-        train(1)
+        clock.advance(10)  # a young streak reads the allocator at each step
+        train(2)
         monitor.summary()
         return Calls().while_in(lambda: train(STEPS)), Calls().while_in(lambda: monitor.metrics)
 

@@ -19,6 +19,7 @@ from mfu_monitor.flops.watching.step import Place
 from mfu_monitor.schema.records import FORWARD
 
 HEARD_EVERY = 64
+WEIGHT_PRODUCTS = ("aten::mm", "aten::addmm")
 _MOST_ERROR = 0.009  # of a completion's FLOPs, should the line go flat after the last pass that was heard
 
 
@@ -125,6 +126,7 @@ class Decoding:
         self.was_watched = False  # in one of its passes
         self.is_estimated = False
         self.is_hidden = False  # by compiled code, with nothing to estimate it from
+        self.prompt_weights = prompt.weights  # which differ if another model runs, or an adapter is off
         self._prompt = prompt
         self._prompt_flops = prompt.total()
         self._runs: list[_Run] = []
@@ -142,6 +144,22 @@ class Decoding:
         if sums:
             run.heard[run.passes] = sums
         run.passes += 1
+
+    def weight_products(self) -> tuple[torch.Size, Sums] | None:
+        """What each pass of this shape does beside attention, if that is the same whatever the prompt."""
+        run = self._runs[0] if self._runs else None
+        if run is None or len(run.heard) < 2 or not self.prompt_weights:
+            return None
+        products = Sums()
+        for sums in run.heard.values():
+            products.flops.update({s: n for s, n in sums.flops.items() if s.operator in WEIGHT_PRODUCTS})
+            products.weights, products.weight_bytes = sums.weights, sums.weight_bytes
+            others = {site.operator for site in sums.flops} - {*WEIGHT_PRODUCTS, "aten::bmm"}
+            # Each token meets each weight once, which rules out experts.
+            is_dense = products.total() == 2 * run.shape.numel() * run.heard[0].weights
+            if not is_dense or sums.late or sums.unheard or any("attention" not in name for name in others):
+                return None
+        return run.shape, products
 
     def ends_with_other_work(self) -> bool:
         """Whether the last pass that was heard is clearly larger than its run's line."""

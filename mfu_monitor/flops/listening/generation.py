@@ -16,7 +16,14 @@ from typing import Any, Protocol
 
 import torch
 
-from mfu_monitor.flops.listening.decoding import Decoding, Pass, is_one_token, may_follow, shows_decoding
+from mfu_monitor.flops.listening.decoding import (
+    WEIGHT_PRODUCTS,
+    Decoding,
+    Pass,
+    is_one_token,
+    may_follow,
+    shows_decoding,
+)
 from mfu_monitor.flops.listening.generate_calls import Made
 from mfu_monitor.flops.listening.operators import Operators
 from mfu_monitor.flops.listening.sums import COMPILED, GRAPH, Sums
@@ -96,6 +103,7 @@ class Generations:
         self._watched_from = Place(0, 0)
         self._compared: tuple[Place, Sums] | None = None  # a running pass that is both watched and heard
         self._seen_per_heard = 1.0
+        self._products: dict[tuple[torch.Size, float], Sums] = {}  # of the latest call's passes
         # Whether other work follows a loop's last pass, unannounced by a choice or a lookup. None if not known.
         self._has_open_ends: bool | None = None
 
@@ -128,6 +136,9 @@ class Generations:
     def leave_call(self, made: Made | None) -> None:
         self._in_call = False
         self._operators.hear_choices(True)
+        if self._completion and (found := self._completion.decoding.weight_products()):
+            shape, products = found
+            self._products = {(shape, self._completion.decoding.prompt_weights): products}
         if made and self._completion:  # with beams or a draft model, passes are not tokens
             self._completion.tokens = made.sequences * made.tokens
             self._completion.later_tokens = made.tokens - 1
@@ -186,7 +197,13 @@ class Generations:
             completion.later_tokens += 1
             sums = Sums(counts_bytes=True) if completion.decoding.is_due(shape) else None
             completion.decoding.add_pass(shape, sums)
-            self._decode(completion.decoding, sums)
+            known = None if self._watch else self._products.get((shape, completion.decoding.prompt_weights))
+            if sums and known:  # only attention is left to hear
+                sums.add(known)
+                sums.weights, sums.weight_bytes = known.weights, known.weight_bytes
+                self._operators.listen(sums, without=WEIGHT_PRODUCTS)
+            else:
+                self._decode(completion.decoding, sums)
             return True
         prompt = self._held[0] if self._held else self._hold_prompt(torch.Size())
         is_start_token = bool(prompt.shape) and is_one_token(shape)  # a decoder's, after its encoder

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import lru_cache, partial
 from itertools import dropwhile
 from typing import Any, Protocol
@@ -63,7 +63,7 @@ class Operators:
         self._is_on = self._is_capturing = False
         self._is_skipping = False
         self._needless: set[Tap] = set()  # which have been called in a stretch that was skipped
-        self._muted: set[Tap] = set()  # those of them that are detached now
+        self._muted: set[Tap] = set()  # which are detached for now
 
     @property
     def is_on(self) -> bool:
@@ -137,12 +137,16 @@ class Operators:
             elif tap.name in _CHOICES:
                 tap.detach(self)
 
-    def listen(self, sums: Sums | None) -> None:
+    def listen(self, sums: Sums | None, *, without: Collection[str] = ()) -> None:
+        """`without` are operators whose work the sums have already."""
         self.sums = sums
-        if self._is_skipping:
-            self._is_skipping = False
-            while self._muted:
-                self._muted.pop().attach(self)
+        self._is_skipping = False
+        while self._muted:
+            self._muted.pop().attach(self)
+        for tap in self._handlers if without and self._is_on else ():
+            if tap.name in without:
+                self._muted.add(tap)
+                tap.detach(self)
         if self._is_on and sums and sums.counts_bytes and self.traffic and self.traffic.has_experts:
             for tap in taps.taps_of(GATHERS):
                 self._handlers[tap] = self._see_gather

@@ -77,7 +77,7 @@ def monitor_of(model, **options):
 
 
 def steps(model, *runs, count=3, batch=PROMPT, **options):
-    """The first two are watched, and later ones only heard."""
+    """The first is watched, and later ones only heard."""
     monitor, rows = monitor_of(model, **options)
     with monitor:
         for _ in range(count):
@@ -128,6 +128,22 @@ def timed(model, clock):
 def test_generate_is_counted_exactly(model, options, tokens):
     rows = check(model, tokens, partial(generate, model, **options), partial(train, model))
     assert not any(values(rows, "perf/flops_estimated"))
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_later_calls_hear_only_attention_and_count_as_a_first_call_does(attention):
+    model = language_model(attention=attention)
+    prompts = [torch.ones(2, length, dtype=torch.long) for length in (4, 9, 5, 12)]
+
+    def logged(prompts):
+        monitor, rows = monitor_of(model)
+        with monitor:
+            for prompt in prompts:
+                generate(model, 8, prompt)
+        moved = [row["perf/decode_gb_per_s"] * row["perf/time_per_token_s"] for row in rows]
+        return [pytest.approx(each) for each in zip(values(rows, "perf/step_flops"), moved, strict=True)]
+
+    assert [each.expected for each in logged(prompts)] == [logged([prompt])[0] for prompt in prompts]
 
 
 def test_an_assistant_s_work_counts_and_its_drafts_do_not(model):
@@ -404,7 +420,7 @@ def test_on_a_gpu_decoding_adds_no_sync():
         with monitor.step(prompt, accumulating=False):
             work()
 
-    work()
+    syncs(work)  # which also warns once that the mode is a prototype
     own = syncs(work)
     monitor, rows = monitor_of(model)
     with monitor:
