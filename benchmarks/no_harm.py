@@ -1,14 +1,16 @@
-"""Runs torch's own operator samples watched and unwatched, and lists every result that differs in any bit.
+"""Runs torch's own operator samples with and without the monitor, and lists every result that differs in any bit.
 
     python benchmarks/no_harm.py --device cuda --processes 16
 
 Each operator runs with gradients, under `no_grad` and under `inference_mode`, each with and without autocast.
-So does its in-place form. The arguments and their version counters are compared too.
+So does its in-place form. It is watched and listened to, as in a run's first step, or with `--heard` only listened to.
+The arguments and their version counters are compared too.
 The samples need `pip install expecttest`. It ends with status 1 if anything differs.
 """
 
 import argparse
 import contextlib
+import functools
 import itertools
 import multiprocessing
 import sys
@@ -19,7 +21,10 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from mfu_monitor.batches import info_of
+from mfu_monitor.flops.listening.listener import Listener
 from mfu_monitor.flops.watching.step import WatchedBatch
+from mfu_monitor.timing.clock import Clock
 
 GRADIENTS = {
     "grad": torch.enable_grad,
@@ -65,8 +70,15 @@ def call(op, args, kwargs, gradients):
     return tree_leaves(op(*args, **kwargs))
 
 
-def outcome(op, sample, device, gradients, autocast, watched, profiled):
-    """The results and the gradients, or the kind of error."""
+@functools.cache
+def listener_of(device):
+    return Listener(torch.nn.Module(), torch.empty(0, device=device).device, Clock())
+
+
+def outcome(op, sample, device, gradients, autocast, monitored=None):
+    """The results and the gradients, or the kind of error. `monitored` are the command's options."""
+    watched, profiled = monitored and not monitored.heard, monitored and monitored.profiled
+    listener = listener_of(device)
     args, kwargs = tree_map_only(torch.Tensor, copy_of, ((sample.input, *sample.args), sample.kwargs))
     leaves = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor) and t.requires_grad]
     batch = WatchedBatch(torch.nn.Module(), None)
@@ -75,6 +87,10 @@ def outcome(op, sample, device, gradients, autocast, watched, profiled):
         with contextlib.ExitStack() as stack:
             if profiled:
                 stack.enter_context(torch.autograd.profiler.profile())
+            if monitored:
+                stack.callback(listener.stop)
+                listener.start()
+                listener.begin(info_of(None), None)
             if watched:
                 stack.callback(batch.stop)
                 batch.start()
@@ -86,6 +102,8 @@ def outcome(op, sample, device, gradients, autocast, watched, profiled):
                 results += torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
     except Exception as error:
         return type(error).__name__
+    if listener.operators.error:
+        raise listener.operators.error
     if watched:
         batch.result()  # raises if the counting failed
     given = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
@@ -117,13 +135,13 @@ def check(op, options):
         modes = FORWARD_MODE if options.forward_mode else GRADIENTS
         for form, sample, gradients, autocast in itertools.product(forms, spread, modes, casts):
             case = form, sample, options.device, gradients, autocast
-            expected = outcome(*case, False, False)
+            expected = outcome(*case)
             compared += 1
-            if same(expected, outcome(*case, True, options.profiled)):
+            if same(expected, outcome(*case, options)):
                 continue
             # Some kernels, such as those that add atomically, do not even repeat themselves.
-            repeats = all(same(expected, outcome(*case, False, False)) for _ in range(10))
-            if repeats and not any(same(expected, outcome(*case, True, options.profiled)) for _ in range(3)):
+            repeats = all(same(expected, outcome(*case)) for _ in range(10))
+            if repeats and not any(same(expected, outcome(*case, options)) for _ in range(3)):
                 differing.add(
                     f"{str(dtype).removeprefix('torch.')} {gradients}{' autocast' if autocast else ''}"
                 )
@@ -139,6 +157,7 @@ def work(share, options):
         try:
             found[op.full_name] = check(op, options)
         except Exception as error:
+            listener_of.cache_clear()
             found[op.full_name] = 0, {f"could not be checked: {error!r:.150}"}
         if modes := found[op.full_name][1]:
             print(f"{op.full_name}: {', '.join(sorted(modes))}", flush=True)
@@ -153,6 +172,7 @@ def main():
     parser.add_argument(
         "--profiled", action="store_true", help="watch under a profiler, which takes another path"
     )
+    parser.add_argument("--heard", action="store_true", help="listen without watching")
     parser.add_argument("--forward-mode", action="store_true", help="compare forward-mode gradients instead")
     parser.add_argument("--only", nargs="+", help="names of operators")
     options = parser.parse_args()

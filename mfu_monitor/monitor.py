@@ -303,7 +303,7 @@ class Monitor:
 
     def _publish(self, metrics: dict[str, float], step: int) -> None:
         self._latest = metrics
-        if self._options.log:
+        if self._options.log is not None:
             self._options.log(metrics.copy(), step)
 
     def _settle(self, meter: Meter) -> None:

@@ -1,4 +1,5 @@
 import operator
+import random
 import time
 
 import lightning
@@ -79,6 +80,26 @@ def test_listening_stops_for_equal_steps_and_the_allocator_shows_a_change():
     flops, expected = rows.values("perf/step_flops"), [4 * n * 256**2 for n in lengths]
     assert flops[:30] == expected[:30] and flops[31:] == expected[31:]
     assert rows.steps("perf/flops_estimated") == [30] and not any(is_heard[20:31]) and all(is_heard[31:])
+
+
+def test_the_allocator_foretells_dynamic_padding_with_a_head_on_labelled_tokens():
+    width, vocab, draw = 256, 1024, random.Random(0)
+    layer, head = (torch.nn.Linear(width, n, bias=False, device=CUDA) for n in (width, vocab))
+    model, expected, is_heard = torch.nn.ModuleList([layer, head]), [], []
+
+    def step(x):
+        is_heard.append(torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "BackendSelect"))
+        hidden, labelled = layer(x)[:, None], draw.randint(20, 100)
+        hidden = torch.nn.functional.scaled_dot_product_attention(hidden, hidden, hidden)
+        head(hidden[:, 0, :labelled]).sum().backward()
+        model.zero_grad()
+        length = x.shape[1]
+        expected.append(4 * (4 * length * width**2 + 12 * length**2 * width + 6 * labelled * width * vocab))
+
+    batches = (torch.randn(4, 32 * draw.randint(4, 12), width, device=CUDA) for _ in range(150))
+    rows, summary = monitored(model, batches, step)
+    assert rows.values("perf/step_flops") == pytest.approx(expected, rel=0.002)
+    assert summary.estimated_fraction == 0 and sum(is_heard[60:]) <= 10
 
 
 def test_weights_and_random_state_are_bit_identical(home):

@@ -20,11 +20,12 @@ from mfu_monitor.flops.listening.sums import Sums
 from mfu_monitor.hardware.bandwidth import Bandwidth, peak_bandwidth
 from mfu_monitor.options import Options
 from mfu_monitor.safety.warn_once import WarnOnce
+from mfu_monitor.schema.records import UNSEEN_GENERATION
 from mfu_monitor.schema.summary import Summary
 from mfu_monitor.timing.clock import Clock
 from mfu_monitor.timing.timeline import Span
 
-_UNSEEN = Gap(GapKind.OTHER, "generation that was not seen, as in another process or in compiled code")
+_UNSEEN = Gap(GapKind.OTHER, UNSEEN_GENERATION)
 
 
 def _overrun_s(completion: Completion, seconds: Callable[[Any, Any], float]) -> float:
@@ -121,7 +122,7 @@ class LateWork:
         if not sums.total() or any(each.is_hidden for each in generations):
             trace.gaps.add(_UNSEEN)
             message = f"the FLOP count is incomplete, so MFU is a lower bound: it lacks {_UNSEEN.text}."
-            self._warn_once("generation", f"{message} perf/training_mfu does not depend on that.")
+            self._warn_once("generation", f"{message} The MFU of any training part is not.")
         count = count_of(trace, source)
         return dataclasses.replace(count, estimated=any(each.is_estimated for each in generations))
 

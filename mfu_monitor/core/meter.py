@@ -74,6 +74,7 @@ class Meter:
         self._next_poll = -POLL_INTERVAL_S
         self._stage = aggregator.provenance.stage
         self.generation = GenerationCalls(model, self, estimator, hooks, may_be_steps=job.world_size == 1)
+        timeline.skip_gap(STARTUP)  # all this was no wait for the first batch
 
     def start_batch(self, data: Any) -> None:
         if self.batch is not None:

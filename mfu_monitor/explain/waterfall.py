@@ -159,7 +159,9 @@ def break_down(profile: Profile, capture: Capture) -> Breakdown:
         for part in (MATMUL, ATTENTION):
             spent[RECOMPUTE] += share * spent[part]
             spent[part] *= 1 - share
-        notes.append("Compiled code does not mark recomputation, so its time is estimated from its FLOPs.")
+        notes.append(
+            "Compiled code or a fused loss hides its recomputation, so that time is estimated from its FLOPs."
+        )
     return Breakdown(
         step=mean.work,
         spent=spent | unprofiled | gaps | {HOST: idle},

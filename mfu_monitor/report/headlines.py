@@ -19,6 +19,7 @@ from mfu_monitor.schema.summary import (
     generates_without_training,
     has_rates,
     shows_time_between_batches,
+    training_part,
 )
 from mfu_monitor.text import duration, number, percent
 
@@ -167,6 +168,8 @@ def _figure(s: Summary, metric: Metric) -> _Figure | None:
         return None
     if metric.name == "between_batches_fraction" and not shows_time_between_batches(s):
         return None
+    if metric.name == "training_mfu":
+        s = training_part(s)
     doubt = "" if s.steady_steps or metric.better is not HIGHER else "not steady"
     if metric.counted and s.hardware_check in _CONTRADICTIONS:
         doubt = s.hardware_check
@@ -200,7 +203,10 @@ def _ratio(figure: _Figure, first: _Figure | None) -> str:
 
 def _counted_labels(s: Summary) -> str:
     metrics = [m for m in METRICS.values() if m.counted and m.aggregate is RATE]
-    *others, last = (m.label for m in metrics if m.name != "training_mfu" or _figure(s, m))
+    has_training_mfu = (
+        s.stage == TRAINING and s.training_mfu is not None and training_part(s).missing == s.missing
+    )
+    *others, last = (m.label for m in metrics if m.name != "training_mfu" or has_training_mfu)
     return f"{', '.join(others)} and {last}"
 
 

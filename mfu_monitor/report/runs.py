@@ -22,7 +22,17 @@ from mfu_monitor.report.segments import AVERAGED, COLUMNS, Segment, unknown
 from mfu_monitor.report.steps import Steps
 from mfu_monitor.schema.batch_sizes import BatchSizes
 from mfu_monitor.schema.metrics import READING
-from mfu_monitor.schema.records import CAUSES, CONFIRMED, STEADY, TOO_HIGH, TOO_LOW, Header
+from mfu_monitor.schema.records import (
+    CAUSES,
+    CONFIRMED,
+    PREDICTION,
+    STEADY,
+    TEST,
+    TOO_HIGH,
+    TOO_LOW,
+    VALIDATION,
+    Header,
+)
 from mfu_monitor.schema.run_log import FILE_NAME
 from mfu_monitor.schema.summary import Summary, fastest_step_note, has_rates
 
@@ -68,8 +78,9 @@ def _logs_at(path: Path) -> list[Path]:
         raise FileNotFoundError(f"there is no file {path}")
     if not path.is_dir():
         return [path]
-    if found := sorted(path.rglob(FILE_NAME), key=lambda log: (len(str(log)), log)):  # version_9 before _10
-        return found
+    for names in ([FILE_NAME], [f"mfu_{stage}.jsonl" for stage in (VALIDATION, TEST, PREDICTION)]):
+        if found := [log for name in names for log in path.rglob(name)]:
+            return sorted(found, key=lambda log: (len(str(log)), log))  # version_9 before version_10
     raise FileNotFoundError(f"the folder {path} has no {FILE_NAME} in or below it")
 
 

@@ -24,6 +24,9 @@ TRAINING, INFERENCE, TEST, PREDICTION = "training", "inference", "test", "predic
 # The parts of a step in which an operator can run.
 FORWARD, BACKWARD, RECOMPUTE, OPTIMIZER = "forward", "backward", "recompute", "optimizer"
 
+# In a summary's `missing`. It leaves the training part's MFU exact.
+UNSEEN_GENERATION = "generation that was not seen, as in another process or in compiled code"
+
 # What the GPU's own counters say of the FLOP count.
 CONFIRMED, TOO_HIGH, TOO_LOW = "confirmed", "count too high", "count too low"
 

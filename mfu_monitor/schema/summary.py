@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mfu_monitor.schema.explanation import VISIBLE, Explanation
 from mfu_monitor.schema.records import (
@@ -11,6 +11,7 @@ from mfu_monitor.schema.records import (
     TOO_HIGH,
     TOO_LOW,
     TRAINING,
+    UNSEEN_GENERATION,
     Amount,
     DevicePeak,
     Share,
@@ -79,6 +80,11 @@ class Summary:
 def has_rates(s: Summary) -> bool:
     figures = s.tokens_per_s, s.samples_per_s, s.tflops, s.mfu, s.generation_fraction, s.step_time_median_s
     return s.steady_steps > 0 or any(figure is not None for figure in figures)
+
+
+def training_part(s: Summary) -> Summary:
+    """Without the gap in the count that concerns generation alone."""
+    return replace(s, missing=tuple(text for text in s.missing if text != UNSEEN_GENERATION))
 
 
 def generates_without_training(s: Summary) -> bool:
@@ -171,7 +177,9 @@ def _generation(s: Summary) -> list[tuple[str, str]]:
     if s.stage != TRAINING:
         return [*rows, share]
     if s.training_mfu is not None:
-        rows.insert(0, ("training MFU", f"{bounded(percent(s.training_mfu), s)} outside generation"))
+        rows.insert(
+            0, ("training MFU", f"{bounded(percent(s.training_mfu), training_part(s))} outside generation")
+        )
     return [share, *rows]
 
 
@@ -275,7 +283,7 @@ def summary_text(s: Summary) -> str:
             rows.append(
                 (f"{peak.dtype} {label}", f"{f'{number(tflops)} TFLOP/s' if tflops else 'unknown'}; {source}")
             )
-    if s.peak_gb_per_s or s.peak_gb_per_s_source:
+    if s.time_per_token_s is not None and (s.peak_gb_per_s or s.peak_gb_per_s_source):
         bandwidth = f"{number(s.peak_gb_per_s)} GB/s" if s.peak_gb_per_s else "unknown"
         rows.append(("MBU peak", "; ".join(filter(None, [bandwidth, s.peak_gb_per_s_source]))))
     rows += [("warning", message) for message in s.warnings]

@@ -8,7 +8,7 @@ from mfu_monitor import MFUCallback, Monitor
 from mfu_monitor.core.meter import Meter
 from mfu_monitor.integrations.transformers import MFUTrainerCallback
 from tests.support import hugging_face as hf
-from tests.support.helpers import PEAKS, Tiny, fit, ids, tiny_net
+from tests.support.helpers import PEAKS, Tiny, fit, ids, read_log, tiny_net
 
 
 @pytest.fixture
@@ -113,3 +113,32 @@ def test_trl_generates_in_its_engine(clock, phases):
     meters, in_batch, seconds = zip(*phases, strict=True)
     assert seconds == (7,) * 4 and all(in_batch) and meters[0] is meters[1] and len(set(meters)) == 3
     assert callback.summary().validation.steps == 1 and vars(trainer.vllm_generation) == {}
+
+
+def test_grpo_generates_in_every_second_step():
+    import datasets
+    import tokenizers
+    import transformers
+    import trl
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(hf.VOCAB)}, "0"))
+    options = {"max_completion_length": 6, "generation_kwargs": {"min_new_tokens": 6}, "num_generations": 2}
+    settings = hf.settings(trl.GRPOConfig, bf16=False, max_steps=6, steps_per_generation=2, **options)
+    callback = MFUTrainerCallback(run_log="log.jsonl", **PEAKS)
+    trl.GRPOTrainer(
+        hf.llama(),
+        lambda completions, **_: list(map(float, range(len(completions)))),
+        settings,
+        train_dataset=datasets.Dataset.from_dict({"prompt": ["3"] * 32}),
+        processing_class=transformers.PreTrainedTokenizerFast(
+            tokenizer_object=words, pad_token="0", eos_token="2"
+        ),
+        callbacks=[callback],
+    ).train()
+    steps = [line for line in read_log("log.jsonl") if line["type"] == "step"]
+    rows = settings.per_device_train_batch_size
+    assert [step["perf/step_tokens"] for step in steps] == [rows * (1 + 6)] * 6
+    assert [step.get("perf/step_generated_tokens") for step in steps] == [2 * rows * 6, None] * 3
+    flops, summary = [step["perf/step_flops"] for step in steps], callback.summary()
+    assert flops == flops[:2] * 3 and flops[0] > flops[1]
+    assert summary.estimated_fraction == 0 and summary.training_mfu > 0 and summary.steady_steps >= 3

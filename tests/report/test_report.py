@@ -314,6 +314,9 @@ def test_folders_stand_for_their_logs_and_names_tell_runs_apart(capsys):
         write(header(), step(0), name=f"{folder}/mfu_run.jsonl")
     assert [run["name"] for run in reported(capsys, "a", "a/version_9")] == ["version_9", "version_10"]
     assert "== b/version_9 ==" in cli(capsys, "report", "a", "b")[1]
+    write(header(), step(0), name="tested/mfu_test.jsonl")
+    write(header(), step(0), name="a/mfu_test.jsonl")
+    assert len(reported(capsys, "tested")) == 1 and len(reported(capsys, "a")) == 2
     Path("empty").mkdir()
     assert "has no mfu_run.jsonl" in cli(capsys, "report", "empty")[2]
     assert "no file gone" in cli(capsys, "report", "gone")[2]

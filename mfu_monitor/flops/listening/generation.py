@@ -12,6 +12,7 @@ they are (see `decoding.shows_decoding`). Those that show nothing go to the batc
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any, Protocol
 
 import torch
@@ -59,6 +60,11 @@ class Generation:
     tokens: float = 0.0  # a sequence that has ended counts until its batch has
     seen_per_heard: float = 1.0  # FLOPs, in a pass that was watched too
     vector_bytes: float = 0.0  # of the model's norms and biases, which each pass reads
+
+    @property
+    def sequences(self) -> float:
+        """Infinite if that is not known."""
+        return sum(round(each.tokens / (each.later_tokens + 1)) for each in self.completions) or inf
 
     @property
     def is_estimated(self) -> bool:

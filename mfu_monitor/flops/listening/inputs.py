@@ -57,6 +57,7 @@ class _Pass(NamedTuple):
     """A forward pass over data that is new in this batch."""
 
     sizes: Sizes
+    rows: int
     trains: bool
     is_micro_batch: bool  # it may be one, as the batch's first pass or the first after a backward pass
 
@@ -76,12 +77,12 @@ class Inputs:
         self._passes: list[_Pass] = []
         self._seen: dict[tuple[Any, ...], weakref.ref[torch.Tensor]] = {}
 
-    def see_ids(self, ids: torch.Tensor, is_new_round: bool) -> None:
+    def see_ids(self, ids: torch.Tensor, is_new_round: bool, *, generated: bool) -> None:
         """A pass over these tokens has begun. It is not one of decoding."""
         if self._info.is_not_text:
             return
-        if is_new_round and torch.is_grad_enabled() and self._is_accumulating():
-            self._seen.clear()
+        if is_new_round and torch.is_grad_enabled() and (self._is_accumulating() or generated):
+            self._seen.clear()  # PPO, too, trains on a rollout several times
         if isnan(self._info.tokens) and self._see_calls_with(ids, is_new_round):
             return
         if ids.shape[1] > 1:  # or they are class labels
@@ -136,17 +137,20 @@ class Inputs:
         if not self._has_seen(data):
             self._seen[_identity(data)] = weakref.ref(_whole(data))
             trains = torch.is_grad_enabled()
-            self._passes.append(_Pass(sizes, trains, trains and is_micro_batch))
+            self._passes.append(
+                _Pass(sizes, data.size(0) if data.ndim else 1, trains, trains and is_micro_batch)
+            )
 
     def _has_seen(self, data: torch.Tensor) -> bool:
         reference = self._seen.get(_identity(data))
         return reference is not None and reference() is not None  # a new tensor may have a dead one's id
 
-    def sizes(self, *, generated: bool, trained: bool) -> Sizes | None:
-        """None where the batch's own sizes hold."""
+    def sizes(self, *, generated: float, trained: bool) -> Sizes | None:
+        """None where the batch's own sizes hold. `generated` is the number of sequences that it made."""
         info = self._info
         training = [each for each in self._passes if each.trains and trained]
-        given = [each.sizes for each in training or self._passes]
+        passes = training or (_last(self._passes, generated) if generated else self._passes)
+        given = [each.sizes for each in passes]
         text = [sizes for sizes in given if not isnan(sizes.tokens)]
         if text and (isnan(info.tokens) or (generated and training)):  # then the batch held only prompts
             total = _total(text)
@@ -159,6 +163,16 @@ class Inputs:
         total = _total(micro_batches)  # which is no more than the batch, if that was only cut into pieces
         is_more = total.samples > info.samples if isnan(info.tokens) else total.tokens > info.tokens
         return total if is_more else None
+
+
+def _last(passes: list[_Pass], sequences: float) -> list[_Pass]:
+    """The latest passes that cover so many sequences. An evaluation takes each as a prompt, and again to score it."""
+    kept: list[_Pass] = []
+    for each in reversed(passes):
+        if sequences > 0:
+            kept.append(each)
+            sequences -= each.rows
+    return kept
 
 
 def _whole(data: torch.Tensor) -> torch.Tensor:

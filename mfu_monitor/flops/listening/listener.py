@@ -88,7 +88,7 @@ class Listener:
     def end(self, *, trained: bool) -> Heard:
         sums, ended = self.generations.end_batch()
         sums.close()
-        generated = any(each.in_batch for each in ended)
+        generated = sum(each.sequences for each in ended if each.in_batch)
         sizes = self._inputs.sizes(generated=generated, trained=trained) if self._in_batch else None
         self._in_batch = False
         self._has_trained |= trained
@@ -151,7 +151,7 @@ class Listener:
             self.generations.interrupt()
         is_input = trains or not self.generations.see_pass(ids.shape)
         if is_input and self._in_batch and ids.ndim == 2:  # not class labels
-            self._inputs.see_ids(ids, operators.after_backward)
+            self._inputs.see_ids(ids, operators.after_backward, generated=self.is_generating)
         operators.after_backward &= not trains
 
     def see_early_product(self) -> None:

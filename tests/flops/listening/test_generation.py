@@ -122,7 +122,7 @@ def timed(model, clock):
         ({"cache_implementation": "static"}, 18),
         ({"use_cache": False}, 18),
         ({"prompt": PROMPT[:, :1]}, 18),
-        ({"prompt": PROMPT[:1], "tokens": 20, "prompt_lookup_num_tokens": 3}, 20),
+        ({"prompt": PROMPT[:1], "tokens": 20, "prompt_lookup_num_tokens": 3, "eos_token_id": VOCAB}, 20),
     ],
 )
 def test_generate_is_counted_exactly(model, options, tokens):
@@ -453,3 +453,40 @@ def test_a_loop_that_follows_a_pause_is_heard():
             with monitor.step(batch := ids(), accumulating=False):
                 model(batch).sum().backward()
     assert rows.values("perf/step_generated_tokens") == [4 * 5] * 4
+
+
+def test_an_evaluation_that_scores_its_rollouts_counts_each_sequence_once(model):
+    @torch.no_grad()
+    def evaluate():
+        rollout = generate(model)
+        for _ in range(2):
+            model(rollout.clone())
+
+    rows = steps(model, evaluate, batch=["text"])
+    assert values(rows, "perf/step_tokens") == [len(PROMPT) * (PROMPT.shape[1] + 6)] * 3
+
+
+def test_each_update_on_one_rollout_counts_its_tokens(model):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def ppo():
+        rollout = generate(model)
+        for _ in range(3):
+            model(rollout, labels=rollout).loss.backward()
+            optimizer.step()
+
+    assert values(steps(model, ppo), "perf/step_tokens") == [3 * len(PROMPT) * (PROMPT.shape[1] + 6)] * 3
+
+
+@pytest.mark.filterwarnings("ignore:.*generation that was not seen")
+def test_an_unseen_engine_leaves_the_training_mfu_exact(model, clock):
+    monitor, _ = monitor_of(model)
+    with monitor:
+        for _ in range(4):
+            with monitor.step(PROMPT, accumulating=False):
+                with monitor.phase("generation"):
+                    clock.advance(3)
+                train(model)
+                clock.advance(1)
+    lines = {line[:15].strip(): line for line in str(monitor.summary()).splitlines()}
+    assert "at least" in lines["MFU"] and "at least" not in lines["training MFU"]

@@ -8,6 +8,7 @@ import transformers as hf
 from torch import nn
 
 from mfu_monitor import Monitor
+from tests.support.features import needs_grouped_matmul
 
 WIDTH, INNER, HEADS, ROWS, LENGTH, NEW = 32, 48, 4, 3, 10, 8
 PROMPT = torch.arange(1, ROWS * LENGTH + 1).view(ROWS, LENGTH)
@@ -73,7 +74,9 @@ def test_query_heads_that_share_their_keys(moves, attention, padding):
     moves(model, run, weight_bytes(model) + cache_bytes(heads=2))
 
 
-@pytest.mark.parametrize("experts", ["eager", "grouped_mm", "batched_mm"])
+@pytest.mark.parametrize(
+    "experts", ["eager", pytest.param("grouped_mm", marks=needs_grouped_matmul), "batched_mm"]
+)
 def test_only_the_experts_that_were_routed_to(moves, experts):
     model = language_model(hf.MixtralConfig, experts=experts, num_local_experts=8, num_experts_per_tok=2)
     unused = 6 * 3 * WIDTH * INNER * 4

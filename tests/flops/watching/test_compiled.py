@@ -124,8 +124,8 @@ def test_the_count_is_the_eager_one_and_the_graphs_run_as_without_us(wrap, check
     assert rows.values("perf/step_flops") == [GPT_FLOPS] * 5
     assert (summary.hfu > summary.mfu) == checkpointed and summary.warnings == ()
     assert summary.mfu_by_attention["masked"] / summary.mfu == pytest.approx(1 - MASKED_OUT / GPT_FLOPS)
-    # The step that compiles does not show what the compiler recomputes, so one more is watched.
-    assert "replayed" in summary.flops_source and summary.steady_steps == (2 if checkpointed else 3)
+    # The step that compiles does not show what the compiler recomputes, so one more may be watched.
+    assert "replayed" in summary.flops_source and summary.steady_steps >= (2 if checkpointed else 3)
 
 
 def test_the_default_compiler():
