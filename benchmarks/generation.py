@@ -16,6 +16,7 @@ import warnings
 from pathlib import Path
 from time import perf_counter
 
+import numpy as np
 import torch
 import transformers
 from llama import DEVICE, HEADS, KEY_HEADS, LAYERS, VOCAB, WIDTH, forward_flops, generation_flops, llama
@@ -94,43 +95,45 @@ class Turns(transformers.TrainerCallback):
         self.wait()
 
 
-def run_in_turns(is_monitored, steps, turns, ready, results):
+def run_in_turns(monitored_run, steps, turns, ready, results):
+    """Two runs, one of them monitored. The other process does the opposite, since no two are equally fast."""
     quiet()
     model = llama()
     with tempfile.TemporaryDirectory() as folder:
         timed(grpo_trainer(model, 2, folder, []).train)
-        trainer = grpo_trainer(
-            model, steps, folder, [turns, MFUTrainerCallback()] if is_monitored else [turns]
+        for run in range(2):
+            callbacks = [turns, MFUTrainerCallback()] if run == monitored_run else [turns]
+            trainer = grpo_trainer(model, steps, folder, callbacks)
+            ready.wait()
+            turns.wait()
+            timed(trainer.train)
+            turns.hand_over()
+        seconds = np.reshape(turns.seconds, (2, -1))
+        results.put(
+            (seconds[monitored_run], seconds[1 - monitored_run], Path(folder, "mfu_run.jsonl").read_text())
         )
-        ready.wait()
-        turns.wait()
-        timed(trainer.train)
-        turns.hand_over()
-        log = Path(folder, "mfu_run.jsonl").read_text() if is_monitored else ""
-    results.put((is_monitored, turns.seconds, log))
 
 
 def grpo(steps):
     context = multiprocessing.get_context("spawn")
-    first, second, ready, results = (
-        context.Semaphore(1),
-        context.Semaphore(0),
-        context.Barrier(2),
-        context.Queue(),
-    )
-    for is_monitored, turns in ((False, Turns(first, second)), (True, Turns(second, first))):
-        context.Process(target=run_in_turns, args=(is_monitored, steps, turns, ready, results)).start()
-    (_, plain, _), (_, ours, log) = sorted(results.get() for _ in range(2))
-    rows = [line for line in map(json.loads, log.splitlines()) if line["type"] == "step"]
-    print(f"{steps} steps: {sum(ours):.2f} s with the callback, {sum(plain):.2f} s without it")
-    later = statistics.median(a / b for a, b in zip(ours[2:-1], plain[2:-1], strict=True))
+    first, second = context.Semaphore(1), context.Semaphore(0)
+    ready, results = context.Barrier(2), context.Queue()
+    for arguments in ((0, steps, Turns(first, second)), (1, steps, Turns(second, first))):
+        context.Process(target=run_in_turns, args=(*arguments, ready, results)).start()
+    ours, plain, logs = zip(results.get(), results.get(), strict=True)
+    ours, plain = (
+        np.array(ours),
+        np.array(plain[::-1]),
+    )  # so that each run is beside the one it took turns with
+    rows = [line for line in map(json.loads, "".join(logs).splitlines()) if line["type"] == "step"]
     print(
-        f"  slower by {sum(ours) / sum(plain) - 1:+.1%} in all, and by {later - 1:+.1%} in a median later step"
+        f"{steps} steps with the callback, in s: {ours.sum(1).round(2)}, and without: {plain.sum(1).round(2)}"
     )
+    later = np.median(ours[:, 2:-1] / plain[:, 2:-1], axis=1).mean()
     print(
-        "  seconds added to the first steps:",
-        *(f"{a - b:.2f}" for a, b in zip(ours[:4], plain, strict=False)),
+        f"  slower by {ours.sum() / plain.sum() - 1:+.1%} in all, and by {later - 1:+.1%} in a median later step"
     )
+    print("  seconds added to the first steps:", (ours - plain).mean(0)[:4].round(2))
     length = PROMPT + NEW
     by_hand = {
         "perf/step_flops": generation_flops(ROWS, PROMPT, NEW)

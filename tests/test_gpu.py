@@ -89,9 +89,8 @@ def test_the_allocator_foretells_dynamic_padding_with_a_head_on_labelled_tokens(
 
     def step(x):
         is_heard.append(torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "BackendSelect"))
-        hidden, labelled = layer(x)[:, None], draw.randint(20, 100)
-        hidden = torch.nn.functional.scaled_dot_product_attention(hidden, hidden, hidden)
-        head(hidden[:, 0, :labelled]).sum().backward()
+        hidden, labelled = layer(x), draw.randint(20, 100)
+        head((hidden @ hidden.mT @ hidden)[:, :labelled]).sum().backward()
         model.zero_grad()
         length = x.shape[1]
         expected.append(4 * (4 * length * width**2 + 12 * length**2 * width + 6 * labelled * width * vocab))
