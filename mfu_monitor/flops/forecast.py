@@ -53,11 +53,11 @@ class _Model:
         by_sizes = by_sizes.prod(axis=2)
         by_all = np.hstack([by_sizes, np.array([sample.readings for sample in samples]) / self._most])
         self._spreads = _inverse_spread(by_sizes), _inverse_spread(by_all)
-        self._weights = np.linalg.lstsq(by_sizes, values, rcond=1e-10)[0]
-        if not np.allclose(by_sizes @ self._weights, values, rtol=1e-4):
-            self._weights = np.linalg.lstsq(by_all, values, rcond=1e-10)[0]
+        self._size_weights = np.linalg.lstsq(by_sizes, values, rcond=1e-10)[0]
+        sizes_tell = np.allclose(by_sizes @ self._size_weights, values, rtol=1e-4)
+        self._all_weights = None if sizes_tell else np.linalg.lstsq(by_all, values, rcond=1e-10)[0]
         self._terms: dict[tuple[int, ...], np.ndarray | None] = {}
-        self._counts: dict[tuple[int, ...], Count] = {}  # where the sizes alone tell
+        self._counts: dict[tuple[int, ...], Count] = {}  # by the sizes alone
 
     def terms(self, dims: tuple[int, ...]) -> np.ndarray | None:
         """None if the samples say nothing of these sizes."""
@@ -73,17 +73,21 @@ class _Model:
             self._terms[dims] = terms if is_like else None
         return self._terms[dims]
 
-    def count(self, dims: tuple[int, ...], terms: np.ndarray, readings: tuple[float, ...]) -> Count:
-        all_terms = np.concatenate([terms, readings / self._most])
-        count = self._counts.get(dims)
-        if count is None:
-            values = (all_terms[: len(self._weights)] @ self._weights).round().tolist()
-            parts = {part: flops for part, flops in zip(self._parts, values, strict=True) if flops > 0}
-            count = dataclasses.replace(self._latest.heard, parts=parts)
-            if len(self._weights) == len(terms):
-                self._counts[dims] = count
-        is_like = all_terms @ self._spreads[1] @ all_terms <= _MOST_LEVERAGE
-        return count if is_like else dataclasses.replace(count, estimated=True)
+    def count(self, dims: tuple[int, ...], terms: np.ndarray, readings: tuple[float, ...] | None) -> Count:
+        is_like = False
+        if readings:
+            all_terms = np.concatenate([terms, readings / self._most])
+            is_like = all_terms @ self._spreads[1] @ all_terms <= _MOST_LEVERAGE
+            if is_like and self._all_weights is not None:
+                return self._count_of(all_terms @ self._all_weights)
+        if dims not in self._counts:
+            self._counts[dims] = self._count_of(terms @ self._size_weights)
+        # Unusual bytes may be anyone's, so an estimate is the usual work of these sizes.
+        return self._counts[dims] if is_like else dataclasses.replace(self._counts[dims], estimated=True)
+
+    def _count_of(self, values: np.ndarray) -> Count:
+        parts = zip(self._parts, values.round().tolist(), strict=True)
+        return dataclasses.replace(self._latest.heard, parts={part: n for part, n in parts if n > 0})
 
 
 def _inverse_spread(terms: np.ndarray) -> np.ndarray:
@@ -102,7 +106,8 @@ class Forecast:
         self._model: _Model | None = None
         self._foretold = 0
         self._needed = FORETOLD
-        self._bytes: int | None = None  # as the batch before ended
+        self._bytes = 0  # as the batch began. What a loader allocates before that may be for other batches
+        self._is_mixed = False  # something else has allocated since
         self._dims: tuple[int, ...] = ()
         self._terms: np.ndarray | None = None
 
@@ -115,8 +120,7 @@ class Forecast:
             self._samples.clear()
             self._model = None
             self._foretold = 0
-        if self._bytes is None:
-            self._bytes = self._requested()
+        self._bytes, self._is_mixed = self._requested(), False
         self._dims = shape.dims
         self._terms = self._model.terms(shape.dims) if self._model else None
         return self._foretold >= self._needed and self._terms is not None
@@ -130,7 +134,7 @@ class Forecast:
 
     def learn(self, nodes: int, updated: bool, count: Count) -> None:
         """From a batch that was listened to."""
-        if self._requested is None or self._bytes is None:
+        if self._requested is None or self._is_mixed:
             return
         readings = self._read(nodes, updated)
         foretold = self._foretell(readings)
@@ -147,22 +151,20 @@ class Forecast:
     def doubt(self, *, surprised: bool = False) -> None:
         """After a batch that gave no sample. Those that follow are listened to for a while."""
         self._foretold = 0
-        self._bytes = None
         if surprised:
             self._needed *= _MORE_AFTER_A_SURPRISE
 
     def forget_allocations(self) -> None:
         """Something other than a batch has run, or is about to."""
-        self._bytes = None
+        self._is_mixed = True
 
     def _read(self, nodes: int, updated: bool) -> tuple[float, float, float]:
-        before, self._bytes = self._bytes, self._requested() if self._requested else 0
-        return self._bytes - (before or 0), nodes, float(updated)
+        return self._requested() - self._bytes if self._requested else 0, nodes, float(updated)
 
     def _foretell(self, readings: tuple[float, ...]) -> Count | None:
         if self._model is None or self._terms is None:
             return None
-        return self._model.count(self._dims, self._terms, readings)
+        return self._model.count(self._dims, self._terms, None if self._is_mixed else readings)
 
 
 def _all(count: Count) -> float:

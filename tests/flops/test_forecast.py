@@ -13,7 +13,7 @@ WIDTH = 8
 OPTIMIZER_BYTES = 50_000
 
 
-def train(allocator, batches, accumulation=1):
+def train(allocator, batches, accumulation=1, between=lambda: 0, inside=lambda index, monitor: 0):
     """Each batch is its length and the rows that reach the head. Returns the rows, the truth and who was heard."""
     layer, head = nn.Linear(WIDTH, WIDTH, bias=False), nn.Linear(WIDTH, 64, bias=False)
     model = nn.ModuleList([layer, head])
@@ -21,11 +21,14 @@ def train(allocator, batches, accumulation=1):
     with Monitor(model, log=rows.log_metrics, **PEAKS) as monitor:
         for index, (length, labelled) in enumerate(batches):
             x = torch.ones(length, WIDTH)
+            allocator.bytes += between()
             with monitor.step(x):
                 heard.append(torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "BackendSelect"))
                 hidden = layer(x)
                 head((hidden @ hidden.T @ hidden)[:labelled]).sum().backward()
-                allocator.bytes += 4 * (3 * length * WIDTH + length**2 + 2 * labelled * 64) * 100
+                allocator.bytes += 4 * (3 * length * WIDTH + length**2 + 2 * labelled * 64) * 100 + inside(
+                    index, monitor
+                )
                 if (index + 1) % accumulation == 0:
                     allocator.bytes += OPTIMIZER_BYTES
                     optimizer.step()
@@ -44,6 +47,38 @@ def test_dynamic_padding_and_a_head_on_labelled_rows_are_foretold(allocator, see
     rows, truth, heard = train(allocator, batches, accumulation)
     assert rows.values("perf/step_flops") == pytest.approx(truth, rel=1e-6)
     assert not rows.steps("perf/flops_estimated") and sum(heard[60:]) <= 10
+
+
+def labelled_rows(number):
+    draw = random.Random(0)
+    return [(draw.randint(20, 60), draw.randint(2, 20)) for _ in range(number)]
+
+
+def test_what_a_loader_allocates_between_batches_tells_nothing_of_them(allocator):
+    draw = random.Random(1)
+    rows, truth, heard = train(allocator, labelled_rows(100), between=lambda: draw.randint(0, 10**6))
+    assert rows.values("perf/step_flops") == pytest.approx(truth, rel=1e-6)
+    assert not rows.steps("perf/flops_estimated") and sum(heard[40:]) <= 5
+
+
+def test_a_large_allocation_makes_no_impossible_estimate(allocator):
+    batches = [*labelled_rows(80), (40, 10), (40, 10)]
+    rows, truth, heard = train(allocator, batches, inside=lambda index, _: 10**10 * (index == 80))
+    *_, estimate, after = rows.values("perf/step_flops")
+    assert rows.steps("perf/flops_estimated") == [80] and not heard[80] and after == truth[81]
+    assert abs(estimate - truth[80]) <= 6 * 10 * WIDTH * 64  # no batch had ten rows more or fewer
+
+
+def test_a_pause_inside_a_batch_is_no_sample_and_is_not_foretold(allocator):
+    def inside(index, monitor):
+        if index not in (10, 80):
+            return 0
+        with monitor.paused():
+            return 100_000  # as many as two more labelled rows take
+
+    rows, truth, heard = train(allocator, labelled_rows(90), inside=inside)
+    assert rows.steps("perf/flops_estimated") == [80] and sum(heard[40:80]) <= 5
+    assert rows.values("perf/step_flops")[:80] == pytest.approx(truth[:80], rel=1e-6)
 
 
 def lengths(number):
