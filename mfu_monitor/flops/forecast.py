@@ -1,11 +1,12 @@
 """Lets listening stop on a GPU whose batches change in a way that cheaper witnesses show, as with dynamic padding.
 
-Every batch that is listened to has an exact count, and so is a sample of
+A batch that is listened to has an exact count. While the autograd graph keeps its size, each is a sample of
 
-    count = a polynomial of the batch's sizes + a x the bytes that it asked of the allocator + b x its autograd nodes
+    count = a polynomial of the batch's sizes + a x the bytes that it asked of the allocator
 
 Once that has foretold enough batches in a row, it stands in for listening. A batch whose sizes lie beyond the samples
-is listened to again. One whose bytes or nodes do, which shows only afterwards, gets an estimate and ends the trust.
+is listened to again. One whose bytes do, or whose graph differs, shows that only afterwards. It gets an estimate and
+ends the trust.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ _MOST_LEVERAGE = 4.0  # a batch that is like the samples has 1 at most
 
 class _Sample(NamedTuple):
     dims: tuple[int, ...]
-    readings: tuple[float, float, float]  # bytes, nodes, and 1 if the optimizer's bytes are among them
+    readings: tuple[float, float]  # bytes, and 1 if the optimizer's bytes are among them
     heard: Count
 
 
@@ -53,9 +54,11 @@ class _Model:
         by_sizes = by_sizes.prod(axis=2)
         by_all = np.hstack([by_sizes, np.array([sample.readings for sample in samples]) / self._most])
         self._spreads = _inverse_spread(by_sizes), _inverse_spread(by_all)
-        self._size_weights = np.linalg.lstsq(by_sizes, values, rcond=1e-10)[0]
-        sizes_tell = np.allclose(by_sizes @ self._size_weights, values, rtol=1e-4)
-        self._all_weights = None if sizes_tell else np.linalg.lstsq(by_all, values, rcond=1e-10)[0]
+        self._size_weights = _fit(by_sizes, values)
+        self._sizes_tell = np.allclose(by_sizes @ self._size_weights, values, rtol=1e-4)
+        # One odd sample can fit any weight of the bytes, so each half of the samples must find it alone.
+        halves = zip(np.array_split(by_all, 2), np.array_split(values, 2), strict=True)
+        self._all_weights = [] if self._sizes_tell else [_fit(*half) for half in halves]
         self._terms: dict[tuple[int, ...], np.ndarray | None] = {}
         self._counts: dict[tuple[int, ...], Count] = {}  # by the sizes alone
 
@@ -78,8 +81,10 @@ class _Model:
         if readings:
             all_terms = np.concatenate([terms, readings / self._most])
             is_like = all_terms @ self._spreads[1] @ all_terms <= _MOST_LEVERAGE
-            if is_like and self._all_weights is not None:
-                return self._count_of(all_terms @ self._all_weights)
+            if is_like and not self._sizes_tell:
+                earlier, later = (all_terms @ weights for weights in self._all_weights)
+                if is_like := np.abs(later - earlier).sum() <= _WITHIN * later.sum():
+                    return self._count_of(later)
         if dims not in self._counts:
             self._counts[dims] = self._count_of(terms @ self._size_weights)
         # Unusual bytes may be anyone's, so an estimate is the usual work of these sizes.
@@ -88,6 +93,10 @@ class _Model:
     def _count_of(self, values: np.ndarray) -> Count:
         parts = zip(self._parts, values.round().tolist(), strict=True)
         return dataclasses.replace(self._latest.heard, parts={part: n for part, n in parts if n > 0})
+
+
+def _fit(terms: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return np.linalg.lstsq(terms, values, rcond=1e-10)[0]
 
 
 def _inverse_spread(terms: np.ndarray) -> np.ndarray:
@@ -102,6 +111,7 @@ class Forecast:
         self._requested = requested
         self._attention = attention
         self._kind: Hashable = None
+        self._nodes = 0  # in each sample's autograd graph
         self._samples: deque[_Sample] = deque(maxlen=_MAX_SAMPLES)
         self._model: _Model | None = None
         self._foretold = 0
@@ -117,9 +127,7 @@ class Forecast:
             return False
         if shape.kind != self._kind:
             self._kind = shape.kind
-            self._samples.clear()
-            self._model = None
-            self._foretold = 0
+            self._start_over()
         self._bytes, self._is_mixed = self._requested(), False
         self._dims = shape.dims
         self._terms = self._model.terms(shape.dims) if self._model else None
@@ -127,7 +135,7 @@ class Forecast:
 
     def count(self, nodes: int, updated: bool) -> Count | None:
         """Of a batch that it covers."""
-        count = self._foretell(self._read(nodes, updated))
+        count = self._foretell(self._read(updated) if nodes == self._nodes and not self._is_mixed else None)
         if count is None or count.estimated:
             self.doubt(surprised=True)
         return count
@@ -136,7 +144,10 @@ class Forecast:
         """From a batch that was listened to."""
         if self._requested is None or self._is_mixed:
             return
-        readings = self._read(nodes, updated)
+        if nodes != self._nodes:
+            self._nodes = nodes
+            self._start_over()
+        readings = self._read(updated)
         foretold = self._foretell(readings)
         if foretold and not foretold.estimated:
             misses = (
@@ -158,13 +169,18 @@ class Forecast:
         """Something other than a batch has run, or is about to."""
         self._is_mixed = True
 
-    def _read(self, nodes: int, updated: bool) -> tuple[float, float, float]:
-        return self._requested() - self._bytes if self._requested else 0, nodes, float(updated)
+    def _start_over(self) -> None:
+        self._samples.clear()
+        self._model = None
+        self._foretold = 0
 
-    def _foretell(self, readings: tuple[float, ...]) -> Count | None:
+    def _read(self, updated: bool) -> tuple[float, float]:
+        return self._requested() - self._bytes if self._requested else 0, float(updated)
+
+    def _foretell(self, readings: tuple[float, ...] | None) -> Count | None:
         if self._model is None or self._terms is None:
             return None
-        return self._model.count(self._dims, self._terms, None if self._is_mixed else readings)
+        return self._model.count(self._dims, self._terms, readings)
 
 
 def _all(count: Count) -> float:

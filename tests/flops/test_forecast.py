@@ -95,3 +95,25 @@ def test_work_that_the_sizes_did_not_foretell_is_an_estimate_once(allocator):
     rows, truth, heard = train(allocator, [*lengths(80), *((n, n // 2) for n, _ in lengths(20))])
     assert rows.steps("perf/flops_estimated") == [80] and not heard[80] and all(heard[81:])
     assert rows.values("perf/step_flops")[81:] == truth[81:]
+
+
+def test_a_graph_whose_size_changes_is_always_listened_to(allocator):
+    draw = random.Random(0)
+
+    def inside(index, monitor):
+        if draw.random() < 0.3:  # as with layer drop
+            torch.ones(1, requires_grad=True).relu()
+        return 0
+
+    rows, truth, heard = train(allocator, lengths(120), inside=inside)
+    assert rows.values("perf/step_flops") == truth and all(heard)
+
+
+def test_one_odd_sample_does_not_say_what_the_bytes_are_worth(allocator):
+    batches = [(40, 10)] * 100
+    batches[2:90] = [(length, 10) for length, _ in lengths(88)]
+    batches[8] = (40, 20)
+    rows, truth, _ = train(allocator, batches, inside=lambda index, _: 400_000 * (index == 95))
+    estimated = rows.steps("perf/flops_estimated")
+    for step, (flops, true) in enumerate(zip(rows.values("perf/step_flops"), truth, strict=True)):
+        assert step in estimated or flops == pytest.approx(true, rel=1e-6)
