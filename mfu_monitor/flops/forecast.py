@@ -38,7 +38,7 @@ class _Sample(NamedTuple):
 
 
 class _Model:
-    def __init__(self, samples: list[_Sample]) -> None:
+    def __init__(self, samples: list[_Sample], attention: str) -> None:
         sizes = np.array([sample.dims for sample in samples], dtype=float).reshape(len(samples), -1)
         first_seen: dict[bytes, int] = {}
         twins = [first_seen.setdefault(column.tobytes(), i) for i, column in enumerate(sizes.T)]
@@ -49,13 +49,15 @@ class _Model:
         self._largest = sizes.max(axis=0)[self._variables]
         self._most = np.maximum(np.max([sample.readings for sample in samples], axis=0), 1)
         self._parts = list({part for sample in samples for part in sample.heard.parts})
+        # The other convention's parts may rest on masks that were not read, and need not fit.
+        self._own = np.array([part[0] == attention for part in self._parts], dtype=bool)
         values = np.array([[s.heard.parts.get(part, 0.0) for part in self._parts] for s in samples])
         by_sizes = (sizes[:, None, self._variables] / self._largest) ** self._powers
         by_sizes = by_sizes.prod(axis=2)
         by_all = np.hstack([by_sizes, np.array([sample.readings for sample in samples]) / self._most])
         self._spreads = _inverse_spread(by_sizes), _inverse_spread(by_all)
         self._size_weights = _fit(by_sizes, values)
-        self._sizes_tell = np.allclose(by_sizes @ self._size_weights, values, rtol=1e-4)
+        self._sizes_tell = np.isclose(by_sizes @ self._size_weights, values, rtol=1e-4)[:, self._own].all()
         # One odd sample can fit any weight of the bytes, so each half of the samples must find it alone.
         halves = zip(np.array_split(by_all, 2), np.array_split(values, 2), strict=True)
         self._all_weights = [] if self._sizes_tell else [_fit(*half) for half in halves]
@@ -83,7 +85,7 @@ class _Model:
             is_like = all_terms @ self._spreads[1] @ all_terms <= _MOST_LEVERAGE
             if is_like and not self._sizes_tell:
                 earlier, later = (all_terms @ weights for weights in self._all_weights)
-                if is_like := np.abs(later - earlier).sum() <= _WITHIN * later.sum():
+                if is_like := np.abs(later - earlier)[self._own].sum() <= _WITHIN * later[self._own].sum():
                     return self._count_of(later)
         if dims not in self._counts:
             self._counts[dims] = self._count_of(terms @ self._size_weights)
@@ -157,7 +159,7 @@ class Forecast:
             is_right = max(map(abs, misses)) <= _WITHIN * count.total(self._attention)
             self._foretold = self._foretold + 1 if is_right else 0
         self._samples.append(_Sample(self._dims, readings, count))
-        self._model = _Model(list(self._samples))
+        self._model = _Model(list(self._samples), self._attention)
 
     def doubt(self, *, surprised: bool = False) -> None:
         """After a batch that gave no sample. Those that follow are listened to for a while."""

@@ -7,6 +7,9 @@ import torch
 from torch import nn
 
 from mfu_monitor import Monitor
+from mfu_monitor.flops.cache import Shape
+from mfu_monitor.flops.count import Count, Part
+from mfu_monitor.flops.forecast import Forecast
 from tests.support.helpers import PEAKS, Rows
 
 WIDTH = 8
@@ -117,3 +120,22 @@ def test_one_odd_sample_does_not_say_what_the_bytes_are_worth(allocator):
     estimated = rows.steps("perf/flops_estimated")
     for step, (flops, true) in enumerate(zip(rows.values("perf/step_flops"), truth, strict=True)):
         assert step in estimated or flops == pytest.approx(true, rel=1e-6)
+
+
+def test_masks_that_change_do_not_disturb_the_forecast_of_full_attention():
+    draw, requested, foretold = random.Random(0), [0], []
+    forecast = Forecast(lambda: requested[0], "full")
+    for length, _ in lengths(150):
+        full = 1000 * length + 12 * length**2
+        parts = {
+            Part("full", False, "fp32"): full,
+            Part("masked", False, "fp32"): full * draw.uniform(0.8, 1),
+        }
+        is_covered = forecast.covers(Shape("a kind", (length,), length))
+        requested[0] += 4000 * length
+        if is_covered:
+            count = forecast.count(5, True)
+            foretold.append(not count.estimated and count.total("full") == full)
+        else:
+            forecast.learn(5, True, Count(parts, "operators"))
+    assert len(foretold) > 100 and all(foretold)
