@@ -87,4 +87,8 @@ def test_compiled_code_that_reads_or_sets_the_flag_gets_the_same_graphs(kind, fr
             list(map(step, batches))
         return seen
 
-    assert graphs(True) == graphs(False) != []
+    try:
+        plain = graphs(False)
+    except torch._dynamo.exc.InternalTorchDynamoError:
+        pytest.skip("this torch cannot compile the step without a monitor either")
+    assert graphs(True) == plain != []
