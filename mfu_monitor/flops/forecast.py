@@ -57,10 +57,10 @@ class _Model:
         by_all = np.hstack([by_sizes, np.array([sample.readings for sample in samples]) / self._most])
         self._spreads = _inverse_spread(by_sizes), _inverse_spread(by_all)
         self._size_weights = _fit(by_sizes, values)
-        self._sizes_tell = np.isclose(by_sizes @ self._size_weights, values, rtol=1e-4)[:, self._own].all()
+        sizes_tell = np.isclose(by_sizes @ self._size_weights, values, rtol=1e-4)[:, self._own].all()
         # One odd sample can fit any weight of the bytes, so each half of the samples must find it alone.
         halves = zip(np.array_split(by_all, 2), np.array_split(values, 2), strict=True)
-        self._all_weights = [] if self._sizes_tell else [_fit(*half) for half in halves]
+        self._all_weights = [] if sizes_tell else [_fit(*half) for half in halves]
         self._terms: dict[tuple[int, ...], np.ndarray | None] = {}
         self._counts: dict[tuple[int, ...], Count] = {}  # by the sizes alone
 
@@ -83,7 +83,7 @@ class _Model:
         if readings:
             all_terms = np.concatenate([terms, readings / self._most])
             is_like = all_terms @ self._spreads[1] @ all_terms <= _MOST_LEVERAGE
-            if is_like and not self._sizes_tell:
+            if is_like and self._all_weights:
                 earlier, later = (all_terms @ weights for weights in self._all_weights)
                 if is_like := np.abs(later - earlier)[self._own].sum() <= _WITHIN * later[self._own].sum():
                     return self._count_of(later)
