@@ -280,6 +280,30 @@ def test_a_trainer_that_predicts_by_generating():
     assert not callback.summary().warnings
 
 
+@pytest.mark.gpu
+def test_on_a_gpu_validation_between_steps_that_are_not_listened_to_disturbs_no_count():
+    callback, module = MFUCallback(**PEAKS), Evaluated()
+    options = {"validation": [ids(2)] * 30, "val_check_interval": 30, "accelerator": "cuda"}
+    rows = fit(callback, module, [ids()] * 90, **options)
+    trainer(callback, accelerator="cuda").predict(module, loader([ids(3)] * 30))
+    assert rows.values("perf/step_flops") == [32 * FLOPS_PER_TOKEN] * 90
+    for stage, steps in (("training", 90), ("validation", 90), ("prediction", 30)):
+        summary = callback.summary(stage)
+        assert (summary.steps, summary.estimated_fraction, summary.warnings) == (steps, 0, ())
+        assert flops_per_token(summary) == pytest.approx(FORWARD_FLOPS * (3 if stage == "training" else 1))
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_hugging_face_trainer_evaluates_and_predicts():
+    callback = MFUTrainerCallback(**PEAKS)
+    evaluator = hf.make(callback, use_cpu=False, per_device_eval_batch_size=2)
+    evaluator.evaluate(hf.texts(60))
+    evaluator.predict(hf.texts(60))
+    for summary in map(callback.summary, ("validation", "prediction")):
+        assert (summary.steps, summary.warnings) == (30, ()) and summary.steady_steps > 20
+        assert flops_per_token(summary) == LLAMA_FORWARD_FLOPS
+
+
 @pytest.mark.parametrize("inside_a_step", [False, True])
 def test_steps_in_a_pause_for_validation_are_summarised_beside_the_training(clock, inside_a_step):
     model, rows = tiny_net(), Rows()
