@@ -67,6 +67,8 @@ class Case(NamedTuple):
         return [batch | {"cu_seqlens": torch.tensor(each, dtype=torch.int32, device=DEVICE)} for each in cuts]
 
     def warm_up_of(self, variant):
+        if variant in (NONE, LIGHTNINGS):
+            return min(self.warm_up, 20)
         # On a CPU, commit 91c18ce logs its first 100 steps one by one, which is slower than its later way.
         return max(self.warm_up, 110) if variant == EARLIER and DEVICE == "cpu" else self.warm_up
 
@@ -111,10 +113,11 @@ class Packed(nn.Module):
 
 TINY = GPTConfig(layers=1, width=64, heads=2, vocab=256, context=32)
 # A warm-up lasts past the first half second, in which a callback creates the CUDA events that it then reuses.
-# A turn ends before batch 400, which is watched again.
+# That of `host-bound` lasts past the first 2.5 s, in which the allocator is read more often than later.
+# No turn times a re-check: batch 400, and one from 1,900 on.
 CASES = {
     "gpt2": Case(lambda: {"GPT-2 small": GPT(GPT2_SIZES["124M"])}, (16, 1024), 20, 36),
-    "host-bound": Case(lambda: {"a tiny GPT": GPT(TINY)}, (2, 32), 140, 250),
+    "host-bound": Case(lambda: {"a tiny GPT": GPT(TINY)}, (2, 32), 950, 400),
     "padded": Case(lambda: {"a tiny GPT": GPT(TINY)}, (2, 32), 140, 250, changing="lengths"),
     "weights": Case(lambda: {f"{n:,} matrices": Chain(n) for n in (10, 1000)}, (2, 8), 20, 40),
     "packed": Case(lambda: {"Llama 1B": Packed()}, (1, 8192), 4, 8, changing="documents"),

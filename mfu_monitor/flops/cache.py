@@ -23,11 +23,10 @@ MAX_COUNTS = 512  # of each kind
 _COMPILERS_OWN = 1.05  # a batch that compiles and sounds this much larger than it is has timed some kernels
 _UNREAD = "values that were not read"
 
-# A watched batch costs about two, so these keep re-checks under 0.25% of a run of any length.
+# A watched batch costs about two, and ten if the host is the limit. So re-checks take 0.1% to 0.5% of a long run.
 _FIRST_RECHECK = 400
 _RECHECK_GAP = (1500, 2500)
 _RUN_TIME_PER_REPLAY_TIME = 1000  # a replay takes longer than a step, and is kept under 0.1% of the run
-_REPEATS_WHILE_A_RECHECK_WAITS = 20  # for that share of the run to pass
 _PROMPT_WATCHES = 12  # that follow an estimate soon. Then the gaps between them grow
 # So many batches may be watched, and then a share of them: the first pair early in a run, the second later.
 _ALLOWANCES = ((12, 1 / 4), (256, 1 / 100))
@@ -67,12 +66,12 @@ class CountCache:
     def should_watch(self, shape: Shape) -> bool:
         """Call this as each batch begins."""
         self._batches += 1
+        if self._batches >= self._recheck_at and time.monotonic() < self._no_recheck_before:
+            self._recheck_at = self._batches + min(self._batches, _RECHECK_GAP[0])
         kind = self._kinds.get(shape.kind)
         is_first = kind is None or kind.owed > 0
         self.is_recheck = kind is not None and not is_first and not self._would_learn(kind, shape.dims)
-        if self.is_recheck and (
-            self._batches < self._recheck_at or time.monotonic() < self._no_recheck_before
-        ):
+        if self.is_recheck and self._batches < self._recheck_at:
             return False
         allowances = _ALLOWANCES[1:] if is_first else _ALLOWANCES
         if any(self._watches >= first + share * self._batches for first, share in allowances):
@@ -90,8 +89,7 @@ class CountCache:
         kind = self._kinds.get(shape.kind)
         if kind is None or kind.owed or kind.has_estimate:
             return 0
-        until_recheck = self._recheck_at - self._batches - 1
-        return until_recheck if until_recheck >= 0 else _REPEATS_WHILE_A_RECHECK_WAITS
+        return max(self._recheck_at - self._batches - 1, 0)
 
     def skip(self, batches: int) -> None:
         """So many repeats have run."""

@@ -20,7 +20,7 @@ from mfu_monitor.torch_compat.autograd import next_node_number
 
 ALIKE_STEPS = 10  # in a row, before listening stops
 _MORE_AFTER_A_SURPRISE = 8  # times as many, so that work which changes now and then is always listened to
-# Reading the allocator takes 13 us, so quick steps share a reading. They are never more than this share of the streak.
+# Reading the allocator takes 30 us, so quick steps share a reading. They are never more than this share of all so far.
 _CHECK_EVERY_S, _MOST_UNCHECKED = 0.05, 0.02
 _TOLERANCE = 0.005  # of a step's bytes, for the scalars of logging
 
@@ -42,8 +42,10 @@ class Streak:
         # Its bytes, with the steps and the streak's length at that time.
         self._read: tuple[int, int, int] | None = None
         self._unchecked_after: int | None = None  # steps, if a surprise came before the next check
-        self._began = 0.0
+        self._read_at = 0.0
+        self._checked_s = 0.0  # of steps
         self._usual = (0, 0)  # the batches and bytes of a step
+        self._proven: tuple[Any, ...] | None = None  # those and the outcome, of the latest streak
 
     def continues(self, batch: Any) -> bool:
         """Call this as each batch begins."""
@@ -81,10 +83,10 @@ class Streak:
             return steps - checked
         before, self._read = self._read, (self._requested(), steps, self._length)
         batches, self._batches = self._batches, 0
+        self._checked_s += time - self._read_at if before else 0.0
+        self._read_at = time
         if self.nodes >= 0:
-            self.check_at = time + min(_CHECK_EVERY_S, _MOST_UNCHECKED * (time - self._began))
-        else:
-            self._began = time
+            self.check_at = time + min(_CHECK_EVERY_S, _MOST_UNCHECKED * self._checked_s)
         if before is None:
             return 0
         grown, steps, repeats = map(sub, self._read, before)
@@ -98,8 +100,12 @@ class Streak:
 
     def start(self, limit: int) -> bool:
         """If enough steps were alike, up to `limit` batches may repeat the latest one."""
-        if self.nodes >= 0 or self._alike_steps < self._needed or not (limit and self._outcome):
+        if self.nodes >= 0 or not (limit and self._outcome):
             return False
+        # After a re-check or an epoch's short batch, the streak before it only has to be recognised.
+        if self._alike_steps < (1 if (self._usual, self._outcome) == self._proven else self._needed):
+            return False
+        self._proven = self._usual, self._outcome
         self.nodes = self._outcome[0]
         self._limit = limit
         return True
@@ -117,5 +123,7 @@ class Streak:
             if surprised and self._read and self._read[2] < length:
                 self._unchecked_after = self._read[1]
             self.note(None)
-            self._needed *= _MORE_AFTER_A_SURPRISE if surprised else 1
+            if surprised:
+                self._needed *= _MORE_AFTER_A_SURPRISE
+                self._proven = None
         return length

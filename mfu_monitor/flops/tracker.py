@@ -130,7 +130,8 @@ class Tracker:
         if graphs_compiled() != self._graphs:  # and the compiler may have timed products of its own
             self.count = _estimated(self.count)
         count = self.count if heard.may_repeat and self.count and not self.count.estimated else None
-        self.streak.note((self._nodes, count, str(heard.sizes)) if count and may_repeat else None)
+        outcome = (self._nodes, count.parts, count.missing, str(heard.sizes)) if count else None
+        self.streak.note(outcome if may_repeat else None)
         if count is None or heard.sizes:
             self._forecast.doubt()
         elif not self._is_foretold:

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from mfu_monitor.flops import cache
 from mfu_monitor.flops.cache import CountCache, Shape
-from mfu_monitor.flops.count import count_of
+from mfu_monitor.flops.count import Count, count_of
 from mfu_monitor.flops.listening.sums import COMPILED, GRAPH, Site, Sums, Unheard
 from mfu_monitor.schema.records import FORWARD
+from tests.support.helpers import FakeTime
 
 
 class Batch(NamedTuple):
@@ -169,6 +170,18 @@ def test_a_first_batch_that_differs_is_soon_forgotten():
 def test_a_change_that_leaves_no_trace_is_caught_by_a_recheck():
     run = Run([Batch((8,), 2e6)] * 100 + [Batch((8,), 1e6)] * 400)
     assert run.logged[400:] == run.true[400:]
+
+
+def test_a_recheck_waits_until_its_replay_is_a_thousandth_of_the_run(monkeypatch):
+    host, counts, shape, watched = FakeTime(), CountCache("full"), Shape("kind", (8,), 8), []
+    host.monotonic = host.perf_counter
+    monkeypatch.setattr("mfu_monitor.flops.cache.time", host)
+    for number in range(2000):
+        host.advance(1)
+        if counts.should_watch(shape):
+            watched.append(number)
+            counts.learn(shape, Sums(), Count({}, "test"), compiled=False, replay_s=0.7)
+    assert watched[:2] == [0, 1] and len(watched) == 3 and 700 < watched[2] < 2 * 700
 
 
 def test_a_batch_outside_the_cuda_graph_is_not_counted_twice():

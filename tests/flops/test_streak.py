@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from mfu_monitor.batches import info_of, signature_of
+from mfu_monitor.flops.cache import CountCache
 from mfu_monitor.flops.streak import ALIKE_STEPS
 from mfu_monitor.torch_compat import taps
 from tests.support.helpers import FLOPS_PER_TOKEN, ids, is_watched, monitored, tiny_net
@@ -129,6 +130,34 @@ def test_a_streak_does_not_put_off_the_recheck():
 
     monitored(model, [ids()] * 410, step)
     assert [number for number, is_it in enumerate(watched) if is_it] == [0, 1, 400]
+
+
+def heard_batches(batches):
+    model, heard = tiny_net(), []
+
+    def step(batch):
+        heard.append(is_heard(model))
+        model(batch).sum().backward()
+
+    rows, summary = monitored(model, batches, step)
+    assert rows.values("perf/step_flops") == [batch.numel() * FLOPS_PER_TOKEN for batch in batches]
+    assert summary.estimated_fraction == 0
+    return [number for number, is_it in enumerate(heard) if is_it and number >= SETTLED]
+
+
+def test_a_streak_soon_goes_on_after_a_short_batch_and_after_a_recheck():
+    heard = heard_batches([ids()] * 50 + [ids(1)] + [ids()] * 380)
+    assert {50, 400} <= set(heard) <= {*range(50, 54), *range(400, 404)}
+
+
+def test_a_streak_of_another_shape_has_to_prove_itself():
+    assert set(heard_batches([ids()] * 50 + [ids(1)] * 30)) >= set(range(50, 50 + ALIKE_STEPS))
+
+
+def test_a_recheck_that_would_take_too_long_to_replay_does_not_keep_ending_the_streak(monkeypatch):
+    learn = CountCache.learn
+    monkeypatch.setattr(CountCache, "learn", lambda *args, **kw: learn(*args, **kw | {"replay_s": 60.0}))
+    assert set(heard_batches([ids()] * 600)) <= set(range(400, 404))
 
 
 TENSORS = st.builds(
