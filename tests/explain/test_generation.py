@@ -93,13 +93,17 @@ def profiled(monkeypatch, every, batches, *, trains=True, in_batch=True, seconds
     monkeypatch.setattr(explainer.gc, "collect", lambda *_: 0)
     warn_once, found, traced = WarnOnce(quiet=True), [], []
     subject = explainer.Explainer(torch.device("cpu"), Options(), warn_once, found.append)
-    weight = torch.ones(128, 128, requires_grad=True)
-    optimizer = torch.optim.SGD([weight], lr=0)
+    weight = torch.ones(128, 128)
+    trained = torch.ones(
+        1024, 1024, requires_grad=True
+    )  # an update of a few microseconds would not be listed
+    trained.grad = torch.ones_like(trained)
+    optimizer = torch.optim.SGD([trained], lr=0)
 
     def generate():
         subject.start_generation()
         traced.append(torch.autograd._profiler_enabled())
-        torch.ones(64, 128) @ weight.detach()
+        torch.ones(64, 128) @ weight
         subject.end_generation()
 
     for number in range(24):
@@ -114,9 +118,8 @@ def profiled(monkeypatch, every, batches, *, trains=True, in_batch=True, seconds
             if generates:
                 work = work.plus(generation(seconds))
             if trains:
-                torch.ones(256, 128) @ weight.detach()
+                torch.ones(256, 128) @ weight
                 if index == batches - 1:
-                    weight.grad = torch.ones(128, 128)
                     optimizer.step()
             subject.end_batch(batch)
             ended.append(batch)
@@ -135,9 +138,7 @@ def test_only_the_training_is_profiled(monkeypatch, every, batches, in_batch):
     explanation, was_traced = profiled(monkeypatch, every, batches, in_batch=in_batch)
     assert not was_traced
     assert {m.shape: m.calls for m in explanation.matmuls} == {"256 x 128 x 128": pytest.approx(batches)}
-    assert all(
-        kernel.calls == pytest.approx(1) for kernel in explanation.kernels if kernel.name == "aten::add_"
-    )
+    assert {kernel.name: kernel.calls for kernel in explanation.kernels}["aten::add_"] == pytest.approx(1)
     assert parts(explanation)["generation"] == pytest.approx(7.9 * batches / every)
 
 
