@@ -1,6 +1,7 @@
 """What monitoring costs a step: MFUCallback beside no callback, an earlier commit and ThroughputMonitor.
 
     python benchmarks/overhead.py host-bound padded     # on any machine; padded has changing lengths
+    python benchmarks/overhead.py settled               # host-bound, some seconds into the run
     python benchmarks/overhead.py weights               # slow on a GPU
     python benchmarks/overhead.py gpt2                  # GPT-2 small, batch 16 x 1024, bf16, on a GPU
     python benchmarks/overhead.py packed                # a Llama of 1B on 8,192 tokens of changing documents, on a GPU
@@ -113,11 +114,12 @@ class Packed(nn.Module):
 
 TINY = GPTConfig(layers=1, width=64, heads=2, vocab=256, context=32)
 # A warm-up lasts past the first half second, in which a callback creates the CUDA events that it then reuses.
-# That of `host-bound` lasts past the first 2.5 s, in which the allocator is read more often than later.
+# That of `settled` lasts past the first 2.5 s, in which the allocator is read more often than later.
 # No turn times a re-check: batch 400, and one from 1,900 on.
 CASES = {
     "gpt2": Case(lambda: {"GPT-2 small": GPT(GPT2_SIZES["124M"])}, (16, 1024), 20, 36),
-    "host-bound": Case(lambda: {"a tiny GPT": GPT(TINY)}, (2, 32), 950, 400),
+    "host-bound": Case(lambda: {"a tiny GPT": GPT(TINY)}, (2, 32), 140, 250),
+    "settled": Case(lambda: {"a tiny GPT": GPT(TINY)}, (2, 32), 950, 400),
     "padded": Case(lambda: {"a tiny GPT": GPT(TINY)}, (2, 32), 140, 250, changing="lengths"),
     "weights": Case(lambda: {f"{n:,} matrices": Chain(n) for n in (10, 1000)}, (2, 8), 20, 40),
     "packed": Case(lambda: {"Llama 1B": Packed()}, (1, 8192), 4, 8, changing="documents"),
