@@ -94,9 +94,8 @@ def profiled(monkeypatch, every, batches, *, trains=True, in_batch=True, seconds
     warn_once, found, traced = WarnOnce(quiet=True), [], []
     subject = explainer.Explainer(torch.device("cpu"), Options(), warn_once, found.append)
     weight = torch.ones(128, 128)
-    trained = torch.ones(
-        1024, 1024, requires_grad=True
-    )  # an update of a few microseconds would not be listed
+    # Large, since an update of a few microseconds would not be listed.
+    trained = torch.ones(1024, 1024, requires_grad=True)
     trained.grad = torch.ones_like(trained)
     optimizer = torch.optim.SGD([trained], lr=0)
 
