@@ -40,6 +40,7 @@ nav:
       - inference.md
       - distributed.md
       - long-runs.md
+      - watch.md
       - wandb.md
       - report.md
   - Make it faster:

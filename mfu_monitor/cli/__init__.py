@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from mfu_monitor.cli import batch_size, bench, dashboard, demo, devices, explain, flops, mamf, report
+from mfu_monitor.cli import batch_size, bench, dashboard, demo, devices, explain, flops, mamf, report, watch
 from mfu_monitor.schema.version import __version__
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ app.add_typer(bench.app, name="bench")
 app.command()(mamf.mamf)
 app.command("batch-size")(batch_size.batch_size)
 app.command()(explain.explain)
+app.command()(watch.watch)
 app.command()(report.report)
 app.command()(dashboard.dashboard)
 for _command in (*app.registered_commands, *bench.app.registered_commands):
