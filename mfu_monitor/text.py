@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Iterable, Sequence
+
+# Control codes, marks that hide or reorder text, halves of characters, and line and paragraph separators.
+_UNPRINTABLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
+
+
+def printable(text: str, *, keep: str = "") -> str:
+    """Puts "?" for each character that could steer a terminal, but for those in `keep`."""
+    return "".join("?" if unicodedata.category(c) in _UNPRINTABLE and c not in keep else c for c in text)
 
 
 def number(value: float) -> str:
@@ -16,6 +25,18 @@ def percent(fraction: float) -> str:
 def duration(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
     return f"{seconds * scale:.4g} {unit}"
+
+
+def clock_time(seconds: float) -> str:
+    """A wait as people say it, in its two largest units: "45 s", "3 min 20 s", "2 h 5 min", "3 d 4 h"."""
+    minutes, rest_s = divmod(round(seconds), 60)
+    hours, rest_min = divmod(minutes, 60)
+    days, rest_h = divmod(hours, 24)
+    if days:
+        return f"{days:,} d {rest_h} h"
+    if hours:
+        return f"{hours} h {rest_min} min"
+    return f"{minutes} min {rest_s} s" if minutes else f"{rest_s} s"
 
 
 def table(rows: Iterable[Sequence[str]], *, left: int = 1, indent: str = "") -> list[str]:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
 
-from mfu_monitor.text import table
+from mfu_monitor.text import printable, table
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
@@ -21,7 +20,7 @@ def print_json(result: dict[str, Any]) -> None:
 
 def print_lines(*lines: str) -> None:
     """Text from a user or a file must not steer the terminal, or fail on one that lacks its characters."""
-    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", "\n".join(lines))
+    text = printable("\n".join(lines), keep="\n\t")
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "replace").decode(encoding))
 

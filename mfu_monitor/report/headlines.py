@@ -40,7 +40,7 @@ class Cell(NamedTuple):
     fill: float | None = None
 
 
-def _against(name: str, peaks: list[tuple[str, float | None]], value: float | None) -> str:
+def against(name: str, peaks: list[tuple[str, float | None]], value: float | None) -> str:
     """Says which peak a utilisation was divided by, or which is lacking. `peaks` are dtypes and their TFLOP/s."""
     if value is None:
         lacking = [dtype for dtype, tflops in peaks if tflops is None]
@@ -85,8 +85,8 @@ def _step_tiles(s: Summary) -> list[Tile]:
     speed = f"{number(s.samples_per_s)} samples/s" if s.samples_per_s else ""
     recomputed = s.hfu is not None and s.hfu != s.mfu
     captions = {
-        "mfu": _against("peak", [(peak.dtype, peak.theoretical_tflops) for peak in s.peaks], s.mfu),
-        "mamfu": _against("MAMF", [(peak.dtype, peak.mamf_tflops) for peak in s.peaks], s.mamfu),
+        "mfu": against("peak", [(peak.dtype, peak.theoretical_tflops) for peak in s.peaks], s.mfu),
+        "mamfu": against("MAMF", [(peak.dtype, peak.mamf_tflops) for peak in s.peaks], s.mamfu),
         "ofu": s.hardware_check or "by the GPU's counters",
         "tokens_per_s": f"{percent(s.padding_fraction)} of them padding" if s.padding_fraction else speed,
         "samples_per_s": "of the whole job",

@@ -18,8 +18,8 @@ import numpy as np
 from mfu_monitor.report.curves import Curve, Points, curves, extremes
 from mfu_monitor.report.reader import Reader
 from mfu_monitor.report.resumes import group_by_run, last_tries
-from mfu_monitor.report.segments import AVERAGED, COLUMNS, Segment, unknown
-from mfu_monitor.report.steps import Steps
+from mfu_monitor.report.segments import AVERAGED, Segment
+from mfu_monitor.report.steps import Steps, take_steps
 from mfu_monitor.schema.batch_sizes import BatchSizes
 from mfu_monitor.schema.metrics import READING
 from mfu_monitor.schema.records import (
@@ -64,7 +64,7 @@ def read_runs(paths: Iterable[Path]) -> list[Run]:
     """A folder stands for the run logs in and below it."""
     logs = list({os.path.abspath(log): log for path in paths for log in _logs_at(path)}.values())
     runs = []
-    for log, name in zip(logs, _names(logs), strict=True):
+    for log, name in zip(logs, run_names(logs), strict=True):
         reader = Reader(log)
         groups = group_by_run(reader.segments)
         for number, group in enumerate(groups, 1):
@@ -84,7 +84,7 @@ def _logs_at(path: Path) -> list[Path]:
     raise FileNotFoundError(f"the folder {path} has no {FILE_NAME} in or below it")
 
 
-def _names(logs: Sequence[Path]) -> list[str]:
+def run_names(logs: Sequence[Path]) -> list[str]:
     """Names logs by the shortest ends of the paths that tell them apart."""
     paths = [Path(os.fsencode(os.path.abspath(log)).decode(errors="replace")) for log in logs]
     parts = [(path.parent if path.name == FILE_NAME else path.with_suffix("")).parts for path in paths]
@@ -101,7 +101,7 @@ def _run(name: str, path: Path, group: list[Segment], kinds: Mapping[str, int]) 
     resumed_at = [int(segment["step"][0]) for segment in group[1:]]
     numbers = [segment["step"] for segment in group]
     kept = last_tries(numbers) if resumed_at else slice(None)
-    steps = _steps(group, kept)
+    steps = take_steps(group, kept)
     of_kind = {kind: own for kind, code in kinds.items() if (own := steps["kind"] == code).any()}
     steady = of_kind.pop(STEADY, np.zeros(len(steps["step"]), bool))
     summary = last.summary
@@ -153,16 +153,6 @@ def _run(name: str, path: Path, group: list[Segment], kinds: Mapping[str, int]) 
     )
 
 
-def _steps(group: list[Segment], kept: np.ndarray | slice) -> Steps:
-    columns = {}
-    for name in (*COLUMNS, "kind"):  # "step" comes first, and every segment has it
-        if any(name in segment for segment in group):
-            columns[name] = np.concatenate([segment.take(name) for segment in group])[kept]
-        else:
-            columns[name] = unknown(len(columns["step"]))
-    return Steps(columns)
-
-
 def _known(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None
 
@@ -171,9 +161,7 @@ def _fastest_figures(steps: Steps, of_kind: Mapping[str, np.ndarray], header: He
     timed = np.flatnonzero(steps["step_time_s"] > 0)
     if not len(timed):
         return {}
-    speeds = (steps[name][timed] for name in ("tflops", "tokens_per_s", "samples_per_s"))
-    speed = next((own for own in speeds if (own > 0).any()), 1 / steps["step_time_s"][timed])
-    fastest = np.arange(len(steps["step"])) == timed[np.nanargmax(speed)]
+    fastest = np.arange(len(steps["step"])) == steps.fastest(timed)
     kind = next((kind for kind, own in of_kind.items() if own[fastest].any()), None)
     if kind is None:  # it is steady, whatever the stored summary says
         return {}
@@ -208,16 +196,8 @@ def _figures(steps: Steps, chosen: np.ndarray, header: Header) -> dict[str, Any]
     # These keys are logged only where the ranks' work is added up.
     whole_job = any(np.isfinite(steps[name][timed]).any() for name in ("samples_per_s", "step_flops"))
     figures["devices"] = header.world_size if whole_job else 1
-    figures["slowest_rank"] = _slowest_rank(steps, timed)
+    figures["slowest_rank"] = steps.slowest_rank(timed)
     return figures
-
-
-def _slowest_rank(steps: Steps, places: np.ndarray) -> int | None:
-    """Returns the rank that the others waited for longest in all."""
-    places = places[np.isfinite(steps["straggler_spread"][places] + steps["slowest_rank"][places])]
-    late_s = steps["straggler_spread"][places] * steps["step_time_s"][places]
-    ranks, which = np.unique(steps["slowest_rank"][places], return_inverse=True)
-    return int(ranks[np.bincount(which, late_s).argmax()]) if len(places) else None
 
 
 def _whole_run_figures(steps: Steps, group: list[Segment]) -> dict[str, Any]:

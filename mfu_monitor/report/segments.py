@@ -6,6 +6,7 @@ Which keys of a step are read, and which are kept for every step, follows from t
 from __future__ import annotations
 
 from array import array
+from collections.abc import Iterable
 from dataclasses import fields
 from itertools import chain
 from math import nan
@@ -40,18 +41,20 @@ def _step_field(metric: Metric) -> tuple[str, Any, Any]:
     return metric.name, Share if may_be_remainder else Amount, msgspec.field(default=default, name=metric.key)
 
 
-Step: Any = msgspec.defstruct(
-    "Step",
-    [
+def step_type(metrics: Iterable[Metric], *more: tuple[str, Any, Any]) -> Any:
+    """Makes the struct that a step's line is decoded to. It has these metrics by name, and NaN for an absent one."""
+    fields: list[Any] = [
         ("type", Literal["step"]),
         ("kind", str),
         ("step", Annotated[int, msgspec.Meta(ge=0, le=2**53)]),
-        *map(_step_field, _READ),
+        *map(_step_field, metrics),
         *((name, Amount, nan) for name in WEIGHTS),
-    ],
-    kw_only=True,
-    gc=False,
-)
+        *more,
+    ]
+    return msgspec.defstruct("Step", fields, kw_only=True, gc=False)
+
+
+Step: Any = step_type(_READ)
 
 
 def unknown(length: int) -> np.ndarray:

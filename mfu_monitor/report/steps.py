@@ -9,7 +9,7 @@ from msgspec.structs import astuple
 
 from mfu_monitor.core.mfu import rates
 from mfu_monitor.core.rows import WEIGHTS, mean_over_time, work_of
-from mfu_monitor.report.segments import COLUMNS
+from mfu_monitor.report.segments import COLUMNS, Segment, unknown
 from mfu_monitor.schema.metrics import FLAG, METRICS, PER_STEP, RATE, Metric
 from mfu_monitor.schema.records import Work
 
@@ -62,3 +62,27 @@ class Steps:
             if metric.key in self._rates[key]:
                 return self._rates[key][metric.key]
         return self.mean(metric, places)
+
+    def fastest(self, places: np.ndarray) -> int:
+        """Returns one of the places, by the best measure of speed that the steps have."""
+        speeds = (self[name][places] for name in ("tflops", "tokens_per_s", "samples_per_s"))
+        speed = next((own for own in speeds if (own > 0).any()), 1 / self["step_time_s"][places])
+        return int(places[np.nanargmax(speed)])
+
+    def slowest_rank(self, places: np.ndarray) -> int | None:
+        """Returns the rank that the others waited for longest in all."""
+        places = places[np.isfinite(self["straggler_spread"][places] + self["slowest_rank"][places])]
+        late_s = self["straggler_spread"][places] * self["step_time_s"][places]
+        ranks, which = np.unique(self["slowest_rank"][places], return_inverse=True)
+        return int(ranks[np.bincount(which, late_s).argmax()]) if len(places) else None
+
+
+def take_steps(group: list[Segment], kept: np.ndarray | slice) -> Steps:
+    """Joins the segments' steps, and keeps those at the places `kept`. The segments lose their columns."""
+    columns = {}
+    for name in (*COLUMNS, "kind"):  # "step" comes first, and every segment has it
+        if any(name in segment for segment in group):
+            columns[name] = np.concatenate([segment.take(name) for segment in group])[kept]
+        else:
+            columns[name] = unknown(len(columns["step"]))
+    return Steps(columns)
