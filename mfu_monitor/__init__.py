@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mfu_monitor.hardware.peaks import device_peak
     from mfu_monitor.integrations.lightning import MFUCallback
     from mfu_monitor.integrations.lightning_search import BatchSizeSearch
+    from mfu_monitor.launch.notebook import attach
     from mfu_monitor.monitor import Monitor
     from mfu_monitor.safety.warn_once import MonitorWarning
     from mfu_monitor.tuning.batch_size.search import find_batch_size
@@ -26,6 +27,7 @@ __all__ = [
     "Monitor",
     "MonitorWarning",
     "__version__",
+    "attach",
     "benchmark",
     "config_flops",
     "count_flops",
@@ -41,6 +43,7 @@ _HOMES = {
     "MFUCallback": "integrations.lightning",
     "Monitor": "monitor",
     "MonitorWarning": "safety.warn_once",
+    "attach": "launch.notebook",
     "benchmark": "hardware.benchmark",
     "config_flops": "flops.config.formula",
     "count_flops": "flops.one_step",

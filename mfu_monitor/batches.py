@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
+import weakref
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -274,3 +275,28 @@ def sequences_per_example(batch: Any, examples: int) -> int:
         return 1
     stacked = info.token_shapes and info.boundaries is None and info.samples % examples == 0
     return int(info.samples // examples) if stacked else 1
+
+
+class SeenRows:
+    """Remembers data without keeping it alive. Views of the same rows are the same data, until they are refilled."""
+
+    def __init__(self) -> None:
+        self._wholes: dict[tuple[Any, ...], weakref.ref[Tensor]] = {}
+        self.clear = self._wholes.clear
+
+    def add(self, data: Tensor, use: object = None) -> None:
+        self._wholes[_rows_of(data), use] = weakref.ref(_whole(data))
+
+    def has(self, data: Tensor, use: object = None) -> bool:
+        reference = self._wholes.get((_rows_of(data), use))
+        return reference is not None and reference() is not None  # a new tensor may have a dead one's id
+
+
+def _whole(data: Tensor) -> Tensor:
+    return data if data._base is None else data._base
+
+
+def _rows_of(data: Tensor) -> tuple[Any, ...]:
+    version = 0 if data.is_inference() else data._version
+    is_dense = data.layout is torch.strided and not data.is_nested
+    return id(_whole(data)), version, (data.storage_offset(), data.shape[:1]) if is_dense else None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -60,6 +60,18 @@ from mfu_monitor.torch_compat.distributed import get_rank, get_world_size, on_jo
 from mfu_monitor.torch_compat.patching import Patches, weakly
 
 MAX_ACCUMULATION = 1024  # after this many batches without any update, a loop is taken to have none
+
+
+class Launcher(Protocol):
+    """Takes part in every training of its process, whoever made the monitor. That way none is measured twice."""
+
+    def additions(self, run_log: Path | None, totals: Totals, warn_once: WarnOnce) -> tuple[Sink, Observer]:
+        """`run_log` is the one that the monitor writes itself."""
+
+    def opened(self, meter: Meter) -> None: ...
+
+
+launchers: list[Launcher] = []
 
 
 def build_meter(
@@ -119,6 +131,8 @@ def build_meter(
     if console:
         sinks.append(ConsoleSink("the progress bar", console, options, warn_once))
     sinks += [LoggerSink(name, log, options, warn_once) for name, log in loggers.items()]
+    guests = [] if evaluation else [each.additions(run_log, totals, warn_once) for each in launchers]
+    sinks += [sink for sink, _ in guests]
     publisher = Publisher(sinks if job.rank == 0 else [], provenance.header, warn_once)
     if not evaluation and (search := recall(model)):
         publisher.note(search)
@@ -143,6 +157,7 @@ def build_meter(
         observers.append(ValidationBeside(validation))
     if evaluation:
         observers.append(EvaluationScope(evaluation, device))
+    observers += [observer for _, observer in guests]  # last, as they may end the script
 
     estimator = Estimator(
         model,
@@ -170,7 +185,7 @@ def build_meter(
         steady=SteadyState(options.attention),
         wall_time=wall_time,
     )
-    return Meter(
+    meter = Meter(
         model,
         options,
         warn_once,
@@ -181,6 +196,9 @@ def build_meter(
         job=job,
         aggregator=aggregator,
     )
+    for launcher in [] if evaluation else launchers:
+        launcher.opened(meter)
+    return meter
 
 
 def build_evaluation_meter(

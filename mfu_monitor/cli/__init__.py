@@ -7,7 +7,19 @@ from typing import Annotated
 
 import typer
 
-from mfu_monitor.cli import batch_size, bench, dashboard, demo, devices, explain, flops, mamf, report, watch
+from mfu_monitor.cli import (
+    batch_size,
+    bench,
+    dashboard,
+    demo,
+    devices,
+    explain,
+    flops,
+    mamf,
+    report,
+    run,
+    watch,
+)
 from mfu_monitor.schema.version import __version__
 
 app = typer.Typer(
@@ -17,13 +29,14 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(demo.demo)
+app.command(context_settings=run.SETTINGS)(run.run)
+app.command()(watch.watch)
 app.command()(devices.devices)
 app.command()(flops.flops)
 app.add_typer(bench.app, name="bench")
 app.command()(mamf.mamf)
 app.command("batch-size")(batch_size.batch_size)
 app.command()(explain.explain)
-app.command()(watch.watch)
 app.command()(report.report)
 app.command()(dashboard.dashboard)
 for _command in (*app.registered_commands, *bench.app.registered_commands):

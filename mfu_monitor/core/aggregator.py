@@ -112,10 +112,13 @@ class Aggregator:
                 self._late_work.finish(batch)
                 idle_s = max(idle_s - batch.generated_before_s, 0.0)
             fetch_s = batch.span.fetch_s
-            if fetch_s is not None:
+            if fetch_s is not None or batch.span.waits:
                 sees_loader = self._saw_loader = True
             wait_s = min(idle_s, fetch_s or 0.0) if sees_loader else idle_s
-            work = _work_of(batch, seconds, wait_s, idle_s - wait_s)
+            between_s = idle_s - wait_s
+            for marks in batch.span.waits:
+                wait_s += self._timeline.clock.seconds(*marks)
+            work = _work_of(batch, seconds, wait_s, between_s)
             record.work = work if record.work is _UNKNOWN else record.work.plus(work)
             record.outside += outside
             record.position = batch.position

@@ -71,6 +71,10 @@ class GenerationCalls:
         if self._listener.tables:  # for a hand-written loop before the first batch
             estimator.wake(in_batch=False)
 
+    @property
+    def is_running(self) -> bool:
+        return bool(self._open)
+
     def close(self) -> None:
         self._patches.remove()
 

@@ -56,7 +56,7 @@ class Meter:
         self.fetched = timeline.fetched
         self._tokens_per_batch = options.tokens_per_batch
         self._warn_once = warn_once
-        self._timeline = timeline
+        self.timeline = timeline
         self._estimator = estimator
         self._tracker = estimator.tracker
         self._streak = estimator.tracker.streak
@@ -76,10 +76,11 @@ class Meter:
         self.generation = GenerationCalls(model, self, estimator, hooks, may_be_steps=job.world_size == 1)
         timeline.skip_gap(STARTUP)  # all this was no wait for the first batch
 
-    def start_batch(self, data: Any) -> None:
+    def start_batch(self, data: Any, *, may_watch: bool = True) -> None:
+        """`may_watch` is False for a batch that will probably be abandoned, and is not worth slowing down."""
         if self.batch is not None:
             self.fail_batch()
-        self._timeline.start_batch()
+        self.timeline.start_batch()
         is_repeat = self._streak.continues(data)
         if is_repeat and self._shapes_tell_the_sizes:
             batch = Batch(self._info.tokens, self._info.samples)
@@ -87,7 +88,7 @@ class Meter:
             batch = self._read(data)
         if not is_repeat:
             self.generation.see_batch()
-            if self._estimator.begin(data, self._info):
+            if self._estimator.begin(data, self._info, may_watch=may_watch):
                 batch.kind = WATCHED
         self.batch = batch
         for hook in self._hooks.start_batch:
@@ -126,7 +127,7 @@ class Meter:
             return
         self.batch = None
         batch.count = self._estimator.end(updated)
-        batch.span = self._timeline.end_batch()
+        batch.span = self.timeline.end_batch()
         if self._tracker.extras:
             self._take_extras(batch, self._tracker.extras)
         if (graphs := graphs_compiled()) != self._graphs:
@@ -169,7 +170,7 @@ class Meter:
         self._count = count
         self._aggregator.provenance.add(count)
         if self._ideal_time.measurements != measurements:  # the step ran in a dtype that had no MAMF yet
-            self._timeline.skip_gap(STARTUP)
+            self.timeline.skip_gap(STARTUP)
 
     def end_step(self, number: int | None = None, *, batch_by_batch: bool = False) -> None:
         """The batches since the last step are one step, or with `batch_by_batch` one each."""
@@ -197,7 +198,7 @@ class Meter:
             self._aggregator.queue.append(step)
             for hook in self._hooks.end_step:
                 if hook(step):
-                    self._timeline.skip_gap(OTHER)
+                    self.timeline.skip_gap(OTHER)
         # A step that has been polled can no longer be marked.
         is_due = time >= self._streak.check_at or (time >= self._next_poll and self._streak.nodes >= 0)
         if is_due and (stale := self._tracker.check_streak(self._steps, time)):
@@ -213,12 +214,17 @@ class Meter:
 
     # The rest is off the path of a steady step.
 
-    def abandon_batch(self) -> None:
+    def expect_first_calls(self) -> None:
+        """Each batch will be only the arguments of its first call, so other passes may bring more tokens."""
+        self._estimator.listener.inputs.counts_every_pass = True
+        self.generation.see_batch()
+
+    def abandon_batch(self, cause: str = OTHER) -> None:
         """The batch leaves neither work nor step time behind."""
         self._estimator.abort()  # an interrupt may have come while the batch was being opened or closed
         if self.batch is not None:
             self._stop(self.batch)
-            self._timeline.abandon_batch(OTHER)
+            self.timeline.abandon_batch(cause)
 
     def fail_batch(self, accumulating: bool | None = None) -> None:
         """The batch raised an error, and training goes on. The other ranks did not stop, so it keeps its place."""
@@ -230,7 +236,7 @@ class Meter:
         failed.failed = True
         failed.accumulating = accumulating
         self._stop(failed)
-        failed.span = self._timeline.end_batch()
+        failed.span = self.timeline.end_batch()
         self.batches.append(failed)
 
     def _stop(self, batch: Batch) -> None:
@@ -263,19 +269,19 @@ class Meter:
     def skip_gap(self, cause: str) -> None:
         """Leaves out what happened since the last batch, such as validation and anything compiled for it."""
         self._interrupt()
-        self._timeline.skip_gap(cause)
+        self.timeline.skip_gap(cause)
         if self.batch is None:
             self._estimator.abort()  # and with it any generation in that time
         self._after_gap()
 
     def pause(self, cause: str) -> None:
-        self._timeline.pause(cause)
+        self.timeline.pause(cause)
         self.before_gap()
         self._estimator.pause(True)
 
     def resume(self) -> None:
-        self._timeline.resume()
-        self._estimator.pause(self._timeline.is_paused)
+        self.timeline.resume()
+        self._estimator.pause(self.timeline.is_paused)
         self._after_gap()
 
     def _after_gap(self) -> None:
@@ -283,7 +289,7 @@ class Meter:
         if self.batch is None:
             self._graphs = graphs_compiled()
             # A hand-written loop may generate before the next batch.
-            if self._estimator.listener.tables and self._streak.nodes < 0 and not self._timeline.is_paused:
+            if self._estimator.listener.tables and self._streak.nodes < 0 and not self.timeline.is_paused:
                 self._estimator.listen()
 
     def opens_here(self) -> None:
@@ -298,7 +304,7 @@ class Meter:
         if everyone:
             self.skip_gap(OTHER)
             self._aggregator.wall_time.add_outside(
-                self._job.without_others_steps(self._timeline.read_rest(OTHER))
+                self._job.without_others_steps(self.timeline.read_rest(OTHER))
             )
 
     def _queue_held_back(self) -> None:
@@ -324,7 +330,7 @@ class Meter:
             self.generation.close()
             self._estimator.close()
             self._drain()
-            self._aggregator.wall_time.add_outside(self._timeline.read_rest(OTHER))
+            self._aggregator.wall_time.add_outside(self.timeline.read_rest(OTHER))
         finally:
             summary = self._aggregator.close(failed=failed)
         return summary

@@ -91,7 +91,7 @@ class Estimator:
         self._batch: Any = None
         self._info = info_of(None)
 
-    def begin(self, batch: Any, info: BatchInfo) -> bool:
+    def begin(self, batch: Any, info: BatchInfo, *, may_watch: bool = True) -> bool:
         """For a batch that does not continue the streak. Returns whether it is watched, which makes it slower."""
         if self._probe:
             self.abort()
@@ -101,9 +101,9 @@ class Estimator:
         if self._counts_operators():
             kind = (info.structure, self._weights.flags(), self._model.training, torch.is_grad_enabled())
             shape = Shape(kind, info.dims, info.elements)
-        if self.tracker.choose(shape):
+        if self.tracker.choose(shape, may_watch=may_watch):
             self._probe = self._new_probe(self._methods[0])
-        elif shape is None and self._needs_mix:
+        elif shape is None and self._needs_mix and may_watch:
             self._probe = WatchedBatch(self._model, self._device, read_masks=False)
         self.tracker.begin(info, self._probe if isinstance(self._probe, WatchedBatch) else None)
         if self._probe is None:

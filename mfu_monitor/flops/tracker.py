@@ -58,11 +58,11 @@ class Tracker:
         self._graphs = 0  # compiled before the batch
         self._nodes = 0  # in the latest one's autograd graph
 
-    def choose(self, shape: Shape | None) -> bool:
+    def choose(self, shape: Shape | None, *, may_watch: bool) -> bool:
         """For a batch that does not continue a streak. Returns whether it should be watched."""
         self._end_streak()
         self.shape = shape
-        is_watched = shape is not None and self.cache.should_watch(shape)
+        is_watched = shape is not None and may_watch and self.cache.should_watch(shape)
         self._is_foretold = shape is not None and not is_watched and self._forecast.covers(shape)
         self.listen(shape is not None and not self._is_foretold)
         return is_watched

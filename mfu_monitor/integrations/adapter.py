@@ -29,6 +29,8 @@ STAGES = (TRAINING, VALIDATION, TEST, PREDICTION)
 class Adapter:
     """A callback follows one training at a time, and evaluations that run inside it or on their own."""
 
+    _prints_summaries = True  # unless the launcher has added it, and prints them itself
+
     @arguments_of(Options)
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -127,12 +129,11 @@ class Adapter:
         """Calls a method of `Meter` in whichever training is open by then."""
         self._session.call(method, *args)
 
-
-def print_summary(summary: Summary) -> None:
-    if summary.steps:
-        # A closed pipe, or a console that lacks a character.
-        with ignored(OSError, ValueError):
-            print(summary, flush=True)
+    def _print(self, summary: Summary) -> None:
+        if summary.steps and self._prints_summaries:
+            # A closed pipe, or a console that lacks a character.
+            with ignored(OSError, ValueError):
+                print(summary, flush=True)
 
 
 def caveat(metrics: Mapping[str, float]) -> str:

@@ -19,7 +19,7 @@ from mfu_monitor.core.session import Session
 from mfu_monitor.core.totals import Totals
 from mfu_monitor.flops.formulas.registry import fp32_matmul_precision
 from mfu_monitor.integrations import lightning_internals as internals
-from mfu_monitor.integrations.adapter import HEADLINE, Adapter, caveat, print_summary, resumed_totals
+from mfu_monitor.integrations.adapter import HEADLINE, Adapter, caveat, resumed_totals
 from mfu_monitor.integrations.spawn_result import SpawnResult
 from mfu_monitor.monitor import build_evaluation_meter, build_meter
 from mfu_monitor.safety.interrupts import ours
@@ -224,7 +224,7 @@ class MFUCallback(Adapter, internals.EitherCallback):
     def _report(self, trainer: Any, run: Session) -> None:
         if trainer.is_global_zero:
             summary = run.summary()
-            print_summary(summary)
+            self._print(summary)
             self._spawn_result.send(summary)
 
     # Validation, tests and prediction, inside `fit` or on their own.

@@ -21,7 +21,7 @@ from mfu_monitor.core.fetches import time_loaders, time_method
 from mfu_monitor.core.meter import Meter
 from mfu_monitor.core.session import GENERATION
 from mfu_monitor.integrations import transformers_internals as internals
-from mfu_monitor.integrations.adapter import HEADLINE, Adapter, caveat, print_summary, resumed_totals
+from mfu_monitor.integrations.adapter import HEADLINE, Adapter, caveat, resumed_totals
 from mfu_monitor.monitor import build_evaluation_meter, build_meter
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
@@ -192,7 +192,7 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
         self._finish()
         if self._started is not None and state.is_world_process_zero:
             self._started = None  # an exception passes through several wrappers
-            print_summary(self._session.summary())
+            self._print(self._session.summary())
 
     @contextmanager
     def _evaluating(self, trainer: Any, stage: str) -> Iterator[None]:
@@ -217,7 +217,7 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
                 self._evaluation = outer
                 self._tell(Meter.before_gap)
             if ended and trainer.state.is_world_process_zero:
-                print_summary(ended.summary())
+                self._print(ended.summary())
 
     def _start_round(self, trainer: Any, stage: str) -> None:
         if evaluation := self._begin_evaluation(stage, partial(self._build_evaluation, trainer)):

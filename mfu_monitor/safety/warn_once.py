@@ -40,6 +40,13 @@ class WarnOnce:
             if not self._quiet:
                 warn(message)
 
+    def speak_up(self) -> None:
+        """Stops being quiet, and warns of all so far."""
+        if self._quiet:
+            self._quiet = False
+            for message in self.messages:
+                warn(message)
+
     def listen(self, listener: Callable[[str], None] | None) -> None:
         """It hears the messages so far, and then each new one."""
         self._listener = listener

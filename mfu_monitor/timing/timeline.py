@@ -39,6 +39,7 @@ class Span(Struct, frozen=True, gc=False):
     pauses: tuple[_Pause, ...]
     gaps: tuple[_Gap, ...]  # before `since`
     fetch_s: float | None  # the host's time in a loader between `since` and `start`, if it was in one
+    waits: tuple[tuple[Any, Any], ...]  # the marks around each fetch between `start` and `end`
 
 
 class Timeline:
@@ -50,6 +51,7 @@ class Timeline:
         self._pauses: tuple[_Pause, ...] = ()
         self._gaps: tuple[_Gap, ...] = ()
         self._fetch_s: float | None = None
+        self._waits: tuple[tuple[Any, Any], ...] = ()
         self._paused_at: Any = None
         self._paused_for = ""
         self._depth = 0
@@ -63,19 +65,24 @@ class Timeline:
         if self._start is None and not self._depth:
             self._fetch_s = (self._fetch_s or 0.0) + seconds
 
+    def fetched_in_batch(self, began: Any) -> None:
+        """The same in the middle of a batch. From that mark to one taken now, the device has nothing to do."""
+        self._waits += ((began, self.clock.mark()),)
+
     def start_batch(self) -> None:
         self._start = self.clock.arrival()
 
     def end_batch(self) -> Span:
         end = self.clock.mark()
-        span = Span(self._since, self._start, end, self._pauses, self._gaps, self._fetch_s)
+        span = Span(self._since, self._start, end, self._pauses, self._gaps, self._fetch_s, self._waits)
         self._since = end
         self._start = self._fetch_s = None
-        self._pauses = self._gaps = ()
+        self._pauses = self._gaps = self._waits = ()
         return span
 
     def abandon_batch(self, cause: str) -> None:
         self._start = None
+        self._waits = ()
         self.skip_gap(cause)
 
     def skip_gap(self, cause: str) -> None:

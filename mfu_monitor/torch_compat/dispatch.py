@@ -26,7 +26,7 @@ from torch.utils._python_dispatch import (
 
 from mfu_monitor.torch_compat import internals, taps
 from mfu_monitor.torch_compat.autograd import backward_pass
-from mfu_monitor.torch_compat.patching import untraced
+from mfu_monitor.torch_compat.patching import Patches, untraced
 
 T = TypeVar("T")
 _C: Any = torch._C
@@ -61,6 +61,7 @@ class PassiveMode(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
+        self.is_asleep = False
         self._left_in: set[int] = set()  # backward passes
         if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):  # each wants a rule of its own
             for operator in torch._ops._higher_order_ops.values():
@@ -94,8 +95,8 @@ class PassiveMode(TorchDispatchMode):
         Unlike leaving, this is safe inside a block that restores the dispatcher's keys, as `inference_mode` does.
         """
         if _get_current_dispatch_mode_stack() == [self]:
-            for key in (_Key.Python, _Key.PythonTLSSnapshot):
-                _C._dispatch_tls_set_dispatch_key_included(key, not is_asleep)
+            self.is_asleep = is_asleep
+            _dispatch_to_modes(not is_asleep)
 
     def was_left_in_this_backward(self) -> bool:
         return backward_pass() in self._left_in - {-1}
@@ -103,6 +104,29 @@ class PassiveMode(TorchDispatchMode):
     def is_on(self) -> bool:
         """Whether it is on for this thread. The autograd engine's threads have the modes of backward's caller."""
         return self in _get_current_dispatch_mode_stack()
+
+
+def _dispatch_to_modes(is_on: bool) -> None:
+    for key in (_Key.Python, _Key.PythonTLSSnapshot):
+        _C._dispatch_tls_set_dispatch_key_included(key, is_on)
+
+
+def allow_changes_in_inference_mode(patches: Patches) -> None:
+    """Lets a mode be entered or left inside that block, whose end puts back the dispatcher's keys of its start."""
+
+    @untraced
+    def leave(original: Any, /, *args: Any) -> Any:
+        try:
+            return original(*args)
+        finally:
+            follow_stack()
+
+    @torch.compiler.disable
+    def follow_stack() -> None:
+        if not any(mode.is_asleep for mode in passive_modes()):
+            _dispatch_to_modes(_C._len_torch_dispatch_stack() > 0)
+
+    patches.around(torch.inference_mode, "__exit__", leave)
 
 
 def _dispatch(operator: Any, mode: PassiveMode, /, *args: Any, **kwargs: Any) -> Any:

@@ -79,20 +79,34 @@ def on_compiled_call(patches: Patches, notify: Callable[[CompiledCall], None]) -
     def callback_from_stance(original: Any, callback: Any) -> Any:
         chosen = original(callback)
         if chosen is not None:
-            prior = set_eval_frame(None)  # an old torch asks with Dynamo on
-            try:
-                tell(caller().f_locals)
-            finally:
-                set_eval_frame(prior)
+            _tell_of_call(notify)
         return chosen
 
-    def tell(scope: Any) -> None:
+    patches.around(torch._dynamo.eval_frame, "_callback_from_stance", callback_from_stance)
+
+
+def before_compiled_call(patches: Patches, notify: Callable[[CompiledCall], None]) -> None:
+    """The same a moment earlier, when `notify` may still enter a dispatch mode or add a listener for this call."""
+
+    @untraced
+    def skips_guards(original: Any) -> Any:
+        _tell_of_call(notify)
+        return original()
+
+    patches.around(torch._dynamo.eval_frame, "_is_skip_guard_eval_unsafe_stance", skips_guards)
+
+
+@untraced
+def _tell_of_call(notify: Callable[[CompiledCall], None]) -> None:
+    prior = set_eval_frame(None)  # an old torch asks with Dynamo on
+    try:
+        scope = caller().f_locals
         if {"fn", "args", "kwargs", "cleanups"} <= scope.keys() and not is_compiler_at_work():
             config = getattr(scope.get("self"), "compiler_config", None) or {}
             hides = any(config.get(k) for k in ("triton.cudagraphs", "max_autotune", "max_autotune_gemm"))
             notify(CompiledCall(scope["fn"], scope["args"], scope["kwargs"], hides, scope["cleanups"].append))
-
-    patches.around(torch._dynamo.eval_frame, "_callback_from_stance", callback_from_stance)
+    finally:
+        set_eval_frame(prior)
 
 
 def around_compiling(patches: Patches, call: Callable[..., Any]) -> None:

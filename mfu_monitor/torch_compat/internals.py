@@ -139,3 +139,7 @@ def stored_values(sparse: torch.Tensor) -> int:
 
 def graphs_compiled() -> int:
     return counters["stats"]["unique_graphs"] if "stats" in counters else 0
+
+
+def is_hookable(optimizer: torch.optim.Optimizer) -> bool:
+    return "_optimizer_step_post_hooks" in vars(optimizer) and hasattr(optimizer, "param_groups")

@@ -64,6 +64,7 @@ class _Pass(NamedTuple):
 
 class Inputs:
     def __init__(self, model: nn.Module) -> None:
+        self.counts_every_pass = False  # where a batch is only what its first pass was given
         self._model_ids = id(model), id(getattr(model, "_orig_mod", model))
         trained = next((weight for weight in model.parameters() if weight.requires_grad), None)
         self._weight = (lambda: None) if trained is None else weakref.ref(trained)
@@ -75,7 +76,7 @@ class Inputs:
         self.knows_nothing = isnan(info.samples)  # and has not looked yet
         self._info = info
         self._passes: list[_Pass] = []
-        self._seen: dict[tuple[Any, ...], weakref.ref[torch.Tensor]] = {}
+        self._seen = batches.SeenRows()
 
     def see_ids(self, ids: torch.Tensor, is_new_round: bool, *, generated: bool) -> None:
         """A pass over these tokens has begun. It is not one of decoding."""
@@ -83,7 +84,8 @@ class Inputs:
             return
         if is_new_round and torch.is_grad_enabled() and (self._is_accumulating() or generated):
             self._seen.clear()  # PPO, too, trains on a rollout several times
-        if isnan(self._info.tokens) and self._see_calls_with(ids, is_new_round):
+        is_another = self.counts_every_pass and any(each.trains for each in self._passes)
+        if (is_another or isnan(self._info.tokens)) and self._see_calls_with(ids, is_new_round):
             return
         if ids.shape[1] > 1:  # or they are class labels
             self._add(Sizes(ids.numel(), len(ids)), ids, is_new_round)
@@ -135,15 +137,15 @@ class Inputs:
     def _add(self, sizes: Sizes, data: torch.Tensor, is_micro_batch: bool) -> None:
         self.knows_nothing = False
         if not self._has_seen(data):
-            self._seen[_identity(data)] = weakref.ref(_whole(data))
             trains = torch.is_grad_enabled()
+            self._seen.add(data, trains)
             self._passes.append(
                 _Pass(sizes, data.size(0) if data.ndim else 1, trains, trains and is_micro_batch)
             )
 
     def _has_seen(self, data: torch.Tensor) -> bool:
-        reference = self._seen.get(_identity(data))
-        return reference is not None and reference() is not None  # a new tensor may have a dead one's id
+        """A teacher's pass does not use up the student's data."""
+        return self._seen.has(data, torch.is_grad_enabled())
 
     def sizes(self, *, generated: float, trained: bool) -> Sizes | None:
         """None where the batch's own sizes hold. `generated` is the number of sequences that it made."""
@@ -152,6 +154,8 @@ class Inputs:
         passes = training or (_last(self._passes, generated) if generated else self._passes)
         given = [each.sizes for each in passes]
         text = [sizes for sizes in given if not isnan(sizes.tokens)]
+        if text and self.counts_every_pass and training and (total := _total(text)).tokens != info.tokens:
+            return total
         if text and (isnan(info.tokens) or (generated and training)):  # then the batch held only prompts
             total = _total(text)
             return total if generated or isnan(info.samples) else total._replace(samples=info.samples)
@@ -173,18 +177,6 @@ def _last(passes: list[_Pass], sequences: float) -> list[_Pass]:
             kept.append(each)
             sequences -= each.rows
     return kept
-
-
-def _whole(data: torch.Tensor) -> torch.Tensor:
-    return data if data._base is None else data._base
-
-
-def _identity(data: torch.Tensor) -> tuple[Any, ...]:
-    """Equal for views of the same rows until they are refilled. A teacher's pass does not use up the student's data."""
-    version = 0 if data.is_inference() else data._version
-    is_dense = data.layout is torch.strided and not data.is_nested
-    rows = (data.storage_offset(), data.shape[:1]) if is_dense else None
-    return id(_whole(data)), version, rows, torch.is_grad_enabled()
 
 
 def _total(sizes: list[Sizes]) -> Sizes:

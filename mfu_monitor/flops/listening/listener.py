@@ -49,7 +49,7 @@ class Listener:
         self._has_trained = False
         self._model = weakref.ref(model)  # as only the garbage collector frees a listener
         self._generator: weakref.ref[nn.Module] | None = None  # whose `generate()` was called
-        self._inputs = Inputs(model)
+        self.inputs = Inputs(model)
         self._in_batch = False
         self._in_compiled_pass = False
         self._latest: _Lookup | None = None  # which began the pass that is running
@@ -78,7 +78,7 @@ class Listener:
         self.operators.stop()
 
     def begin(self, info: BatchInfo, watch: WatchedBatch | None) -> None:
-        self._inputs.begin(info)
+        self.inputs.begin(info)
         self._in_batch = True
         self._latest = None
         self.operators.after_backward = True
@@ -89,11 +89,11 @@ class Listener:
         sums, ended = self.generations.end_batch()
         sums.close()
         generated = sum(each.sequences for each in ended if each.in_batch)
-        sizes = self._inputs.sizes(generated=generated, trained=trained) if self._in_batch else None
+        sizes = self.inputs.sizes(generated=generated, trained=trained) if self._in_batch else None
         self._in_batch = False
         self._has_trained |= trained
         self.only_infers = not self._has_trained and (self.only_infers or bool(ended or sums.flops))
-        return Heard(sums, sizes, ended, not (ended or sums.late or self._inputs.read_values))
+        return Heard(sums, sizes, ended, not (ended or sums.late or self.inputs.read_values))
 
     def abandon(self) -> None:
         """Forgets the batch, or any generation since the last one."""
@@ -132,7 +132,7 @@ class Listener:
             return
         if not self.tables:
             if self._in_batch and self.operators.after_backward:
-                self._inputs.see_call(dynamo.called_module(call.function), call.args, call.kwargs)
+                self.inputs.see_call(dynamo.called_module(call.function), call.args, call.kwargs)
                 self.operators.after_backward = False
         elif (ids := batches.token_ids(tensors_of(call.args, call.kwargs))) is not None:
             self._see_pass(ids, 0)
@@ -151,7 +151,7 @@ class Listener:
             self.generations.interrupt()
         is_input = trains or not self.generations.see_pass(ids.shape)
         if is_input and self._in_batch and ids.ndim == 2:  # not class labels
-            self._inputs.see_ids(ids, operators.after_backward, generated=self.is_generating)
+            self.inputs.see_ids(ids, operators.after_backward, generated=self.is_generating)
         operators.after_backward &= not trains
 
     def see_early_product(self) -> None:
@@ -159,8 +159,8 @@ class Listener:
             self.generations.see_training_product()
         if not self.tables:
             self.operators.after_backward = False
-        if not self.tables or self._inputs.knows_nothing:
-            self._inputs.see_first_product()
+        if not self.tables or self.inputs.knows_nothing:
+            self.inputs.see_first_product()
 
     def see_choice(self, scores: torch.Tensor) -> None:
         width = scores.shape[-1] if scores.ndim and scores.is_floating_point() else 0

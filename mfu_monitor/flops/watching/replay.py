@@ -195,6 +195,8 @@ def replaying(
         raise UnsafeReplayError(f"it could draw from {source} a second time")
     with (
         unnoticed(),
+        torch.inference_mode(False),  # a batch may end inside the blocks around the next one's first call
+        torch.autocast(device.type, enabled=False),
         contextlib.redirect_stdout(_OthersOutput()),
         isolated(roots, stand_ins.attribute, functions, device, this_thread_only=True),
     ):

@@ -1,0 +1,138 @@
+"""`mfu-monitor run` measures a training script that was not edited."""
+
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mfu_monitor.cli.arguments import Attention, MamfTflops, PeakTflops, expand_home, size
+from mfu_monitor.text import printable
+
+# All that follows the script's name is the script's.
+SETTINGS = {"allow_interspersed_args": False}
+
+
+def run(
+    command: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SCRIPT ARGS... | -m MODULE ARGS... | -- COMMAND...",
+            help="A Python script, a module, or any command that starts one, such as torchrun.",
+        ),
+    ],
+    module: Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")] = False,
+    run_log: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The run log. By default in a new folder in mfu_runs.")
+    ] = None,
+    steps: Annotated[int | None, size("End the script after so many optimizer steps.")] = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Say where the step time goes and what to change.")
+    ] = False,
+    attention: Attention = "full",
+    estimator: Annotated[str, typer.Option(help="auto, operators, formula, thop or fvcore.")] = "auto",
+    flops_per_batch: Annotated[
+        float | None, typer.Option(help="Forward and backward FLOPs of one micro-batch of one replica.")
+    ] = None,
+    tokens_per_batch: Annotated[
+        float | None, typer.Option(help="Tokens in one micro-batch of one replica.")
+    ] = None,
+    peak_tflops: PeakTflops = None,
+    mamf_tflops: MamfTflops = None,
+    peak_gb_per_s: Annotated[
+        float | None, typer.Option(help="One device's peak memory bandwidth, for MBU.")
+    ] = None,
+    parallelism: Annotated[
+        str | None,
+        typer.Option(metavar="SIZES", help="Group sizes that cannot be seen, as in tensor=2,context=2."),
+    ] = None,
+    log_every_n_steps: Annotated[int, size("How often wandb and a trainer's loggers get a row.")] = 1,
+    dashboard: Annotated[
+        bool, typer.Option("--dashboard", help="Save a wandb workspace for the run's project.")
+    ] = False,
+    dashboard_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Save that workspace, under this name.")
+    ] = None,
+    nvtx: Annotated[
+        bool, typer.Option("--nvtx", help="Put each batch in an NVTX range, for Nsight.")
+    ] = False,
+) -> None:
+    """Run a training script as it is, measure every step, and end with the summary and a report."""
+    from mfu_monitor.launch.command import end_with, run_command
+    from mfu_monitor.launch.outcome import outcome
+    from mfu_monitor.launch.plan import Plan, new_run_log
+    from mfu_monitor.options import Options
+
+    options: dict[str, Any] = {
+        "explain": explain,
+        "attention": attention,
+        "estimator": estimator,
+        "flops_per_batch": flops_per_batch,
+        "tokens_per_batch": tokens_per_batch,
+        "peak_tflops": peak_tflops,
+        "mamf_tflops": mamf_tflops,
+        "peak_gb_per_s": peak_gb_per_s,
+        "parallelism": None if parallelism is None else _group_sizes(parallelism),
+        "log_every_n_steps": log_every_n_steps,
+        "dashboard": dashboard if dashboard_name is None else dashboard_name,
+        "nvtx": nvtx,
+    }
+    Options(**options)  # a mistake must show now, and not after the script has loaded its model
+    command = _resolved(command, is_module=module, is_verbatim=sys.argv[-len(command) - 1 :][:1] == ["--"])
+    log = Path(os.path.abspath(expand_home(run_log)) if run_log else new_run_log())
+    _check_log(log)
+    with tempfile.TemporaryDirectory(prefix="mfu-monitor-", ignore_cleanup_errors=True) as folder:
+        plan = Plan(folder, str(log), options, steps)
+        plan.save()
+        if sys.stderr.isatty():
+            _say(f"mfu-monitor: follow this run in another terminal with `mfu-monitor watch {log}`")
+        status = run_command(command, plan)
+        with contextlib.suppress(KeyboardInterrupt):
+            _say(f"\n{outcome(plan)}")
+    end_with(status)
+
+
+def _say(text: str) -> None:
+    """On stderr, since stdout is the script's. The exit status is the script's too, whatever happens here."""
+    with contextlib.suppress(OSError):
+        print(printable(text, keep="\n"), file=sys.stderr, flush=True)
+
+
+def _group_sizes(text: str) -> dict[str, int]:
+    try:
+        return {name.strip(): int(size) for name, size in (part.split("=") for part in text.split(","))}
+    except ValueError:
+        raise ValueError(f"--parallelism takes sizes such as tensor=2,context=2, not {text!r}") from None
+
+
+def _resolved(words: list[str], *, is_module: bool, is_verbatim: bool) -> list[str]:
+    """A script runs under this Python. After `--`, or if it is no Python file, a program runs as it is."""
+    if is_module:
+        return [sys.executable, "-m", *words]
+    first = words[0]
+    is_python = first.endswith((".py", ".pyc", ".pyz"))
+    if shutil.which(first) and (is_verbatim or not is_python):
+        return words
+    if not os.path.exists(first):
+        raise FileNotFoundError(f"there is no {'script' if is_python else 'script or command'} {first}")
+    if first.endswith(".sh"):
+        raise PermissionError(f"{first} is not a command. Use `mfu-monitor run -- bash {first}`.")
+    if first.endswith(".ipynb"):
+        raise ValueError(f"{first} is a notebook. Call `mfu_monitor.attach()` in its first cell.")
+    return [sys.executable, *words]
+
+
+def _check_log(log: Path) -> None:
+    from mfu_monitor.report.reader import is_run_log
+
+    existing = next(path for path in (log, *log.parents) if path.exists())
+    if existing == log and not log.is_file():
+        raise ValueError(f"--run-log must name a file, and {log} is not one")
+    if existing == log and log.stat().st_size and not is_run_log(log):
+        raise ValueError(f"{log} is not a run log, so nothing is added to it. Name another with --run-log.")
+    if not os.access(existing, os.W_OK) or not (existing == log or existing.is_dir()):
+        raise PermissionError(f"the run log {log} cannot be written. Name another with --run-log.")

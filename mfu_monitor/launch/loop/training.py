@@ -1,0 +1,242 @@
+"""Follows the training of one set of models, and tells its meter where batches and steps begin and end."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from mfu_monitor.core.meter import Meter
+from mfu_monitor.core.updates import Updates
+from mfu_monitor.launch.loop.passes import Callee, Passes, Verdict
+from mfu_monitor.launch.loop.steps import Origin, Steps
+from mfu_monitor.launch.loop.trained import Trained, weights_of
+from mfu_monitor.monitor import MAX_ACCUMULATION
+from mfu_monitor.safety.warn_once import WarnOnce
+from mfu_monitor.schema.records import CHECKPOINT, STARTUP, VALIDATION, WATCHED
+from mfu_monitor.timing.clock import now
+
+_USE_MONITOR = "Wrap each batch in `monitor.step(batch)` of a `Monitor` instead."
+
+
+class _Turn:
+    """An optimizer's hook. Compiled code may run it, and can only set a flag."""
+
+    def __init__(
+        self, optimizer: Optimizer, on_update: Callable[[], None], on_end: Callable[[], None]
+    ) -> None:
+        self.weights = id(
+            next(weights_of(optimizer), None)
+        )  # the same for an optimizer and one that wraps it
+        self.is_taken = False
+        self.remove = optimizer.register_step_post_hook(self).remove
+        self._notify = torch.compiler.disable(on_update)
+        self.optimizer = weakref.ref(optimizer, lambda _: on_end())
+
+    def __call__(self, *_: Any) -> None:
+        self.is_taken = True
+        if not torch.compiler.is_compiling():
+            self._notify()
+
+
+class Training:
+    """Only `see_backward` and `see_scaler_step` may be called inside compiled code or a backward pass."""
+
+    def __init__(
+        self,
+        trained: Trained,
+        meter: Meter,
+        warn_once: WarnOnce,
+        *,
+        on_update: Callable[[], None],
+        on_optimizer_end: Callable[[], None],
+    ) -> None:
+        self.trained = trained
+        self.meter = meter
+        self.passes = Passes()
+        self.thread = threading.get_ident()
+        self._warn_once = warn_once
+        self._new_turn = partial(_Turn, on_update=on_update, on_end=on_optimizer_end)
+        self._steps = Steps(meter)
+        self._turns: list[_Turn] = []
+        self._updates = None if trained.optimizers else Updates(trained.model)
+        self._callees: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+        self._origin: Origin | None = None  # of the open batch, until it is known to be training
+        self._backward_modes: tuple[bool, ...] | None = None  # at the open batch's backward pass
+        self._has_fetched = False  # since the latest batch began
+        self._fetch_began: Any = None
+        self._update_count = 0
+        self._gap: str | None = STARTUP  # what the time since the last batch went to, if not to the next
+        for optimizer in trained.optimizers:
+            self.add_optimizer(optimizer)
+        meter.expect_first_calls()
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        self._turns.append(self._new_turn(optimizer))
+
+    @property
+    def has_optimizers(self) -> bool:
+        return any(turn.optimizer() for turn in self._turns)
+
+    def is_trained(self, callee: Any) -> bool:
+        """A compiled function may use any model."""
+        if not isinstance(callee, nn.Module):
+            return True
+        if callee not in self._callees:
+            self._callees[callee] = self.trained.is_in(callee)
+        return self._callees[callee]
+
+    def see_call(self, called: Any, data: dict[Any, Any]) -> None:
+        meter = self.meter
+        self._end_trained_batch()
+        identity = id(called if isinstance(called, nn.Module) else getattr(called, "__code__", called))
+        callee = Callee(identity, self.is_trained(called), torch.is_grad_enabled())
+        generates = meter.generation.is_running
+        verdict = self.passes.see_call(callee, data, self.trained.modes(), generates=generates)
+        if verdict is Verdict.CONTINUES:
+            return
+        if meter.batch:
+            meter.abandon_batch(VALIDATION)
+            meter.poll()
+        if verdict is Verdict.EVALUATES:
+            self._begin_gap(VALIDATION)
+            return
+        self._end_gap()
+        self._origin = Origin(callee, self._has_fetched, (self.trained.version(), self._update_count))
+        self._has_fetched = False
+        if self._updates:
+            self._updates.start_batch()
+        meter.start_batch(data, may_watch=self.passes.is_promising)
+
+    def see_backward(self) -> None:
+        if self.meter.batch:
+            self._backward_modes = self.trained.modes()
+            if not self.passes.has_trained:  # ranks may have evaluated alone, but here they are in step
+                self.meter.opens_here()
+        elif self._gap == VALIDATION:
+            message = (
+                "a backward pass came after calls that were taken for evaluation, and is left out with them."
+            )
+            self._warn_once("backward", f"{message} If that was training: {_USE_MONITOR}")
+
+    def see_scaler_step(self, optimizer: Any) -> None:
+        """The optimizer has its turn even if the scaler finds an overflow, and skips it."""
+        first = id(next(weights_of(optimizer), None)) if optimizer else None
+        for turn in self._turns:
+            turn.is_taken |= first in (None, turn.weights)
+
+    def before_fetch(self) -> None:
+        self._end_trained_batch()
+        self._has_fetched = True
+        self.passes.see_fetch()
+        if self._gap == CHECKPOINT:
+            self._end_gap()
+        self._fetch_began = self.meter.timeline.clock.mark() if self.meter.batch else now()
+
+    def after_fetch(self) -> None:
+        if self.meter.batch:  # the next batch is fetched between this one's forward and backward passes
+            self.meter.timeline.fetched_in_batch(self._fetch_began)
+        else:
+            self.meter.fetched(now() - self._fetch_began)
+
+    def see_join(self, everyone: bool) -> None:
+        """Under DDP's `join()`, this rank is out of batches, or `everyone` is."""
+        self._end_trained_batch()
+        if not everyone:  # leftover micro-batches go with the others' next step
+            self._steps.update(set(), set())
+        self._end_step()
+        self.meter.join(everyone=everyone)
+
+    def see_save(self) -> None:
+        self._end_trained_batch()
+        if not self.meter.batch:
+            self._begin_gap(CHECKPOINT)
+
+    def see_graph_of_step(self) -> None:
+        self._warn_once("graph", f"steps that are replayed from a CUDA graph are not seen. {_USE_MONITOR}")
+
+    def settle(self) -> None:
+        """Takes in the updates since the last call."""
+        updated: set[Hashable] = set()
+        for turn in self._turns:
+            if turn.is_taken:
+                turn.is_taken = False
+                updated.add(turn.weights)
+        # Between a batch's forward and backward passes, no gradient need be waiting.
+        is_due = self._backward_modes is not None or (self.meter.batches and not self.meter.batch)
+        if self._updates and is_due and self._updates.happened(after_batch=True):
+            updated.add(self._updates)
+        if not updated:
+            return
+        self._turns = [turn for turn in self._turns if turn.optimizer()]
+        self._update_count += 1
+        self._keep_batch()  # also without a backward pass of its own, as after `autograd.grad`
+        if self._steps.repeats(updated):
+            self._end_batch(updated=True)
+            self._end_step()
+        if self._steps.update(updated, {turn.weights for turn in self._turns}):
+            self._end_batch(updated=True)
+            self._end_step()
+
+    def _end_trained_batch(self) -> None:
+        self.settle()
+        if self._backward_modes is not None:
+            self._keep_batch()
+            self._end_batch(updated=False)
+            if len(self.meter.batches) > MAX_ACCUMULATION and not self._update_count:
+                raise RuntimeError(f"{MAX_ACCUMULATION} backward passes have changed no weight")
+
+    def _keep_batch(self) -> None:
+        origin, self._origin = self._origin, None
+        if origin and self.meter.batch:
+            self._backward_modes = self._backward_modes or self.trained.modes()
+            self._steps.add(origin)
+            self.passes.see_backward(self._backward_modes)
+
+    def _end_batch(self, *, updated: bool) -> None:
+        batch, self._backward_modes = self.meter.batch, None
+        # A replay must not reach the hooks of a checkpoint around the next batch's first call.
+        own_hooks = batch and batch.kind == WATCHED and not updated
+        with torch.autograd.graph.saved_tensors_hooks(_same, _same) if own_hooks else nullcontext():
+            self.meter.end_batch(updated)
+
+    def _end_step(self) -> None:
+        if self._steps.end():
+            self.passes.see_step()
+
+    def _begin_gap(self, cause: str) -> None:
+        if self._gap == cause:
+            self.meter.poll()  # for the steps that the device had not finished when it began
+            return
+        self._end_gap()
+        self._gap = cause
+        self.meter.before_gap()
+
+    def _end_gap(self) -> None:
+        cause, self._gap = self._gap, None
+        if cause:
+            self.meter.skip_gap(cause)
+
+    def finish(self) -> None:
+        """Ends the last step, if that has been waiting for another optimizer. Batches with no update are no step."""
+        self._end_trained_batch()
+        self.meter.abandon_batch(VALIDATION)
+        self._end_step()
+        self._end_gap()
+
+    def close(self) -> None:
+        while self._turns:
+            self._turns.pop().remove()
+        if self._updates:
+            self._updates.close()
+
+
+def _same(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor

@@ -1,0 +1,92 @@
+"""What the launcher says at the end: the summary and the report's path, or else why there is none.
+
+It is all read from the run log, so it is there however the script ended.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from pathlib import Path
+
+from mfu_monitor.launch.plan import Fact, Plan
+from mfu_monitor.report.files import write_report
+from mfu_monitor.report.runs import Run, read_runs
+from mfu_monitor.schema.run_log import FILE_NAME
+
+_MOST_SUMMARIES = 3
+_USE_MONITOR = "Wrap each batch in `monitor.step(batch)` of a `mfu_monitor.Monitor`."
+# By the furthest that any process came. `{}` is what it told.
+_WHY_NO_STEP = {
+    Fact.FAILED: "monitoring failed: {}",
+    Fact.OWN_MONITOR: "the script has a monitor of its own, which saw none.",
+    Fact.TRAINER: "a trainer ran, and ended no training step. Any warning above may say why.",
+    Fact.BACKWARD: "a backward pass ran, but no weights changed after it. If the script ended before its first "
+    f"optimizer step, let it run longer. Or else: {_USE_MONITOR}",
+    Fact.MODEL: "a model ran, but no backward pass followed on that thread. To measure inference, or a step that "
+    f"another thread finishes: {_USE_MONITOR}",
+    Fact.OPTIMIZER: "an optimizer was made, but no `nn.Module` with weights was called after that. If the script "
+    f"trains without calling one: {_USE_MONITOR}",
+    Fact.NO_PACKAGE: "it could not attach to {}. Install mfu-monitor in that environment too.",
+    Fact.TORCH: f"torch was imported, but nothing was trained with it. To measure inference: {_USE_MONITOR}",
+    Fact.PYTHON: "no Python that the command started imported torch. If the training runs in a container, on another "
+    "machine or with a PYTHONPATH that is set anew, put `mfu-monitor run` directly before its own command.",
+}
+_NEVER_ATTACHED = (
+    "it could not attach to any Python. It does so through PYTHONPATH, which `python -I`, `-E` and `-S` ignore, and "
+    "which may not reach a container or another machine. Put `mfu-monitor run` directly before the script."
+)
+
+
+def outcome(plan: Plan) -> str:
+    facts = plan.facts()
+    if Fact.RUN not in facts:
+        return f"mfu-monitor: {_why_no_log(facts)}"
+    try:
+        runs = runs_of(plan)
+    except (OSError, ValueError) as error:
+        return f"mfu-monitor: there is no summary, since the run log cannot be read ({error})"
+    texts = ["\n".join([str(run.summary), *run.notes]) for run in runs]
+    if len(runs) > 1:
+        texts = [f"== {run.name} ==\n{text}" for run, text in zip(runs, texts, strict=True)]
+    if len(runs) > _MOST_SUMMARIES:
+        texts = [f"mfu-monitor: {len(runs)} trainings ran, and the report has them all. The last:", texts[-1]]
+    lines = ["\n\n".join(texts), ""]
+    if Fact.OWN_MONITOR in facts:
+        lines.append("The script has a monitor of its own, so these are its figures, under its own options.")
+    if Fact.STOPPED in facts:
+        lines.append(
+            f"The script was ended after {plan.steps} step{'s' if plan.steps != 1 else ''}, as asked."
+        )
+    logs = ", ".join(dict.fromkeys(_short(run.path) for run in runs))
+    return "\n".join([*lines, f"Each step is in {logs}", _report(runs, Path(plan.run_log))])
+
+
+def runs_of(plan: Plan) -> list[Run]:
+    """A log may hold earlier runs too."""
+    counts = Counter(plan.facts().get(Fact.RUN, ()))
+    runs = read_runs(map(Path, counts))
+    return [run for log, n in counts.items() for run in [r for r in runs if str(r.path) == log][-n:]]
+
+
+def _report(runs: list[Run], log: Path) -> str:
+    page = log.with_name("report.html" if log.name == FILE_NAME else f"{log.stem}_report.html")
+    try:
+        write_report(runs, page)
+    except (OSError, ValueError) as error:
+        return f"There is no report: {error}"
+    return f"Open the report in a browser: {_short(page)}"
+
+
+def _short(path: Path) -> str:
+    return str(path).removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def _why_no_log(facts: dict[Fact, list[str]]) -> str:
+    if Fact.STEP in facts and "0" not in facts[Fact.STEP]:
+        return "the job's rank 0 writes the run log and the summary, and it ran elsewhere."
+    if Fact.STEP in facts and Fact.FAILED not in facts:
+        return "the script was ended before its first step could be logged."
+    fact = next((fact for fact in _WHY_NO_STEP if fact in facts), None)
+    why = _NEVER_ATTACHED if fact is None else _WHY_NO_STEP[fact].format(facts[fact][0])
+    return f"no training step was seen: {why}"
