@@ -58,7 +58,7 @@ def watch(
         sys.stdout.reconfigure(errors="replace")  # a name may have characters that the terminal lacks
     path = expand_home(run_log)
     follower = Follower(path, stall_after)
-    screen = Screen(is_terminal=sys.stdout.isatty())
+    screen = Screen(is_terminal=sys.stdout is not None and sys.stdout.isatty())
     if once or (prometheus is None and not screen.can_redraw):
         if not path.exists():
             raise FileNotFoundError(f"there is no file or folder {path}")

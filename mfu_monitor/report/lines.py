@@ -142,6 +142,8 @@ def parse_object(text: str) -> dict[str, Any] | None:
 
 
 def _why_unreadable(text: str) -> str:
+    if "\0".join(FORMAT) in text[:400]:
+        return "it has been saved again as UTF-16, and a run writes UTF-8"
     if not text[:200].expandtabs().isprintable() or "\N{REPLACEMENT CHARACTER}" in text[:200]:
         return "it is binary, such as a checkpoint, or it is compressed and must be unpacked first"
     if text.startswith("<"):

@@ -187,6 +187,7 @@ def same_handlers(monkeypatch):
         (b"step,loss", [], "not a run log"),
         (b"\x80\x02\x00" * 50 + b"\n", ["--prometheus", "0"], "binary"),
         (b'{"type":"header","format":"mfu-monitor-run-log","version":2}\n', [], "Upgrade"),
+        ('{"type":"header","format":"mfu-monitor-run-log"}\n'.encode("utf-16"), [], "UTF-16"),
         (b"", ["--once", "--prometheus", "0"], "cannot go with"),
         (b"", ["--prometheus", "70000"], "--prometheus"),
         (b"", ["--listen", "::1"], "--listen"),

@@ -85,6 +85,12 @@ def test_inference_leads_with_generation():
     assert "100 ms to the first token   20 ms a token" in text
 
 
+def test_a_training_that_generates_shows_its_mfu_outside_generation():
+    text = screen(status_of(header(), *steps(0, 5, training_mfu=0.3, **GENERATION, **GPU), warning("late")))
+    assert row(text, "Training MFU")[0] == "30.0%" and text.index("MFU") < text.index("MBU")
+    assert "rank 3" in text and "late" in text
+
+
 def test_a_chart_starts_at_zero_and_marks_what_is_not_steady():
     assert column_chart([7, 3, float("nan"), 1], 4, 1, BLOCKS) == ["▇▃·▁"]
     assert column_chart([14, 7], 4, 2, BLOCKS) == ["▆▆  ", "██▇▇"]

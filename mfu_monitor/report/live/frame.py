@@ -119,7 +119,7 @@ class _Frame:
             elif has_charts:
                 chart = self._chart(window, metric, chart_width, 1 if metric is metrics[-1] else rows)
                 under = self.text((caption if len(caption) < indent else "").ljust(indent), _FAINT)
-                lines += map(Text.assemble, chain([head, under], repeat(" " * indent)), chart)
+                lines += map(Text.assemble, chain([head, under], repeat(Text(" " * indent))), chart)
             else:
                 lines.append(head)
         return lines

@@ -135,4 +135,7 @@ def _figures(figures: Figures, prefix: str, run: str) -> Iterator[Family]:
 
 
 def _description(metric: Metric) -> str:
-    return f"{metric.label}: {metric.description}"
+    if metric.name == "slowest_rank":
+        return "The rank that the others waited for longest"
+    # A label that is a unit, such as TFLOP/s, would belie the series' own.
+    return metric.description if metric.label == metric.unit else f"{metric.label}: {metric.description}"

@@ -79,6 +79,8 @@ def headline_metrics(status: Status, values: Mapping[str, float]) -> list[Metric
         names.append(speed)
     generation = [name for name in ("generated_tokens_per_s", "mbu") if name in values]
     trains = status.header is None or (status.summary or status.header).stage == TRAINING
+    if trains and generation and "training_mfu" in values:
+        names.insert(2, "training_mfu")
     return [
         BY_NAME[name] for name in (*(names + generation if trains else generation + names), "step_time_s")
     ]
