@@ -49,7 +49,7 @@ class Aggregator:
         self._timeline = timeline
         self._hooks = hooks
         self._job = job
-        self._publisher = publisher
+        self.publisher = publisher
         self._steady = steady
         self._rows: list[Row] = []  # until they are published
         self._energy_j = nan
@@ -157,7 +157,7 @@ class Aggregator:
             self._add(record)
         rows, self._rows = self._rows, []
         if rows:
-            self._publisher.write(rows)
+            self.publisher.write(rows)
             for observer in self._hooks.observers:
                 observer.see_rows(rows)
 
@@ -189,16 +189,16 @@ class Aggregator:
     def close(self, *, failed: bool) -> Summary:
         with ExitStack() as at_the_end:
             at_the_end.callback(self._job.close, failed=failed)
-            at_the_end.callback(self._publisher.close)
+            at_the_end.callback(self.publisher.close)
             if failed:  # training goes on uncounted
                 at_the_end.callback(self.totals.forget)
             with ExitStack() as each_even_if_one_raises:
                 for observer in self._hooks.observers:
                     each_even_if_one_raises.callback(observer.close)
             self._publish(self._job.finish())
-            self._publisher.flush()
+            self.publisher.flush()
             summary = self.summary()
-            self._publisher.note(summary)
+            self.publisher.note(summary)
             return summary
 
 

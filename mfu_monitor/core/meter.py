@@ -324,6 +324,9 @@ class Meter:
         self._drain()
         return self._aggregator.summary()
 
+    def publish_interim(self) -> None:
+        self._aggregator.publisher.interim(self.summary())
+
     def close(self, *, failed: bool = False) -> Summary:
         """`failed` tells the other ranks that this one trains on, unmonitored."""
         try:

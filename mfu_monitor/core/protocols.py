@@ -105,6 +105,9 @@ class Sink:
     def note(self, note: Note) -> None:
         """First the `Header` and last the `Summary`. A `RunWarning` can come from any thread."""
 
+    def interim(self, summary: Summary) -> None:
+        """The figures so far, since the script is about to end its wandb run. The training may go on."""
+
     def flush(self) -> None:
         """No more rows will come. The `Summary` follows."""
 

@@ -9,6 +9,7 @@ from mfu_monitor.core.protocols import Note, Sink
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
 from mfu_monitor.schema.records import Header, Row, RunWarning
+from mfu_monitor.schema.summary import Summary
 
 
 class Publisher:
@@ -43,6 +44,10 @@ class Publisher:
     def _send(self, note: Note) -> None:
         for sink in self._sinks:
             self._call(sink, type(note).__name__.lower(), sink.note, note)
+
+    def interim(self, summary: Summary) -> None:
+        for sink in self._sinks if self._early_notes is None else ():
+            self._call(sink, "summary", sink.interim, summary)
 
     def flush(self) -> None:
         if any(self._unsent):

@@ -12,7 +12,6 @@ from __future__ import annotations
 import itertools
 import math
 import sys
-import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
@@ -44,10 +43,7 @@ _NO_ROWS = np.empty((0, len(ROW_HEADER) + reduce.WIDTH))
 
 
 def _is_failing() -> bool:
-    has_crashed = not threading.main_thread().is_alive() and hasattr(
-        sys, "last_value"
-    )  # and Python is exiting
-    return has_crashed or isinstance(sys.exc_info()[1], Exception | KeyboardInterrupt)
+    return isinstance(sys.exc_info()[1], Exception | KeyboardInterrupt)
 
 
 def _round_names(name: str) -> Iterator[str]:

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import atexit
 import dataclasses
-import multiprocessing.util
 import os
+import sys
+import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -28,7 +29,7 @@ from mfu_monitor.options import Options
 from mfu_monitor.safety.interrupts import ignored, ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe, warn
 from mfu_monitor.torch_compat.distributed import get_rank
-from mfu_monitor.torch_compat.patching import Patches
+from mfu_monitor.torch_compat.patching import Patches, weakly
 
 
 class Attachment:
@@ -51,8 +52,9 @@ class Attachment:
         )
         self._patches.on_remove(self._withdraw)
         monitor.launchers.append(self)
-        # A child of `multiprocessing` may end without `atexit`.
-        self._finalizer = multiprocessing.util.Finalize(None, self._at_exit, exitpriority=100)
+        # This comes before every `atexit` handler, and also in a child of `multiprocessing`, which runs none.
+        threading._register_atexit(weakly(self._before_exit))  # type: ignore[attr-defined]
+        atexit.register(self._close_meters)
 
     def _tell_once(self, fact: Fact, detail: str = "") -> None:
         if fact not in self._told:
@@ -116,9 +118,6 @@ class Attachment:
         if guest:
             guest.meter = weakref.ref(meter)
             self._guests.add(guest)
-        # Registered anew, so that it runs before the exit handlers of wandb and the like.
-        atexit.unregister(self._at_exit)
-        atexit.register(self._at_exit)
 
     def _see_log(self, path: Path, totals: Totals) -> None:
         if totals not in self._logged:  # or else a run goes on
@@ -139,7 +138,18 @@ class Attachment:
     def see_closed(self, guest: _Guest) -> None:
         self._guests.discard(guest)
 
-    def _at_exit(self) -> None:
+    def _before_exit(self) -> None:
+        others = {guest.thread for guest in self._guests} - {threading.current_thread()}
+        if self not in monitor.launchers or any(thread.is_alive() for thread in others):  # which train on
+            return
+        try:
+            if hasattr(sys, "last_value"):
+                raise RuntimeError("the script has crashed")
+            self._close_meters()
+        except RuntimeError:  # while an error is handled, a meter does not wait for other ranks
+            self._close_meters()
+
+    def _close_meters(self) -> None:
         self.follower.close()
         for meter in self.meters():  # of a script that was ended before it could close its own monitor
             with ignored(), suppress(SystemExit):
@@ -148,13 +158,12 @@ class Attachment:
 
     def _withdraw(self) -> None:
         """Also in a forked child, which must not close its parent's meters."""
-        atexit.unregister(self._at_exit)
+        atexit.unregister(self._close_meters)
         if self in monitor.launchers:
             monitor.launchers.remove(self)
 
     def close(self) -> None:
         self.follower.close()
-        self._finalizer.cancel()
         self._patches.remove()
 
 
@@ -163,6 +172,7 @@ class _Guest(Observer):
 
     def __init__(self, attachment: Attachment, limit: int | None, continued: Totals | None) -> None:
         self.is_followers = continued is not None
+        self.thread = threading.current_thread()
         self.meter: Any = lambda: None
         self._attachment = attachment
         self._left = limit and limit - (continued.steps if continued else 0)

@@ -33,8 +33,9 @@ class Calls(Counter):
 
 
 @pytest.fixture(autouse=True)
-def _no_poll_is_due(clock, allocator):
+def _no_poll_is_due(clock, allocator, monkeypatch):
     """The clock stands still, and as on a GPU listening stops once the steps are alike."""
+    monkeypatch.delitem(sys.modules, "wandb", raising=False)  # which another test may have imported
 
 
 def test_a_step_under_lightning_keeps_to_its_budget(clock):

@@ -46,6 +46,8 @@ def test_a_loop_is_measured_and_trains_as_it_would_beside_a_worker_and_wandb(tmp
     rows = wandb_files.history(tmp_path)
     assert [row["perf/step_tokens"] for row in rows if "perf/step_tokens" in row] == [2 * TOKENS] * 6
     assert sum("loss" in row for row in rows) == 6
+    steady = logged(log).records[-1]["tokens_per_s"]
+    assert wandb_files.summary(tmp_path)["perf/tokens_per_s"] == pytest.approx(steady)
     assert wandb_files.config(tmp_path).keys() >= {"mfu_monitor"}
 
 

@@ -180,7 +180,7 @@ class Follower:
             patches.install(owner, name, self._fetch, _loader_method)
         for module, name in SAVING_FUNCTIONS.items():
             imports.when_imported(module, partial(_listen_to, patches, name, self._see_save))
-        imports.when_imported("wandb", lambda wandb: _before_finish(wandb, patches, self._before_wandb_ends))
+        imports.when_imported("wandb", lambda wandb: _before_finish(wandb, patches, self._see_wandb_end))
         if get_world_size() > 1:
             on_join(patches, lambda everyone: self._pass_on(Training.see_join, everyone))
 
@@ -292,11 +292,8 @@ class Follower:
             if is_idle and not training.has_optimizers:
                 self.finish()
 
-    def _before_wandb_ends(self, *_: Any) -> None:
-        """The summary must reach the run. A script may go on to train under the next one."""
-        if self._training and self._training.thread == threading.get_ident():
-            self.finish()
-            self.expect_training()
+    def _see_wandb_end(self, *_: Any) -> None:
+        self._pass_on(Training.see_wandb_end)
 
 
 def _loader_method(link: Link) -> Callable[[Any], Any]:
@@ -315,7 +312,8 @@ def _listen_to(patches: Patches, name: str, notify: Callable[..., None], owner: 
 
 def _before_finish(wandb: Any, patches: Patches, notify: Callable[..., None]) -> None:
     with ignored(AttributeError):
-        patches.listen(wandb.sdk.wandb_run.Run, "finish", notify)
+        for method in ("finish", "__exit__"):
+            patches.listen(wandb.sdk.wandb_run.Run, method, notify)
 
 
 def _is_optimizers(function: Any) -> bool:

@@ -20,7 +20,7 @@ from mfu_monitor.launch.loop.steps import Origin, Steps
 from mfu_monitor.launch.loop.trained import Trained, weights_of
 from mfu_monitor.monitor import MAX_ACCUMULATION
 from mfu_monitor.safety.warn_once import WarnOnce
-from mfu_monitor.schema.records import CHECKPOINT, STARTUP, VALIDATION, WATCHED
+from mfu_monitor.schema.records import CHECKPOINT, OTHER, STARTUP, VALIDATION, WATCHED
 from mfu_monitor.timing.clock import now
 
 _USE_MONITOR = "Wrap each batch in `monitor.step(batch)` of a `Monitor` instead."
@@ -158,6 +158,12 @@ class Training:
         self._end_trained_batch()
         if not self.meter.batch:
             self._begin_gap(CHECKPOINT)
+
+    def see_wandb_end(self) -> None:
+        """To close the meter here would have rank 0 wait for the others, which have no wandb run to end."""
+        self._end_trained_batch()
+        self._begin_gap(OTHER)
+        self.meter.publish_interim()
 
     def see_graph_of_step(self) -> None:
         self._warn_once("graph", f"steps that are replayed from a CUDA graph are not seen. {_USE_MONITOR}")

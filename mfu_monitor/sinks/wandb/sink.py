@@ -103,6 +103,11 @@ class WandbSink(BufferedSink):
         elif isinstance(note, Summary) and self._dashboard and not self._saving:
             self._warn_once("dashboard", "no dashboard was saved, since no wandb run was active")
 
+    def interim(self, summary: Summary) -> None:
+        self.flush()
+        self.note(summary)
+        self._run = self._history = None  # any later rows are for the script's next run
+
     def _save_dashboard(self, *, generates: bool) -> None:
         """With the first row, and once more if only a later one generates."""
         name = self._dashboard

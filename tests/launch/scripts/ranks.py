@@ -34,6 +34,7 @@ def replicated():
 
 
 def sharded():
+    global model, optimizer  # which live until the exit, as in a script without functions
     model = new_model()
     mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
     for part in (model[1], model):
