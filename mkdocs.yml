@@ -33,6 +33,7 @@ nav:
   - Home: index.md
   - Tutorial: tutorial.md
   - Monitor a run:
+      - run.md
       - lightning.md
       - hugging-face.md
       - own-loop.md

@@ -92,7 +92,7 @@ def result_of(function: Any) -> type | None:
 
 
 def members(result: type) -> list[str]:
-    fields = list(inspect.signature(result).parameters)
+    fields = [p.name for p in parameters(result) if p.kind != p.POSITIONAL_ONLY]
     extras = [
         call(name, parameters(value)) if inspect.isfunction(value) else name
         for name, value in vars(result).items()

@@ -21,6 +21,7 @@ from mfu_monitor.cli import (
     watch,
 )
 from mfu_monitor.schema.version import __version__
+from mfu_monitor.text import printable
 
 app = typer.Typer(
     add_completion=False,
@@ -68,6 +69,7 @@ def main() -> None:
         explain = getattr(error, "format_message", None)
         if explain is None and not isinstance(error, ValueError | OSError | ModuleNotFoundError):
             raise
-        print(f"mfu-monitor: {' '.join((explain() if explain else str(error)).split())}", file=sys.stderr)
+        message = " ".join((explain() if explain else str(error)).split())
+        print(f"mfu-monitor: {printable(message)}", file=sys.stderr)
         status = 2
     sys.exit(status or 0)

@@ -36,7 +36,7 @@ def attach(**options: Any) -> Attached:
 
 
 class Attached:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, /) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="mfu-monitor-")
         fields = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
         del fields["run_log"]

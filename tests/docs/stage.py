@@ -54,9 +54,11 @@ def names():
 
 
 def put_files():
-    """Puts the run logs that the examples read into the working folder."""
+    """Puts the script and the run logs that the examples name into the working folder."""
+    Path("train.py").write_text("print('trained')\n")
     for name in (
         "run.jsonl",
+        "mfu_runs/first/mfu_run.jsonl",
         "lightning_logs/version_0/mfu_run.jsonl",
         "lightning_logs/version_1/mfu_run.jsonl",
     ):

@@ -48,7 +48,9 @@ class Source:
         """Each warning's place, and the texts that it can have."""
         for path, call, scope in self.calls:
             inside = getattr(scope, "name", "")
-            if not (WARNS.fullmatch(inside) or inside == "__call__"):  # those only pass a message on
+            if not (
+                WARNS.fullmatch(inside) or inside in ("__call__", "speak_up")
+            ):  # those only pass a message on
                 message = [*call.args, *(keyword.value for keyword in call.keywords)][-1]
                 texts = self._texts(message, path, scope, MAX_HOPS)
                 yield f"{path}:{call.lineno}", {text for text in texts if re.search(r"\w+ \w+", text)}

@@ -32,7 +32,7 @@ class Part:
     warning_count: int = 0
     summary: Summary | None = None
 
-    def warn(self, warning: RunWarning) -> None:
+    def add_warning(self, warning: RunWarning) -> None:
         self.warnings.append(warning)
         self.warning_count += 1
 
@@ -58,7 +58,7 @@ class History:
             if isinstance(record, LiveStep):
                 self._add_step(self.part, record)
             elif isinstance(record, RunWarning):
-                self.part.warn(record)
+                self.part.add_warning(record)
             elif isinstance(record, Summary):
                 _end(self.part, record)
             elif isinstance(record, Damage):
@@ -112,4 +112,4 @@ def _end(part: Part, summary: Summary) -> None:
     if part.warning_count <= _KEPT_WARNINGS:  # the first release wrote its warnings only here
         for message in summary.warnings:
             if message not in known:
-                part.warn(RunWarning(message=message))
+                part.add_warning(RunWarning(message=message))
