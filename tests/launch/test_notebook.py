@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from IPython.core.interactiveshell import InteractiveShell
 
 from mfu_monitor import attach
 from mfu_monitor.core.protocols import Sink
@@ -27,6 +26,7 @@ for _ in range(4):
 
 @pytest.fixture
 def shell(tmp_path, monkeypatch):
+    InteractiveShell = pytest.importorskip("IPython.core.interactiveshell").InteractiveShell
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # which the shell replaces
     yield InteractiveShell.instance()
