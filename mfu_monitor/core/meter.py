@@ -54,6 +54,7 @@ class Meter:
         self.batch: Batch | None = None  # the one that is running
         self.batches: list[Batch] = []  # those that have ended, until their step does
         self.fetched = timeline.fetched
+        self.forget_allocations = estimator.tracker.forget_allocations
         self._tokens_per_batch = options.tokens_per_batch
         self._warn_once = warn_once
         self.timeline = timeline
@@ -260,7 +261,7 @@ class Meter:
     def before_gap(self) -> None:
         """Something long, such as validation, is about to begin."""
         self._interrupt()
-        self._tracker.forget_allocations()
+        self.forget_allocations()
         if self.batch is None:
             self.generation.in_gap = True
             self._estimator.listener.stop()

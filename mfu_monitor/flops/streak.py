@@ -20,6 +20,7 @@ from mfu_monitor.torch_compat.autograd import next_node_number
 
 ALIKE_STEPS = 10  # in a row, before listening stops
 _MORE_AFTER_A_SURPRISE = 8  # times as many, so that work which changes now and then is always listened to
+_RARE = 500  # repeats. A surprise after so many, as at an epoch's end, is not worth listening for
 # Reading the allocator takes 30 us, so quick steps share a reading. They are never more than this share of all so far.
 _CHECK_EVERY_S, _MOST_UNCHECKED = 0.05, 0.02
 _TOLERANCE = 0.005  # of a step's bytes, for the scalars of logging
@@ -36,6 +37,7 @@ class Streak:
         self._signature: list[Any] | None = None
         self._length = self._limit = 0
         self._needed = ALIKE_STEPS
+        self._calm = 0  # repeats since the last surprise
         self._alike_steps = 0
         self._outcome: tuple[Any, ...] | None = None  # of the latest batch that was listened to
         self._batches = 0  # since the allocator was read, without those of a streak
@@ -123,7 +125,9 @@ class Streak:
             if surprised and self._read and self._read[2] < length:
                 self._unchecked_after = self._read[1]
             self.note(None)
+            self._calm += length
             if surprised:
-                self._needed *= _MORE_AFTER_A_SURPRISE
+                self._needed *= _MORE_AFTER_A_SURPRISE if self._calm < _RARE else 1
+                self._calm = 0
                 self._proven = None
         return length

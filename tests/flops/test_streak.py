@@ -9,18 +9,11 @@ from torch import nn
 from mfu_monitor.batches import info_of, signature_of
 from mfu_monitor.flops.cache import CountCache
 from mfu_monitor.flops.streak import ALIKE_STEPS
-from mfu_monitor.torch_compat import taps
-from tests.support.helpers import FLOPS_PER_TOKEN, ids, is_watched, monitored, tiny_net
+from tests.support.helpers import FLOPS_PER_TOKEN, ids, is_heard, is_watched, monitored, tiny_net
 
 pytestmark = pytest.mark.usefixtures("allocator")
 
 SETTLED = ALIKE_STEPS + 8  # batches, after which a streak is running
-
-
-def is_heard(model):
-    """A tap may outlast its hearers, and another test's monitor may still be open."""
-    hearers = (reference() for reference in next(taps.taps_of(["aten::mm"]))._hearers)
-    return any(hearer and hearer._passes._model() is model for hearer in hearers)
 
 
 def test_micro_batches_that_the_step_fetches_are_still_counted_once_listening_has_stopped():
@@ -183,3 +176,16 @@ def test_batches_of_one_signature_are_read_alike(batches):
     for batch in batches:
         if (signature := signature_of(batch)) is not None:
             assert read.setdefault(tuple(signature), repr(info_of(batch))) == repr(info_of(batch))
+
+
+def test_a_rare_surprise_is_flagged_and_listening_soon_stops_again(allocator, clock):
+    model, heard = nn.Linear(2, 2), []
+
+    def step(batch):
+        heard.append(is_heard(model))
+        clock.advance(0.1)
+        model(batch).sum().backward()
+        allocator.bytes += 5000 * (len(heard) == 600)
+
+    rows, _ = monitored(model, [torch.ones(1, 2)] * (600 + SETTLED), step)
+    assert rows.steps("perf/flops_estimated") == [599] and heard[600] and not heard[-1]

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from mfu_monitor import MonitorWarning
-from mfu_monitor.torch_compat.taps import is_tapped
 from tests.support.following import BATCH, FORWARD, TOKENS, followed, sgd, update
-from tests.support.helpers import FLOPS_PER_TOKEN, ids, loader, tiny_net
+from tests.support.helpers import FLOPS_PER_TOKEN, ids, is_heard, loader, tiny_net
 
 pytestmark = pytest.mark.usefixtures("no_page")
 
@@ -29,7 +28,7 @@ def test_listening_stops_and_evaluation_is_still_left_out(device, switches):
                 batch = batch.to(device)
                 with torch.inference_mode():
                     teacher(batch)
-                listening.append(is_tapped(torch.ops.aten.mm.default))
+                listening.append(is_heard(model))
                 model(batch).mean().backward()
             update(optimizer)
             if step % 25 == 24:
@@ -103,3 +102,26 @@ def test_a_step_that_is_captured_whole_still_works_and_is_said_to_be_unseen():
         before = model.weight.detach().clone()
         graph.replay()
     assert len(run.rows) == 3 and not torch.equal(before, model.weight)
+
+
+def test_a_prefetcher_s_odd_allocations_at_an_epoch_s_ends_do_not_end_the_streak(allocator, clock):
+    def prefetched(batches):
+        ready = None
+        for batch in loader(batches):
+            allocator.bytes += 5000
+            if ready is not None:
+                yield ready
+            ready = batch
+        yield ready
+
+    listening = []
+    with followed() as run:
+        model = tiny_net()
+        optimizer = sgd(model)
+        for _ in range(3):
+            for batch in prefetched([ids()] * 25):
+                model(batch).mean().backward()
+                listening.append(is_heard(model))
+                clock.advance(1)
+                update(optimizer)
+    assert not any(listening[20:]) and not run.summary.estimated_fraction

@@ -480,7 +480,8 @@ def compiled_parts(model, optimizer, what):
     if what == "in place":
         model.compile(backend="aot_eager")
     forward = {"model": compile(model), "function": compile(lambda x: model(x))}.get(what, model)
-    step = compile(optimizer.step) if what == "optimizer" else optimizer.step
+    steps = {"optimizer": compile(optimizer.step), "update": compile(lambda: optimizer.step())}
+    step = steps.get(what, optimizer.step)
 
     def train(batch):
         forward(batch).mean().backward()
@@ -490,7 +491,7 @@ def compiled_parts(model, optimizer, what):
     return train
 
 
-@pytest.mark.parametrize("what", ["model", "in place", "function", "optimizer", "whole step"])
+@pytest.mark.parametrize("what", ["model", "in place", "function", "optimizer", "update", "whole step"])
 def test_compiled_code_is_counted_and_compiles_as_it_would(what):
     def train():
         torch.compiler.reset()

@@ -10,6 +10,7 @@ from lightning.pytorch.loggers import Logger
 from torch import nn
 
 from mfu_monitor import Monitor, count_flops
+from mfu_monitor.torch_compat import taps
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests/fixtures"
@@ -124,6 +125,12 @@ def monitored(model, batches, step, **options):
 
 def is_watched():
     return torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_heard(model):
+    """A tap may outlast its hearers, and another test's monitor may still be open."""
+    hearers = (reference() for reference in next(taps.taps_of(["aten::mm"]))._hearers)
+    return any(hearer and hearer._passes._model() is model for hearer in hearers)
 
 
 def read_log(path):

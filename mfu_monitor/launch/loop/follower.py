@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from mfu_monitor.core.ideal_time import KnownPeaks
 from mfu_monitor.core.meter import Meter
@@ -187,15 +188,15 @@ class Follower:
     # Events.
 
     def _pass_on(self, method: Callable[..., None], *args: Any) -> None:
-        training, calls = self._training, self._calls
-        if not (training and calls) or self._is_busy or self._is_capturing:
+        training = self._training
+        if not training or self._is_busy or self._is_capturing:
             return
         if training.thread != threading.get_ident() or autograd.backward_pass() != -1:
             return
         try:
             self._is_busy = True
             if self._session.meter:
-                calls.unheard(method, training, *args)
+                method(training, *args)
         except ours() as error:
             self._session.fail(error)
         finally:
@@ -274,12 +275,15 @@ class Follower:
         if self._is_fetching or self._is_capturing or calls.is_in_call:
             return original(loader)
         self._pass_on(Training.before_fetch)
+        is_batch = False
         try:
             self._is_fetching = True
-            return calls.unheard(original, loader)  # a data set may call modules
+            fetched = calls.unheard(original, loader)  # a data set may call modules
+            is_batch = not isinstance(loader, DataLoader)
+            return fetched
         finally:
             self._is_fetching = False
-            self._pass_on(Training.after_fetch)
+            self._pass_on(Training.after_fetch, is_batch)
 
     def _see_optimizer_end(self) -> None:
         """The meter must not keep alive a model that the script is done with.

@@ -95,9 +95,12 @@ class Training:
 
     def see_call(self, called: Any, data: dict[Any, Any]) -> None:
         meter = self.meter
-        self._end_trained_batch()
-        identity = id(called if isinstance(called, nn.Module) else getattr(called, "__code__", called))
+        is_module = isinstance(called, nn.Module)
+        identity = id(called if is_module else getattr(called, "__code__", called))
         callee = Callee(identity, self.is_trained(called), torch.is_grad_enabled())
+        if not (is_module or data) and self._origin and self._origin.opener != callee:
+            return  # a compiled function that makes the update
+        self._end_trained_batch()
         generates = meter.generation.is_running
         verdict = self.passes.see_call(callee, data, self.trained.modes(), generates=generates)
         if verdict is Verdict.CONTINUES:
@@ -140,7 +143,9 @@ class Training:
             self._end_gap()
         self._fetch_began = self.meter.timeline.clock.mark() if self.meter.batch else now()
 
-    def after_fetch(self) -> None:
+    def after_fetch(self, is_batch: bool) -> None:
+        if not is_batch:  # at an epoch's ends, a prefetcher allocates for two batches or for none
+            self.meter.forget_allocations()
         if self.meter.batch:  # the next batch is fetched between this one's forward and backward passes
             self.meter.timeline.fetched_in_batch(self._fetch_began)
         else:
