@@ -65,6 +65,7 @@ def run(
     from mfu_monitor.launch.command import end_with, run_command
     from mfu_monitor.launch.outcome import outcome
     from mfu_monitor.launch.plan import Plan, new_run_log
+    from mfu_monitor.launch.stopping import wait_for_the_rest
     from mfu_monitor.options import Options
 
     options: dict[str, Any] = {
@@ -81,18 +82,23 @@ def run(
         "dashboard": dashboard if dashboard_name is None else dashboard_name,
         "nvtx": nvtx,
     }
-    Options(**options)  # a mistake must show now, and not after the script has loaded its model
+    try:
+        Options(**options)  # a mistake must show now, and not after the script has loaded its model
+    except ValueError as error:
+        name, _, rest = str(error).partition(" ")
+        raise ValueError(f"--{name.replace('_', '-')} {rest}" if name in options else error) from None
     command = _resolved(command, is_module=module, is_verbatim=sys.argv[-len(command) - 1 :][:1] == ["--"])
     log = Path(os.path.abspath(expand_home(run_log)) if run_log else new_run_log())
     _check_log(log)
     with tempfile.TemporaryDirectory(prefix="mfu-monitor-", ignore_cleanup_errors=True) as folder:
-        plan = Plan(folder, str(log), options, steps)
+        plan = Plan(folder, str(log), options, steps, os.getpid())
         plan.save()
         if sys.stderr.isatty():
             _say(f"mfu-monitor: follow this run in another terminal with `mfu-monitor watch {log}`")
         status = run_command(command, plan)
         with contextlib.suppress(KeyboardInterrupt):
-            _say(f"\n{outcome(plan)}")
+            status = wait_for_the_rest(plan, status)
+            _say(f"\n{outcome(plan, status)}")
     end_with(status)
 
 
@@ -134,5 +140,9 @@ def _check_log(log: Path) -> None:
         raise ValueError(f"--run-log must name a file, and {log} is not one")
     if existing == log and log.stat().st_size and not is_run_log(log):
         raise ValueError(f"{log} is not a run log, so nothing is added to it. Name another with --run-log.")
-    if not os.access(existing, os.W_OK) or not (existing == log or existing.is_dir()):
-        raise PermissionError(f"the run log {log} cannot be written. Name another with --run-log.")
+    try:
+        with log.open("ab") if existing == log else tempfile.TemporaryFile(dir=existing):
+            pass
+    except OSError as error:
+        message = f"the run log {log} cannot be written ({error.strerror}). Name another with --run-log."
+        raise OSError(message) from None

@@ -254,8 +254,3 @@ def after_model_callbacks(trainer: Any, patches: Patches, action: Callable[[], N
 def add_callback(trainer: Any, callback: Any) -> None:
     """It goes before those that save checkpoints, as it would have if it had been passed to the trainer."""
     trainer.callbacks = trainer._callback_connector._reorder_callbacks([*trainer.callbacks, callback])
-
-
-def stop(trainer: Any) -> None:
-    """After this batch. `should_stop` would first run a validation, and give way to `min_epochs`."""
-    trainer.fit_loop.epoch_loop.max_steps = trainer.global_step

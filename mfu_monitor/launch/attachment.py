@@ -25,6 +25,7 @@ from mfu_monitor.launch import trainers
 from mfu_monitor.launch.loop.follower import Follower
 from mfu_monitor.launch.plan import Fact, Plan
 from mfu_monitor.launch.shared_log import SharedLog
+from mfu_monitor.launch.stopping import end_those_above
 from mfu_monitor.options import Options
 from mfu_monitor.safety.interrupts import ignored, ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe, warn
@@ -38,7 +39,7 @@ class Attachment:
         self._plan = plan
         self._options = Options(**plan.options, run_log=False)
         self._told: set[Fact] = set()
-        self._trainers: list[Any] = []  # that are running
+        self._trainers = 0  # that are running
         self._has_added_callback = False
         self._opening: _Guest | None = None
         self._guests: weakref.WeakSet[_Guest] = weakref.WeakSet()  # in the meters that are open
@@ -62,7 +63,7 @@ class Attachment:
             self._plan.tell(fact, detail)
 
     def _is_measured_by_another(self) -> bool:
-        return bool(self._trainers) or any(not guest.is_followers for guest in self._guests)
+        return self._trainers > 0 or any(not guest.is_followers for guest in self._guests)
 
     def see_optimizer(self, optimizer: Any) -> None:
         self._tell_once(Fact.OPTIMIZER)
@@ -85,11 +86,11 @@ class Attachment:
             except ours() as error:
                 self._tell_once(Fact.FAILED, describe(error))
                 warn(f"the callback could not be added, and training goes on without it ({describe(error)})")
-            self._trainers.append(trainer)
+            self._trainers += 1
             try:
                 yield
             finally:
-                self._trainers.pop()
+                self._trainers -= 1
                 self._has_added_callback = False
 
     def _new_callback(self, kind: Any) -> Any:
@@ -132,7 +133,7 @@ class Attachment:
 
     def end_script(self) -> None:
         self._tell_once(Fact.STOPPED)
-        if self.follower.stop_at_step() and not any(map(trainers.stop_if_spawned, self._trainers)):
+        if self.follower.stop_at_step():
             raise SystemExit(0)
 
     def see_closed(self, guest: _Guest) -> None:
@@ -148,6 +149,8 @@ class Attachment:
             self._close_meters()
         except RuntimeError:  # while an error is handled, a meter does not wait for other ranks
             self._close_meters()
+        if Fact.STOPPED in self._told:
+            end_those_above(self._plan)
 
     def _close_meters(self) -> None:
         self.follower.close()

@@ -27,6 +27,8 @@ def attach(**options: Any) -> Attached:
     `close()`, at the end of a `with` block, or at exit. It takes the arguments of `MFUCallback`, and a second call
     replaces the first.
     """
+    if unknown := options.keys() - {field.name for field in dataclasses.fields(Options)}:
+        raise TypeError(f"attach() got an unexpected keyword argument {min(unknown)!r}")
     checked = Options(**options)
     if checked.run_log is False:
         raise ValueError("attach() makes its summary from the run log, so run_log cannot be False")
@@ -88,8 +90,8 @@ class Attached:
         """The figures of the current or last training."""
         if self._final:
             return self._final
-        if running := [summary for meter in self._attachment.meters() if (summary := meter.summary()).steps]:
-            return running[-1]
+        for meter in self._attachment.meters():
+            meter.totals()  # which logs the steps that are still on their way
         runs = runs_of(self._plan)
         return runs[-1].summary if runs else Summary()
 

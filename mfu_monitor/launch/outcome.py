@@ -6,6 +6,8 @@ It is all read from the run log, so it is there however the script ended.
 from __future__ import annotations
 
 import os
+import re
+import signal
 from collections import Counter
 from pathlib import Path
 
@@ -38,20 +40,24 @@ _NEVER_ATTACHED = (
 )
 
 
-def outcome(plan: Plan) -> str:
+def outcome(plan: Plan, status: int | None = None) -> str:
+    """`status` is the command's. Without one this is a notebook, which has shown its earlier trainings already."""
     facts = plan.facts()
     if Fact.RUN not in facts:
-        return f"mfu-monitor: {_why_no_log(facts)}"
+        return f"mfu-monitor: {_why_no_log(facts, status)}"
     try:
         runs = runs_of(plan)
     except (OSError, ValueError) as error:
         return f"mfu-monitor: there is no summary, since the run log cannot be read ({error})"
-    texts = ["\n".join([str(run.summary), *run.notes]) for run in runs]
+    shown = runs[-1:] if status is None or len(runs) > _MOST_SUMMARIES else runs
+    texts = [_text_of(run, status) for run in shown]
     if len(runs) > 1:
-        texts = [f"== {run.name} ==\n{text}" for run, text in zip(runs, texts, strict=True)]
-    if len(runs) > _MOST_SUMMARIES:
-        texts = [f"mfu-monitor: {len(runs)} trainings ran, and the report has them all. The last:", texts[-1]]
+        texts = [f"== {run.name} ==\n{text}" for run, text in zip(shown, texts, strict=True)]
     lines = ["\n\n".join(texts), ""]
+    if len(shown) < len(runs):
+        lines.append(f"That is the last of {len(runs)} trainings, and the report has them all.")
+    if status is not None and (argument := re.search(r"\b[Pp]ass ([a-z_]+)=", lines[0])):
+        lines.append(f"Here, {argument[1]}= is the flag --{argument[1].replace('_', '-')}.")
     if Fact.OWN_MONITOR in facts:
         lines.append("The script has a monitor of its own, so these are its figures, under its own options.")
     if Fact.STOPPED in facts:
@@ -62,10 +68,26 @@ def outcome(plan: Plan) -> str:
     return "\n".join([*lines, f"Each step is in {logs}", _report(runs, Path(plan.run_log))])
 
 
+def _text_of(run: Run, status: int | None) -> str:
+    notes = run.notes
+    if status and not run.finished:  # of which the first note says that it is going on or was killed
+        notes = [
+            f"The script {_how_it_ended(status)}, so the steps of its last moment are missing.",
+            *notes[1:],
+        ]
+    return "\n".join([str(run.summary), *notes])
+
+
+def _how_it_ended(status: int) -> str:
+    if status > 0:
+        return f"ended with status {status}"
+    return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+
+
 def runs_of(plan: Plan) -> list[Run]:
     """A log may hold earlier runs too."""
     counts = Counter(plan.facts().get(Fact.RUN, ()))
-    runs = read_runs(map(Path, counts))
+    runs = read_runs(map(Path, counts)) if counts else []
     return [run for log, n in counts.items() for run in [r for r in runs if str(r.path) == log][-n:]]
 
 
@@ -82,11 +104,15 @@ def _short(path: Path) -> str:
     return str(path).removeprefix(os.path.join(os.getcwd(), ""))
 
 
-def _why_no_log(facts: dict[Fact, list[str]]) -> str:
+def _why_no_log(facts: dict[Fact, list[str]], status: int | None) -> str:
     if Fact.STEP in facts and "0" not in facts[Fact.STEP]:
         return "the job's rank 0 writes the run log and the summary, and it ran elsewhere."
     if Fact.STEP in facts and Fact.FAILED not in facts:
         return "the script was ended before its first step could be logged."
     fact = next((fact for fact in _WHY_NO_STEP if fact in facts), None)
+    if status and fact not in (Fact.FAILED, Fact.NO_PACKAGE):
+        return f"no training step was seen: the command {_how_it_ended(status)} before one was over."
     why = _NEVER_ATTACHED if fact is None else _WHY_NO_STEP[fact].format(facts[fact][0])
+    if status is not None and fact in (None, Fact.PYTHON, Fact.TORCH):
+        why += " If the command leaves the training in the background, end it with `wait`."
     return f"no training step was seen: {why}"

@@ -27,6 +27,7 @@ class Fact(str, Enum):
     STEP = "step"
     RUN = "run"  # with the path of the log that it goes to
     STOPPED = "stopped"
+    ENDING = "ending"  # with the number of a process that will end because of that
 
 
 class Plan(NamedTuple):
@@ -34,6 +35,7 @@ class Plan(NamedTuple):
     run_log: str
     options: dict[str, Any]  # the other fields of `Options`
     steps: int | None = None  # after which the script is ended
+    launcher: int | None = None  # its process
 
     def save(self) -> None:
         with open(os.path.join(self.folder, "plan"), "x", encoding="ascii") as file:

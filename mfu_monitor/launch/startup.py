@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from mfu_monitor.launch.imports import Imports
 from mfu_monitor.launch.plan import Fact, Plan
+from mfu_monitor.launch.stopping import exit_when_told
 
 if TYPE_CHECKING:
     from mfu_monitor.launch.attachment import Attachment
@@ -30,6 +31,8 @@ _TRAINERS = {
 def start(folder: str) -> None:
     plan = Plan.load(folder)
     plan.tell(Fact.PYTHON)
+    if plan.steps:
+        exit_when_told(plan)
     Sentry(plan, started=time.perf_counter())
 
 
@@ -101,15 +104,7 @@ class Sentry:
             with attachment.under(trainer) if attachment else contextlib.nullcontext():
                 return original(trainer, *args, **kwargs)
 
-        def fit(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            if self._plan.steps and Fact.STOPPED in self._plan.facts():  # in processes that Lightning spawned
-                raise SystemExit(0)
-            return result
-
         self._undo.callback(_wrap(module.Trainer, method, train))
-        if hasattr(module.Trainer, "_fit_impl"):
-            self._undo.callback(_wrap(module.Trainer, "fit", fit))
 
 
 def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> Callable[[], None]:

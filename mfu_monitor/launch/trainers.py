@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import multiprocessing
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -15,16 +14,6 @@ NewCallback = Callable[[type], Any]
 
 def with_callback(trainer: Any, new_callback: NewCallback) -> AbstractContextManager[None]:
     return (_hugging_face if hasattr(trainer, "callback_handler") else _lightning)(trainer, new_callback)
-
-
-def stop_if_spawned(trainer: Any) -> bool:
-    """Lightning's parent process would wait for ever for a child that exits. So that one only stops training."""
-    if hasattr(trainer, "callback_handler") or not multiprocessing.parent_process():
-        return False
-    from mfu_monitor.integrations import lightning_internals
-
-    lightning_internals.stop(trainer)
-    return True
 
 
 def _has_ours(callbacks: list[Any]) -> bool:
@@ -43,6 +32,7 @@ def _hugging_face(trainer: Any, new_callback: NewCallback) -> Iterator[None]:
     try:
         yield
     finally:
+        callback._finish()  # some versions call nothing of ours after an error
         trainer.pop_callback(callback)
 
 

@@ -79,32 +79,48 @@ def on_compiled_call(patches: Patches, notify: Callable[[CompiledCall], None]) -
     def callback_from_stance(original: Any, callback: Any) -> Any:
         chosen = original(callback)
         if chosen is not None:
-            _tell_of_call(notify)
+            _from_wrapper(tell)
         return chosen
+
+    def tell(scope: Any) -> None:
+        if "cleanups" in scope:
+            config = getattr(scope.get("self"), "compiler_config", None) or {}
+            hides = any(config.get(k) for k in ("triton.cudagraphs", "max_autotune", "max_autotune_gemm"))
+            notify(CompiledCall(scope["fn"], scope["args"], scope["kwargs"], hides, scope["cleanups"].append))
 
     patches.around(torch._dynamo.eval_frame, "_callback_from_stance", callback_from_stance)
 
 
-def before_compiled_call(patches: Patches, notify: Callable[[CompiledCall], None]) -> None:
-    """The same a moment earlier, when `notify` may still enter a dispatch mode or add a listener for this call."""
+def before_compiled_call(patches: Patches, notify: Callable[[Any, Any, Any], None]) -> None:
+    """`notify` gets the function and its arguments so early that it may enter a mode, or listen for this call.
+
+    The first thing that the wrapper does in every version is to read this attribute of its context.
+    """
+    owner, name = torch._dynamo.eval_frame._TorchDynamoContext, "enter_exit_hooks"
 
     @untraced
-    def skips_guards(original: Any) -> Any:
-        _tell_of_call(notify)
-        return original()
+    def read(context: Any) -> Any:
+        _from_wrapper(tell)
+        return vars(context)[name]
 
-    patches.around(torch._dynamo.eval_frame, "_is_skip_guard_eval_unsafe_stance", skips_guards)
+    def tell(scope: Any) -> None:
+        notify(scope["fn"], scope["args"], scope["kwargs"])
+
+    @untraced
+    def write(context: Any, value: Any) -> None:
+        vars(context)[name] = value
+
+    patches.add(owner, name, property(read, write))
 
 
 @untraced
-def _tell_of_call(notify: Callable[[CompiledCall], None]) -> None:
+def _from_wrapper(tell: Callable[[Any], None]) -> None:
+    """`tell` gets the variables of the frame that called a patch, if it is the wrapper of a compiled function."""
     prior = set_eval_frame(None)  # an old torch asks with Dynamo on
     try:
         scope = caller().f_locals
-        if {"fn", "args", "kwargs", "cleanups"} <= scope.keys() and not is_compiler_at_work():
-            config = getattr(scope.get("self"), "compiler_config", None) or {}
-            hides = any(config.get(k) for k in ("triton.cudagraphs", "max_autotune", "max_autotune_gemm"))
-            notify(CompiledCall(scope["fn"], scope["args"], scope["kwargs"], hides, scope["cleanups"].append))
+        if {"fn", "args", "kwargs"} <= scope.keys() and not is_compiler_at_work():
+            tell(scope)
     finally:
         set_eval_frame(prior)
 

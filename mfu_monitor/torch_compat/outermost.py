@@ -46,7 +46,8 @@ class OutermostCalls:
         self._compiled = 0  # how many of them are compiled calls of the thread that is listened to
         _CALL.outermost = self._call
         patches.on_remove(self.stop)
-        dynamo.before_compiled_call(patches, self._see_compiled)
+        dynamo.before_compiled_call(patches, self._before_compiled)
+        dynamo.on_compiled_call(patches, self._enter_compiled)
 
     def listen(self, thread: int | None) -> None:
         """To that thread's calls, or to those of all."""
@@ -109,18 +110,15 @@ class OutermostCalls:
             self._running.remove(token)
             self._set_code()
 
-    def _see_compiled(self, call: dynamo.CompiledCall) -> None:
-        token, is_outermost, is_here = object(), not self._running, self._is_heard_here()
-        leave = partial(self._leave_compiled, token, is_here)
-        try:
-            self._compiled += is_here
-            self._enter(token)
-            if is_outermost and is_here and self._is_listening and not _is_traced():
-                self._notify(dynamo.called_module(call.function) or call.function, call.args, call.kwargs)
-        except BaseException:  # the call will not begin, so torch will not end it
-            leave()
-            raise
-        call.on_exit(leave)
+    def _before_compiled(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._is_listening and not self._running and self._is_heard_here() and not _is_traced():
+            self._notify(dynamo.called_module(function) or function, args, kwargs)
+
+    def _enter_compiled(self, call: dynamo.CompiledCall) -> None:
+        token, is_here = object(), self._is_heard_here()
+        call.on_exit(partial(self._leave_compiled, token, is_here))
+        self._compiled += is_here
+        self._enter(token)
 
     def _leave_compiled(self, token: object, is_here: bool) -> None:
         self._compiled -= is_here

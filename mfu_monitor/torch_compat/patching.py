@@ -173,6 +173,11 @@ class Patches:
         """For a class attribute whose replacement needs nothing of the patches below it."""
         self.install(owner, name, None, lambda _: value)
 
+    def add(self, owner: type, name: str, value: Any) -> None:
+        """For an attribute that the class does not have, and that only one patch may give it."""
+        self.on_remove(lambda: name in vars(owner) and delattr(owner, name))  # type: ignore[func-returns-value]
+        setattr(owner, name, value)
+
     def on_read(self, owner: type, name: str, notify: Callable[[Any], None]) -> None:
         """`notify` gets each instance through which this class attribute is read."""
         self.install(owner, name, notify, _Attribute)

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 import typer
 
 from mfu_monitor.cli import app
@@ -72,6 +73,9 @@ def test_the_summary_follows_a_crash_or_ctrl_c(habit, statuses, error):
     assert Path("run_report.html").exists()
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP2 for the CPU"
+)
 def test_ddp_and_fsdp2_under_torchrun_until_the_limit_of_steps():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*torchrun, "--nproc-per-node=2", SCRIPTS / "ranks.py"]
@@ -81,6 +85,26 @@ def test_ddp_and_fsdp2_under_torchrun_until_the_limit_of_steps():
     assert [row["perf/step_tokens"] for row in rows] == [2 * 2 * TOKENS] * 6 + [2 * 3 * TOKENS] * 7
     assert [row["perf/step_flops"] for row in rows] == [2 * 2 * BATCH] * 6 + [2 * 3 * BATCH] * 7
     assert result.stderr.count("mfu-monitor: ") == 2 and "ended after 7 steps" in result.stderr
+
+
+POOL = """
+import multiprocessing
+from tests.launch.scripts.plain import main
+try:
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.map(main, [[]])
+    print("final save")
+finally:
+    print("cleaned up")
+"""
+
+
+def test_the_limit_of_steps_also_ends_a_parent_process_and_a_shell_script():
+    result = run(
+        *MEASURED, "--steps", "2", "--", "sh", "-c", f"'{sys.executable}' {script(POOL)}; echo upload"
+    )
+    assert (result.returncode, result.stdout) == (0, "cleaned up\n"), result.stderr
+    assert logged("run.jsonl").flops == [2 * BATCH] * 2 and "ended after 2 steps" in result.stderr
 
 
 ECHO = """
@@ -100,7 +124,7 @@ def test_the_script_gets_its_own_arguments_streams_and_exit_status(way):
     )
     result = run(*way, *arguments, stdin="typed\n")
     assert (result.returncode, result.stdout) == (7, alone.stdout) and alone.stdout.endswith("typed False\n")
-    assert result.stderr.startswith("to stderr\n") and "imported torch" in result.stderr
+    assert result.stderr.startswith("to stderr\n") and "ended with status 7" in result.stderr
     assert not Path("mfu_runs").exists()
 
 
@@ -120,6 +144,7 @@ def test_an_existing_sitecustomize_still_runs_under_a_shell_script(tmp_path):
 
 
 def test_it_says_why_it_could_not_attach(tmp_path):
+    assert "imported torch" in run("--", sys.executable, "-c", "pass").stderr
     assert "`python -I`" in run("--", sys.executable, "-I", "-c", "pass").stderr
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "other"], check=True)
     only_ours = 'PYTHONPATH="${PYTHONPATH%%:*}" other/bin/python -c "print(1)"'
@@ -178,7 +203,7 @@ def test_every_option_has_a_flag():
         (["absent.py"], "there is no script absent.py"),
         (["--", "absent"], "there is no script or command absent"),
         (["--steps", "0", "script.py"], "--steps"),
-        (["--attention", "half", "script.py"], "attention must be one of"),
+        (["--attention", "half", "script.py"], "--attention must be one of"),
         (["--parallelism", "tensor", "script.py"], "--parallelism takes sizes"),
         (["--run-log", ".", "script.py"], "must name a file"),
         (["--run-log", "script.py", "script.py"], "is not a run log"),

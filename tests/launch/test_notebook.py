@@ -14,7 +14,7 @@ from mfu_monitor.launch.shared_log import SharedLog
 from mfu_monitor.safety.warn_once import WarnOnce
 from mfu_monitor.schema.records import RunWarning
 from tests.support.following import BATCH, followed, logged, sgd
-from tests.support.helpers import ids, read_log, tiny_net
+from tests.support.helpers import FIXTURES, ids, read_log, tiny_net
 
 TRAIN = """
 for _ in range(4):
@@ -46,6 +46,7 @@ def test_each_cell_that_trains_ends_with_the_summary(shell, clock, capsys):
         "import mfu_monitor; attached = mfu_monitor.attach(run_log='run.jsonl', peak_tflops=9, mamf_tflops=8)"
     )
     assert cell(start) + cell(start) + cell("look = model(ids())") == ""
+    assert shell.user_ns["attached"].summary().steps == 0
     assert "steady steps of 4" in cell(TRAIN) and cell("x = 1") == ""
     assert cell(TRAIN).endswith("Open the report in a browser: run_report.html\n")
     assert cell("attached.close()") == "" and cell(TRAIN) == ""
@@ -116,5 +117,15 @@ def test_trainings_that_overlap_get_a_log_each(tmp_path):
 def test_bad_options_are_refused():
     with pytest.raises(ValueError, match="run_log cannot be False"):
         attach(run_log=False)
-    with pytest.raises(TypeError, match="peak"):
+    with pytest.raises(TypeError, match=r"attach\(\) .* 'peak'"):
         attach(peak=1)
+
+
+def test_a_killed_script_s_summary_names_the_signal_and_advice_names_the_flag(tmp_path, no_page):
+    lines = (FIXTURES / "run_log_v1_h100.jsonl").read_text().splitlines(keepends=True)
+    warning = '{"type": "warning", "message": "MFU is not logged: Pass peak_tflops= to give it."}\n'
+    Path("run.jsonl").write_text("".join(line for line in lines if '"summary"' not in line) + warning)
+    plan = Plan(str(tmp_path), "run.jsonl", {})
+    plan.tell(Fact.RUN, "run.jsonl")
+    said = outcome(plan, -15)
+    assert "killed by signal 15" in said and "still going" not in said and "--peak-tflops" in said

@@ -47,6 +47,7 @@ class Region:
         if replayed is None or (trust_seen and seen.flops(FORWARD) > _OTHER_PATH * replayed.flops(FORWARD)):
             if self._may_hide_work():
                 seen.gaps.add(self._gap())
+                self._find_recomputation()
             return seen
 
         trace = self._as_run(replayed)
@@ -79,6 +80,17 @@ class Region:
     def _gap(self) -> Gap:
         why = self.obstacle or "it took another path"
         return Gap(GapKind.COMPILED, f"work hidden inside compiled code, which could not be replayed ({why})")
+
+    def _find_recomputation(self) -> None:
+        """Gradients cost at most twice the forward pass, so any more in a compiled backward pass is a checkpoint's."""
+        forward, backward = self.seen.flops(FORWARD), self.seen.flops(BACKWARD)
+        most = 2 * max(self.backward_passes, 1) * forward
+        if self.runs_backward or self.hides_kernels or not 0 < (1 + _ROUNDING) * most < backward:
+            return
+        for entry in [entry for entry in self.seen.entries if entry.phase == BACKWARD]:
+            again = entry.flops * (1 - most / backward)
+            self.seen.entries.append(dataclasses.replace(entry, phase=RECOMPUTE, flops=again))
+            entry.flops -= again
 
     def _may_hide_work(self) -> bool:
         """Whether watching alone may have missed kernels, or taken recomputation for gradients."""

@@ -130,15 +130,22 @@ class Follower:
         with self._session:
             trained = find_trained(called, self._optimizers)
             if trained.roots:
-                self._session.open(partial(self._build, trained, trained.device(called, data)))
+                self._session.open(partial(self._build, trained, called, trained.device(called, data)))
         if not self._training and self._session.warn_once.messages:
             self._give_up()
 
-    def _build(self, trained: Trained, device: torch.device, warn_once: WarnOnce) -> Meter:
-        earlier = next((self._totals[root] for root in trained.roots if root in self._totals), None)
-        totals = earlier or Totals()
+    def _totals_for(self, roots: list[nn.Module], called: Any) -> Totals:
+        """A run goes on if its model trains again. A new model begins another, even while the old one lives."""
+        known = [root for root in roots if root in self._totals]
+        in_training = [root for root in known if torch.is_grad_enabled() and called in root.modules()]
+        earlier = in_training or (known if len(known) == len(roots) else [])
+        totals = self._totals[earlier[-1]] if earlier else Totals()
+        self._totals.update({root: totals for root in roots if root not in known})
+        return totals
+
+    def _build(self, trained: Trained, called: Any, device: torch.device, warn_once: WarnOnce) -> Meter:
+        totals = self._totals_for(trained.roots, called)
         self._is_continued = totals.steps > 0
-        self._totals.update(dict.fromkeys(trained.roots, totals))
         try:
             self.is_opening = True
             meter = build_meter(
@@ -147,7 +154,7 @@ class Follower:
                 self._options,
                 warn_once,
                 loggers={},
-                wandb=WandbTarget(),
+                wandb=WandbTarget(before_finish=self._see_wandb_end),
                 run_log=None,
                 totals=totals,
                 total_steps=self._total_steps,
@@ -181,7 +188,6 @@ class Follower:
             patches.install(owner, name, self._fetch, _loader_method)
         for module, name in SAVING_FUNCTIONS.items():
             imports.when_imported(module, partial(_listen_to, patches, name, self._see_save))
-        imports.when_imported("wandb", lambda wandb: _before_finish(wandb, patches, self._see_wandb_end))
         if get_world_size() > 1:
             on_join(patches, lambda everyone: self._pass_on(Training.see_join, everyone))
 
@@ -245,13 +251,13 @@ class Follower:
 
     def _see_backward(self, backward: autograd.Backward) -> None:
         training = self._training
-        if training and backward.accumulates and not self._is_busy and autograd.backward_pass() == -1:
+        if not training or self._is_busy or self._is_capturing or autograd.backward_pass() != -1:
+            return
+        with self._session:
+            training.see_backward(accumulates=backward.accumulates)
+        if backward.accumulates and self._calls:
             self._tell(Fact.BACKWARD)
-            with self._session:
-                if not self._is_capturing:
-                    training.see_backward()
-            if self._calls:
-                self._calls.step_inside()
+            self._calls.step_inside()
 
     def _see_update(self) -> None:
         if self._is_capturing and self._training:
@@ -296,8 +302,8 @@ class Follower:
             if is_idle and not training.has_optimizers:
                 self.finish()
 
-    def _see_wandb_end(self, *_: Any) -> None:
-        self._pass_on(Training.see_wandb_end)
+    def _see_wandb_end(self) -> None:
+        self._pass_on(Training.see_wandb_end, not self._is_stopped)
 
 
 def _loader_method(link: Link) -> Callable[[Any], Any]:
@@ -312,12 +318,6 @@ def _loader_method(link: Link) -> Callable[[Any], Any]:
 def _listen_to(patches: Patches, name: str, notify: Callable[..., None], owner: Any) -> None:
     with ignored(AttributeError):
         patches.listen(owner, name, notify)
-
-
-def _before_finish(wandb: Any, patches: Patches, notify: Callable[..., None]) -> None:
-    with ignored(AttributeError):
-        for method in ("finish", "__exit__"):
-            patches.listen(wandb.sdk.wandb_run.Run, method, notify)
 
 
 def _is_optimizers(function: Any) -> bool:

@@ -1,8 +1,9 @@
 """Tells evaluation from the other forward passes that no backward pass runs through.
 
-A teacher, a frozen encoder and a reference model look like evaluation, and are a part of the step. Three things differ:
+A teacher, a frozen encoder and a reference model look like evaluation, and are a part of the step. Four things differ:
 
     mode    for evaluation, a script usually takes the trained model out of the mode that it trains in
+    place   a step's passes come between its fetch and its backward pass, and evaluation fetches for itself
     habit   a step makes the same calls as the steps before it, and evaluation comes now and then
     data    a step's passes often get the same tensor, and evaluation gets others
 
@@ -12,6 +13,7 @@ Only the first is known in advance. So other calls open a batch, which is given 
 from __future__ import annotations
 
 from collections import Counter, deque
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from math import inf
 from typing import Any, NamedTuple
@@ -19,6 +21,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from mfu_monitor import batches
+from mfu_monitor.torch_compat.autograd import next_node_number
+
+Modes = tuple[bool, ...]  # whether each trained model is in training mode
 
 _FEW = 2  # calls of one module in a batch, as for a preference pair. More of them are a loop
 _MOST_CALLS = 5000  # after so many with no backward pass, the script is doing something else
@@ -41,115 +46,166 @@ class Verdict(Enum):
     EVALUATES = auto()  # and so did any open batch
 
 
+@dataclass(slots=True)
+class _Open:
+    """The calls of a batch that no backward pass has followed yet."""
+
+    opener: Callee
+    modes: Modes
+    first_node: int
+    follows_fetch: bool
+    calls: dict[Callee, int] = field(default_factory=dict)
+    data: batches.SeenRows | None = None  # that the calls before its training pass were given
+    trains: bool = False  # one of its calls does
+    trainer: Callee | None = None  # the first such
+    has_fetched: bool = False
+    is_step_work: bool = False  # it has made a rollout, or taken a gradient as an adversary does
+
+
 class Passes:
     def __init__(self) -> None:
-        self.opener: Callee | None = None  # the first call of the open batch
         self.has_trained = False
-        self._opener_modes: tuple[bool, ...] = ()
-        self._calls: Counter[Callee] = Counter()  # of the open batch
-        self._data = batches.SeenRows()  # that those without gradients were given
-        self._trains = False  # one of them does
-        self._has_fetched = False  # since it opened
+        self._training_openers: set[Callee] = set()
+        self._trainers: set[Callee | None] = set()
+        self._open: _Open | None = None
         self._is_evaluating = False
+        self.has_fetched = False  # since the latest call or backward pass
         self._since_backward: Counter[Callee] = Counter()
         # The most calls between two backward passes, in this step and in each of the last two.
-        self._in_step: Counter[Callee] = Counter()
-        self._habits: deque[Counter[Callee]] = deque(maxlen=2)
-        self._training_modes: set[tuple[bool, ...]] = set()
-        self._training_openers: set[Callee] = set()
-        self._given_up: Counter[tuple[Any, ...]] = Counter()
+        self._in_step: dict[Callee, int] = {}
+        self._habits: deque[dict[Callee, int]] = deque(maxlen=2)
+        self._training_modes: set[Modes] = set()
+        self._given_up: Counter[tuple[Callee, Modes]] = Counter()
 
-    def see_call(self, callee: Callee, data: Any, modes: tuple[bool, ...], *, generates: bool) -> Verdict:
+    def see_call(self, callee: Callee, data: Any, modes: Modes, *, generates: bool) -> Verdict:
+        """`generates` says that the call comes from a `generate` method."""
+        follows_fetch, self.has_fetched = self.has_fetched, False
+        batch = self._open
+        if batch and batch.trains:  # a compiled function may have switched gradients off inside
+            batch.trains = next_node_number() != batch.first_node
         self._since_backward[callee] += 1
-        is_off = not all(modes) and modes not in self._training_modes
-        if is_off and not callee.has_gradients and self._is_announced(callee, generates):
+        is_rollout = generates and bool(self._habits) and self._usual(callee) > 0
+        if not (callee.has_gradients or is_rollout) and self._is_off(modes) and self._is_announced(callee):
             self._give_up()
             self._is_evaluating = True
             return Verdict.EVALUATES
-        verdict = Verdict.CONTINUES
-        if self.opener is None or self._was_evaluation(callee, data, modes):
-            self._give_up()
-            self.opener, self._opener_modes = callee, modes
-            verdict = Verdict.BEGINS
         self._is_evaluating = False
-        self._calls[callee] += 1
-        self._trains |= callee.trains
-        if not self._trains and (tensor := _first_tensor(data)) is not None:
-            self._data.add(tensor)
+        verdict = Verdict.CONTINUES
+        if batch is None or self._was_evaluation(batch, callee, data, modes):
+            self._give_up()
+            batch = self._open = _Open(callee, modes, next_node_number(), follows_fetch)
+            verdict = Verdict.BEGINS
+        batch.calls[callee] = batch.calls.get(callee, 0) + 1
+        if callee.trains and not batch.trains:
+            batch.trains, batch.trainer = True, callee
+        batch.is_step_work |= is_rollout
+        if not batch.trains and (tensor := first_tensor(data)) is not None:
+            batch.data = batch.data or batches.SeenRows()
+            batch.data.add(tensor)
         return verdict
 
-    def _is_announced(self, callee: Callee, generates: bool) -> bool:
+    def _is_off(self, modes: Modes) -> bool:
+        return modes not in self._training_modes and not all(modes)
+
+    def _is_announced(self, callee: Callee) -> bool:
         """For a call without gradients while the model is out of its training mode."""
-        if self._trains:  # it may give the target for a loss, unless the training pass was never followed up
-            return self._calls[callee] >= max(self._usual(callee), _FEW)
-        if generates and self._habits and self._usual(callee):  # a rollout
-            return False
+        batch = self._open
+        if batch and (batch.trains or batch.is_step_work):  # it may make a target, or score the rollout
+            return batch.calls.get(callee, 0) >= max(self._usual(callee), _FEW)
         # A model that was loaded in eval mode may be trained in it, so at first a teacher proves nothing.
         return self.has_trained or self._is_evaluating or callee.is_trained
 
-    def _was_evaluation(self, callee: Callee, data: Any, modes: tuple[bool, ...]) -> bool:
+    def _was_evaluation(self, batch: _Open, callee: Callee, data: Any, modes: Modes) -> bool:
         """Whether the open batch is no part of the one that this call belongs to."""
-        if self._calls.total() > _MOST_CALLS:
+        was_off = self._is_off(batch.modes) and not batch.is_step_work
+        if (was_off and modes != batch.modes) or sum(batch.calls.values()) > _MOST_CALLS:
             return True
-        was_off = not all(self._opener_modes) and self._opener_modes not in self._training_modes
-        has_moved_on = self._has_fetched or (was_off and modes != self._opener_modes)
-        if self._trains:  # a recurrent cell, too, is called again and again
-            usual = self._usual(callee) if self._habits else 1 if has_moved_on else inf
-            return (has_moved_on or was_off) and self._calls[callee] >= max(usual, 1)
-        if not (callee.trains or callee == self.opener or callee in self._training_openers):
+        if batch.trains:  # a recurrent cell, too, is called again and again
+            usual = self._usual(callee) if self._habits else 1 if batch.has_fetched else inf
+            return (batch.has_fetched or was_off) and batch.calls.get(callee, 0) >= max(usual, 1)
+        if not (callee.trains or callee == batch.opener or callee in self._training_openers):
             return False
-        if has_moved_on and not self._habits:
+        if batch.has_fetched and not self._habits:
             return True
-        counts = self._calls + Counter([] if callee.trains else [callee])
-        counts |= Counter({each: self._since_backward[each] for each in counts if each.is_trained})
-        if all(count <= self._usual(each) for each, count in counts.items()):
+        counts = Counter(batch.calls)
+        counts[callee] += not callee.trains
+        # The last of the trained model's many calls is no less a part of them.
+        counts |= Counter({each: self._since_backward[each] for each in batch.calls if each.is_trained})
+        is_in_place = batch.follows_fetch or batch.opener in self._training_openers
+        is_repeat = not callee.trains and callee in batch.calls
+        allowed = _FEW if is_in_place and not (batch.has_fetched or is_repeat) else 0
+        if all(count <= max(self._usual(each), allowed) for each, count in counts.items()):
             return False
-        tensor = _first_tensor(data)
-        return tensor is None or not self._data.has(tensor)
+        tensor = first_tensor(data)
+        return tensor is None or not (batch.data and batch.data.has(tensor))
 
     def _usual(self, callee: Callee) -> float:
         if not self._habits:
             return _FEW if callee.is_trained else inf
-        count = min(habit[callee] for habit in self._habits)
-        return (
-            inf if count > _FEW and callee.is_trained and not callee.has_gradients else count
-        )  # as it decodes
+        count = min(habit.get(callee, 0) for habit in self._habits)
+        decodes = count > _FEW and callee.is_trained and not callee.has_gradients  # for any number of tokens
+        return inf if decodes else count
+
+    def may_be_helper(self, function: Callee, modes: Modes) -> bool:
+        """After a backward pass, a compiled function may only clip the gradients or apply them."""
+        is_trainer = function in self._trainers or (self._open is not None and self._open.trainer == function)
+        return not is_trainer and (not self._is_off(modes) or not self.has_trained)
+
+    @property
+    def trains(self) -> bool:
+        """Whether the open batch has had a training pass."""
+        batch = self._open
+        return batch is not None and batch.trains and next_node_number() != batch.first_node
 
     @property
     def is_promising(self) -> bool:
         """Whether the open batch begins in a way that has not been evaluation again and again."""
-        is_known = self.opener in self._training_openers and self._opener_modes in self._training_modes
-        return is_known or self._given_up[self.opener, self._opener_modes] < _WATCHED_IN_VAIN
+        batch = self._open
+        if batch is None or (batch.opener in self._training_openers and batch.modes in self._training_modes):
+            return True
+        return self._given_up[batch.opener, batch.modes] < _WATCHED_IN_VAIN
 
     def see_fetch(self) -> None:
-        self._has_fetched = True
+        self.has_fetched = True
+        if self._open:
+            self._open.has_fetched = True
 
-    def see_backward(self, modes: tuple[bool, ...]) -> None:
+    def see_gradient(self) -> None:
+        """One that goes to no weight's `.grad`."""
+        if self._open:
+            self._open.is_step_work = True
+
+    def see_save(self) -> bool:
+        """Returns whether an open batch goes on after it."""
+        if self._open and (self._is_off(self._open.modes) or not self.trains):
+            self._give_up()
+        return self._open is not None
+
+    def see_backward(self, modes: Modes) -> None:
         """The open batch was training, and has ended."""
         self.has_trained = True
         self._training_modes.add(modes)
-        if self.opener:
-            self._training_openers.add(self.opener)
-        self._in_step |= self._since_backward
+        if self._open:
+            self._training_openers.add(self._open.opener)
+            self._trainers.add(self._open.trainer)
+        for callee, count in self._since_backward.items():
+            self._in_step[callee] = max(count, self._in_step.get(callee, 0))
         self._since_backward.clear()
-        self._close()
+        self._open = None
+        self.has_fetched = False
 
     def see_step(self) -> None:
         self._habits.append(self._in_step)
-        self._in_step = Counter()
+        self._in_step = {}
 
     def _give_up(self) -> None:
-        if self.opener:
-            self._given_up[self.opener, self._opener_modes] += 1
-        self._close()
-
-    def _close(self) -> None:
-        self.opener = None
-        self._calls.clear()
-        self._data.clear()
-        self._trains = self._has_fetched = False
+        batch, self._open = self._open, None
+        if batch:
+            self._given_up[batch.opener, batch.modes] += 1
 
 
-def _first_tensor(data: Any) -> Tensor | None:
+def first_tensor(data: dict[Any, Any]) -> Tensor | None:
+    if isinstance(first := next(iter(data.values()), None), Tensor):
+        return first
     _, arrays = batches.inspect(data)
     return next((array for array in arrays if isinstance(array, Tensor)), None)

@@ -1,15 +1,17 @@
 """Joins a loop's batches into steps, and keeps data that is used twice from counting twice.
 
 A step is over once each optimizer has had its turn, so a GAN's two updates are one step, as are those of Muon and
-AdamW. If one has a second turn first, as a critic may, the step was over after the update before that.
+AdamW. If one has a second turn first, as a critic may, or if new text comes, the step was over at its latest update.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable
+from math import isnan
 from typing import NamedTuple
 
 from mfu_monitor.core.meter import Meter
+from mfu_monitor.core.protocols import Batch
 
 
 class Origin(NamedTuple):
@@ -18,14 +20,21 @@ class Origin(NamedTuple):
     opener: Hashable
     has_fetched: bool  # since the batch before began
     weights: Hashable  # which changes when they do
+    is_activation: bool  # what its first call was given has a gradient
 
 
 class Steps:
-    def __init__(self, meter: Meter) -> None:
+    def __init__(self, meter: Meter, *, has_one_model: bool) -> None:
+        self.latest_length = 0  # in batches
         self._meter = meter
+        self._has_one_model = has_one_model
         self._origins: list[Origin] = []  # of the meter's batches
         self._updated: set[Hashable] = set()  # in this step
         self._applied = 0  # how many of its batches came before its latest update
+
+    @property
+    def has_update(self) -> bool:
+        return self._applied > 0
 
     def add(self, origin: Origin) -> None:
         """A batch is training. It may still be open."""
@@ -42,21 +51,32 @@ class Steps:
         self._applied = len(self._origins)
         return self._updated >= everyone
 
-    def end(self) -> bool:
-        """Ends the step at its latest update, and returns whether it had one. No batch may be open."""
-        count, self._applied = self._applied, 0
-        if not count:
-            return False
+    def end(self) -> None:
+        """Ends the step at its latest update. No batch may be open."""
         meter = self._meter
+        count, self._applied = self._applied, 0
         origins, self._origins = self._origins[:count], self._origins[count:]
         meter.batches, later = meter.batches[:count], meter.batches[count:]
         self._updated.clear()
-        first = origins[0]
-        for batch, origin in zip(meter.batches[1:], origins[1:], strict=True):
-            # A GAN's later phases, SAM's second pass and the closures of L-BFGS bring no new data.
-            if not origin.has_fetched and (origin.opener, origin.weights) != (first.opener, first.weights):
-                batch.tokens *= 0  # NaN stays NaN
-                batch.samples = batch.real_tokens = 0.0
+        self.latest_length = count
+        if count > 1:
+            self._count_data_once(meter.batches, origins)
         meter.end_step()
         meter.batches = later
-        return True
+
+    def _count_data_once(self, batches: list[Batch], origins: list[Origin]) -> None:
+        has_tokens = not all(isnan(batch.tokens) for batch in batches)
+        for index, (batch, origin) in enumerate(zip(batches, origins, strict=True)):
+            lacks_tokens = has_tokens and isnan(batch.tokens)  # as a chunk of the head's loss does
+            if lacks_tokens or (index and not self._is_new_data(origin, origins[0])):
+                batch.samples = 0.0
+                if has_tokens:
+                    batch.tokens = batch.real_tokens = 0.0
+
+    def _is_new_data(self, origin: Origin, first: Origin) -> bool:
+        """A GAN's later phases, SAM's second pass and the closures of L-BFGS bring none."""
+        if origin.has_fetched:
+            return True
+        if origin.weights != first.weights or (origin.is_activation and not first.is_activation):
+            return False
+        return self._has_one_model or origin.opener == first.opener

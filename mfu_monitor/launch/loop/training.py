@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from functools import partial
+from math import isnan
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from mfu_monitor import batches
 from mfu_monitor.core.meter import Meter
 from mfu_monitor.core.updates import Updates
-from mfu_monitor.launch.loop.passes import Callee, Passes, Verdict
+from mfu_monitor.launch.loop.passes import Callee, Passes, Verdict, first_tensor
 from mfu_monitor.launch.loop.steps import Origin, Steps
 from mfu_monitor.launch.loop.trained import Trained, weights_of
 from mfu_monitor.monitor import MAX_ACCUMULATION
@@ -23,6 +26,7 @@ from mfu_monitor.safety.warn_once import WarnOnce
 from mfu_monitor.schema.records import CHECKPOINT, OTHER, STARTUP, VALIDATION, WATCHED
 from mfu_monitor.timing.clock import now
 
+_OFTEN = 16  # steps apart
 _USE_MONITOR = "Wrap each batch in `monitor.step(batch)` of a `Monitor` instead."
 
 
@@ -46,6 +50,23 @@ class _Turn:
             self._notify()
 
 
+class _LeftOutRollouts:
+    """Samples for a log are generated rarely. What is generated often may be trained on."""
+
+    def __init__(self, warn_once: WarnOnce) -> None:
+        self._warn_once = warn_once
+        self._updates: deque[int] = deque(maxlen=4)  # after which it happened
+
+    def see(self, updates: int) -> None:
+        if updates not in self._updates:
+            self._updates.append(updates)
+        if len(self._updates) == self._updates.maxlen and updates - self._updates[0] <= _OFTEN * len(
+            self._updates
+        ):
+            message = "generation that does not come before every step is left out as validation."
+            self._warn_once("rollouts", f"{message} If it makes the training's rollouts: {_USE_MONITOR}")
+
+
 class Training:
     """Only `see_backward` and `see_scaler_step` may be called inside compiled code or a backward pass."""
 
@@ -64,13 +85,15 @@ class Training:
         self.thread = threading.get_ident()
         self._warn_once = warn_once
         self._new_turn = partial(_Turn, on_update=on_update, on_end=on_optimizer_end)
-        self._steps = Steps(meter)
+        self._steps = Steps(meter, has_one_model=len(trained.roots) == 1)
         self._turns: list[_Turn] = []
         self._updates = None if trained.optimizers else Updates(trained.model)
         self._callees: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
         self._origin: Origin | None = None  # of the open batch, until it is known to be training
         self._backward_modes: tuple[bool, ...] | None = None  # at the open batch's backward pass
         self._has_fetched = False  # since the latest batch began
+        self._inputs = batches.SeenRows()  # of this step's first calls, where there are several optimizers
+        self._rollouts = _LeftOutRollouts(warn_once)
         self._fetch_began: Any = None
         self._update_count = 0
         self._gap: str | None = STARTUP  # what the time since the last batch went to, if not to the next
@@ -94,32 +117,62 @@ class Training:
         return self._callees[callee]
 
     def see_call(self, called: Any, data: dict[Any, Any]) -> None:
-        meter = self.meter
+        meter, passes = self.meter, self.passes
         is_module = isinstance(called, nn.Module)
         identity = id(called if is_module else getattr(called, "__code__", called))
         callee = Callee(identity, self.is_trained(called), torch.is_grad_enabled())
-        if not (is_module or data) and self._origin and self._origin.opener != callee:
-            return  # a compiled function that makes the update
-        self._end_trained_batch()
-        generates = meter.generation.is_running
-        verdict = self.passes.see_call(callee, data, self.trained.modes(), generates=generates)
-        if verdict is Verdict.CONTINUES:
+        modes = self.trained.modes()
+        if not is_module and self._backward_modes is not None and passes.may_be_helper(callee, modes):
             return
+        self._end_trained_batch()
+        has_trained, follows_fetch = passes.trains, passes.has_fetched
+        generates = meter.generation.is_running
+        verdict = passes.see_call(callee, data, modes, generates=generates)
+        if verdict is Verdict.CONTINUES:
+            if callee.trains and (follows_fetch or not has_trained):
+                self._take_samples(data, adds=has_trained)
+            return
+        if generates and (meter.batch or verdict is Verdict.EVALUATES):
+            self._rollouts.see(self._update_count)
         if meter.batch:
             meter.abandon_batch(VALIDATION)
             meter.poll()
         if verdict is Verdict.EVALUATES:
             self._begin_gap(VALIDATION)
-            return
+        else:
+            self._start_batch(callee, data)
+
+    def _start_batch(self, opener: Callee, data: dict[Any, Any]) -> None:
         self._end_gap()
-        self._origin = Origin(callee, self._has_fetched, (self.trained.version(), self._update_count))
+        tensor = first_tensor(data)
+        if tensor is not None and len(self._turns) > 1:
+            if (
+                self._steps.has_update
+                and not self._inputs.has(tensor)
+                and batches.token_ids(data) is not None
+            ):
+                self._end_step()  # an optimizer has sat this one out
+            self._inputs.add(tensor)
+        weights = self.trained.version(), self._update_count
+        self._origin = Origin(opener, self._has_fetched, weights, tensor is not None and tensor.requires_grad)
         self._has_fetched = False
         if self._updates:
             self._updates.start_batch()
-        meter.start_batch(data, may_watch=self.passes.is_promising)
+        self.meter.start_batch(data, may_watch=self.passes.is_promising)
 
-    def see_backward(self) -> None:
-        if self.meter.batch:
+    def _take_samples(self, data: dict[Any, Any], *, adds: bool) -> None:
+        """They are the rows of the first training pass, and of any that follows another fetch.
+
+        What came before may have had other rows, as an agent's single observation. Text is followed anyway.
+        """
+        batch = self.meter.batch
+        if batch and isnan(batch.tokens) and not isnan(samples := batches.info_of(data).samples):
+            batch.samples = samples + (batch.samples if adds else 0)
+
+    def see_backward(self, *, accumulates: bool) -> None:
+        if not accumulates:
+            self.passes.see_gradient()
+        elif self.meter.batch:
             self._backward_modes = self.trained.modes()
             if not self.passes.has_trained:  # ranks may have evaluated alone, but here they are in step
                 self.meter.opens_here()
@@ -161,12 +214,14 @@ class Training:
 
     def see_save(self) -> None:
         self._end_trained_batch()
-        if not self.meter.batch:
+        if not self.passes.see_save():
+            self.meter.abandon_batch(VALIDATION)
             self._begin_gap(CHECKPOINT)
 
-    def see_wandb_end(self) -> None:
+    def see_wandb_end(self, may_end_step: bool) -> None:
         """To close the meter here would have rank 0 wait for the others, which have no wandb run to end."""
-        self._end_trained_batch()
+        if may_end_step:
+            self._end_trained_batch()
         self._begin_gap(OTHER)
         self.meter.publish_interim()
 
@@ -219,7 +274,9 @@ class Training:
             self.meter.end_batch(updated)
 
     def _end_step(self) -> None:
-        if self._steps.end():
+        if self._steps.has_update:
+            self._inputs.clear()
+            self._steps.end()
             self.passes.see_step()
 
     def _begin_gap(self, cause: str) -> None:
@@ -239,6 +296,10 @@ class Training:
         """Ends the last step, if that has been waiting for another optimizer. Batches with no update are no step."""
         self._end_trained_batch()
         self.meter.abandon_batch(VALIDATION)
+        if self._updates and len(self.meter.batches) == self._steps.latest_length:
+            self._steps.update(
+                set(), set()
+            )  # an update through `.data` only shows when the gradients are cleared
         self._end_step()
         self._end_gap()
 

@@ -37,6 +37,7 @@ class History:
         self.backlog = Backlog()
         self.final_summary: dict[str, Any] = {}
         self.flags: set[str] = set()  # those that any row has had
+        self.before_finish: Callable[[], None] | None = None
         self._run = run
         self._pid = os.getpid()
         self._lock = threading.RLock()
@@ -179,6 +180,8 @@ class History:
                 warn(f"the last rows did not reach wandb ({describe(error)})")
 
     def _finish(self) -> None:
+        if self.before_finish and os.getpid() == self._pid:
+            self.before_finish()
         self._flush()
         self.is_finished = True
         atexit.unregister(self._flush)

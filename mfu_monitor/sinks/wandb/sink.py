@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -41,6 +41,7 @@ class WandbTarget(NamedTuple):
     axis: str | None = None  # the key that a trainer logs its step under, if one writes to the run
     prefix: str = ""  # what that trainer puts before each key
     first_step: int = 0  # the number that it gives to our step 0
+    before_finish: Callable[[], None] | None = None  # for a meter that is still open when the run ends
 
 
 class WandbSink(BufferedSink):
@@ -54,7 +55,7 @@ class WandbSink(BufferedSink):
         self._notes: list[Note] = []  # until there is a run
         self._config: dict[str, Any] = {}
         self._unshown_s = 0.0
-        if target.run is not None or target.axis:
+        if target.run is not None or target.axis or target.before_finish:
             try:
                 self._connect()  # to see the user's rows from the start
             except ours() as error:  # each row tries again, and fails under the same topic
@@ -71,6 +72,7 @@ class WandbSink(BufferedSink):
                 self._run = run
                 self._history = history_of(run)
                 self._history.follow(self._target.axis, self._target.prefix)
+                self._history.before_finish = self._target.before_finish
         return self._history
 
     def write(self, rows: Sequence[Row]) -> None:

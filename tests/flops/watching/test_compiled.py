@@ -282,6 +282,7 @@ def test_where_watching_cannot_be_trusted_either_the_count_says_so():
     with pytest.warns(MonitorWarning, match="incomplete.*compiled code"):
         rows, _ = train(model, branching(model), batch, steps=3)
     assert rows.values("perf/flops_incomplete") == [1] * 3
+    assert rows.values("perf/step_flops") == pytest.approx([GPT_FLOPS] * 3)  # without the recomputation
 
 
 @needs_to_watch_compiled

@@ -1,5 +1,6 @@
 """A script that knows nothing of us: `plain.py HABIT...`. Each step is two batches of 4 x 8 tokens."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -23,10 +24,7 @@ def main(habits):
     model = nn.Sequential(nn.Embedding(50, 16), nn.Dropout(0.1), nn.Linear(16, 50))
     worker = {"num_workers": 1, "multiprocessing_context": "spawn"} if "worker" in habits else {}
     batches = torch.utils.data.DataLoader(Tokens(), batch_size=None, **worker)
-    if "wandb" in habits:
-        import wandb
-
-        wandb.init()
+    global optimizer  # which outlives the wandb run, as in a script without functions
     optimizer = torch.optim.AdamW(model.parameters())
     for index, batch in enumerate(batches, start=1):
         loss = model(batch).square().mean()
@@ -39,11 +37,11 @@ def main(habits):
             optimizer.step()
             optimizer.zero_grad()
             if "wandb" in habits:
-                wandb.log({"loss": loss.item()})
-    if "wandb" in habits:
-        wandb.finish()
+                sys.modules["wandb"].log({"loss": loss.item()})
     return model[2].weight.flatten().tolist(), torch.rand(1).item()
 
 
 if __name__ == "__main__":
-    print(main(sys.argv[1:]))
+    with __import__("wandb").init() if "wandb" in sys.argv else contextlib.nullcontext():
+        result = main(sys.argv[1:])
+    print(result)
