@@ -7,13 +7,13 @@ follower of plain loops. Whichever it is, the launcher's run log and its limit o
 from __future__ import annotations
 
 import atexit
-import dataclasses
 import os
 import sys
 import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,6 @@ class Attachment:
     def __init__(self, plan: Plan, started: float | None) -> None:
         """`started` is when start-up began, by `timing.clock.now`."""
         self._plan = plan
-        self._options = Options(**plan.options, run_log=False)
         self._told: set[Fact] = set()
         self._trainers = 0  # that are running
         self._has_added_callback = False
@@ -48,9 +47,8 @@ class Attachment:
         for older in monitor.launchers:  # `attach()` in a script that was launched
             if isinstance(older, Attachment):
                 older.follower.close()
-        self.follower: Follower = Follower(
-            self._options, self._tell_once, started=started, total_steps=plan.steps
-        )
+        options = Options(**plan.options, run_log=False)
+        self.follower: Follower = Follower(options, self._tell_once, started=started, total_steps=plan.steps)
         self._patches.on_remove(self._withdraw)
         monitor.launchers.append(self)
         # This comes before every `atexit` handler, and also in a child of `multiprocessing`, which runs none.
@@ -94,9 +92,7 @@ class Attachment:
                 self._has_added_callback = False
 
     def _new_callback(self, kind: Any) -> Any:
-        callback = kind(
-            **{field.name: getattr(self._options, field.name) for field in dataclasses.fields(Options)}
-        )
+        callback = kind(**self._plan.options, run_log=False)
         callback._prints_summaries = False
         self._has_added_callback = True
         return callback
@@ -110,9 +106,8 @@ class Attachment:
         if not (is_followers or self._has_added_callback):
             self._tell_once(Fact.OWN_MONITOR)
         self._opening = _Guest(self, self._plan.steps, totals if is_followers else None)
-        return SharedLog(
-            self._plan, run_log, warn_once, lambda path: self._see_log(path, totals)
-        ), self._opening
+        log = SharedLog(self._plan, run_log, warn_once, partial(self._see_log, totals))
+        return log, self._opening
 
     def opened(self, meter: Meter) -> None:
         guest, self._opening = self._opening, None
@@ -120,7 +115,7 @@ class Attachment:
             guest.meter = weakref.ref(meter)
             self._guests.add(guest)
 
-    def _see_log(self, path: Path, totals: Totals) -> None:
+    def _see_log(self, totals: Totals, path: Path) -> None:
         if totals not in self._logged:  # or else a run goes on
             self._logged.add(totals)
             self._plan.tell(Fact.RUN, os.fspath(path))

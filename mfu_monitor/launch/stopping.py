@@ -23,9 +23,8 @@ def exit_when_told(plan: Plan) -> None:
 
     def end(*_: Any) -> None:
         if Fact.STOPPED in plan.facts():
-            signal.signal(
-                signal.SIGURG, signal.SIG_DFL
-            )  # other ranks must not cut short its `finally` blocks
+            # Other ranks must not cut short its `finally` blocks.
+            signal.signal(signal.SIGURG, signal.SIG_DFL)
             _tell_parent()
             sys.exit(0)
 
@@ -44,7 +43,6 @@ def end_those_above(plan: Plan) -> None:
     """Call this as the process exits, once its figures are written."""
     import psutil
 
-    _tell_parent()
     with contextlib.suppress(psutil.Error):
         line = [psutil.Process(), *psutil.Process().parents()]
         pids = [process.pid for process in line]
@@ -54,6 +52,7 @@ def end_those_above(plan: Plan) -> None:
         for process in reversed(below_launcher):  # the outermost first, so that none sees another end
             if os.path.basename(process.cmdline()[0]) in _SHELLS:
                 process.terminate()
+    _tell_parent()  # last, since it may end this process
 
 
 def wait_for_the_rest(plan: Plan, status: int) -> int:

@@ -45,3 +45,12 @@ def update(*optimizers):
         optimizer.step()
     for optimizer in optimizers:
         optimizer.zero_grad()
+
+
+def evaluate(model, batches, clock, *, switches, block):
+    model.train(not switches)
+    with block():
+        for batch in batches:
+            model(batch)
+            clock.advance(10)
+    model.train()

@@ -51,6 +51,9 @@ class Steps:
         self._applied = len(self._origins)
         return self._updated >= everyone
 
+    def assume_update(self) -> None:
+        self._applied = len(self._origins)
+
     def end(self) -> None:
         """Ends the step at its latest update. No batch may be open."""
         meter = self._meter

@@ -2,113 +2,56 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable
 from contextlib import nullcontext
-from functools import partial
 from math import isnan
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from mfu_monitor import batches
 from mfu_monitor.core.meter import Meter
-from mfu_monitor.core.updates import Updates
 from mfu_monitor.launch.loop.passes import Callee, Passes, Verdict, first_tensor
 from mfu_monitor.launch.loop.steps import Origin, Steps
-from mfu_monitor.launch.loop.trained import Trained, weights_of
+from mfu_monitor.launch.loop.trained import Trained
+from mfu_monitor.launch.loop.turns import Turns
 from mfu_monitor.monitor import MAX_ACCUMULATION
 from mfu_monitor.safety.warn_once import WarnOnce
 from mfu_monitor.schema.records import CHECKPOINT, OTHER, STARTUP, VALIDATION, WATCHED
 from mfu_monitor.timing.clock import now
 
-_OFTEN = 16  # steps apart
+# Samples for a log are generated rarely. What is generated so many times within so many steps may be trained on.
+_OFTEN, _WITHIN = 4, 64
 _USE_MONITOR = "Wrap each batch in `monitor.step(batch)` of a `Monitor` instead."
 
 
-class _Turn:
-    """An optimizer's hook. Compiled code may run it, and can only set a flag."""
-
-    def __init__(
-        self, optimizer: Optimizer, on_update: Callable[[], None], on_end: Callable[[], None]
-    ) -> None:
-        self.weights = id(
-            next(weights_of(optimizer), None)
-        )  # the same for an optimizer and one that wraps it
-        self.is_taken = False
-        self.remove = optimizer.register_step_post_hook(self).remove
-        self._notify = torch.compiler.disable(on_update)
-        self.optimizer = weakref.ref(optimizer, lambda _: on_end())
-
-    def __call__(self, *_: Any) -> None:
-        self.is_taken = True
-        if not torch.compiler.is_compiling():
-            self._notify()
-
-
-class _LeftOutRollouts:
-    """Samples for a log are generated rarely. What is generated often may be trained on."""
-
-    def __init__(self, warn_once: WarnOnce) -> None:
-        self._warn_once = warn_once
-        self._updates: deque[int] = deque(maxlen=4)  # after which it happened
-
-    def see(self, updates: int) -> None:
-        if updates not in self._updates:
-            self._updates.append(updates)
-        if len(self._updates) == self._updates.maxlen and updates - self._updates[0] <= _OFTEN * len(
-            self._updates
-        ):
-            message = "generation that does not come before every step is left out as validation."
-            self._warn_once("rollouts", f"{message} If it makes the training's rollouts: {_USE_MONITOR}")
-
-
 class Training:
-    """Only `see_backward` and `see_scaler_step` may be called inside compiled code or a backward pass."""
+    """Only `see_backward` may be called inside compiled code."""
 
-    def __init__(
-        self,
-        trained: Trained,
-        meter: Meter,
-        warn_once: WarnOnce,
-        *,
-        on_update: Callable[[], None],
-        on_optimizer_end: Callable[[], None],
-    ) -> None:
+    def __init__(self, trained: Trained, meter: Meter, turns: Turns, warn_once: WarnOnce) -> None:
         self.trained = trained
         self.meter = meter
         self.passes = Passes()
-        self.thread = threading.get_ident()
+        self._turns = turns
         self._warn_once = warn_once
-        self._new_turn = partial(_Turn, on_update=on_update, on_end=on_optimizer_end)
         self._steps = Steps(meter, has_one_model=len(trained.roots) == 1)
-        self._turns: list[_Turn] = []
-        self._updates = None if trained.optimizers else Updates(trained.model)
         self._callees: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
         self._origin: Origin | None = None  # of the open batch, until it is known to be training
         self._backward_modes: tuple[bool, ...] | None = None  # at the open batch's backward pass
         self._has_fetched = False  # since the latest batch began
         self._inputs = batches.SeenRows()  # of this step's first calls, where there are several optimizers
-        self._rollouts = _LeftOutRollouts(warn_once)
+        self._generated_at: deque[int] = deque(maxlen=_OFTEN)  # in evaluation, by the updates before it
         self._fetch_began: Any = None
         self._update_count = 0
         self._gap: str | None = STARTUP  # what the time since the last batch went to, if not to the next
-        for optimizer in trained.optimizers:
-            self.add_optimizer(optimizer)
         meter.expect_first_calls()
 
-    def add_optimizer(self, optimizer: Optimizer) -> None:
-        self._turns.append(self._new_turn(optimizer))
+    def is_outdated(self, called: Any) -> bool:
+        return not self.passes.has_trained and self.trained.is_outdated(called)
 
-    @property
-    def has_optimizers(self) -> bool:
-        return any(turn.optimizer() for turn in self._turns)
-
-    def is_trained(self, callee: Any) -> bool:
+    def _is_trained(self, callee: Any) -> bool:
         """A compiled function may use any model."""
         if not isinstance(callee, nn.Module):
             return True
@@ -120,7 +63,7 @@ class Training:
         meter, passes = self.meter, self.passes
         is_module = isinstance(called, nn.Module)
         identity = id(called if is_module else getattr(called, "__code__", called))
-        callee = Callee(identity, self.is_trained(called), torch.is_grad_enabled())
+        callee = Callee(identity, self._is_trained(called), torch.is_grad_enabled())
         modes = self.trained.modes()
         if not is_module and self._backward_modes is not None and passes.may_be_helper(callee, modes):
             return
@@ -133,7 +76,7 @@ class Training:
                 self._take_samples(data, adds=has_trained)
             return
         if generates and (meter.batch or verdict is Verdict.EVALUATES):
-            self._rollouts.see(self._update_count)
+            self._see_generation_left_out()
         if meter.batch:
             meter.abandon_batch(VALIDATION)
             meter.poll()
@@ -145,19 +88,16 @@ class Training:
     def _start_batch(self, opener: Callee, data: dict[Any, Any]) -> None:
         self._end_gap()
         tensor = first_tensor(data)
-        if tensor is not None and len(self._turns) > 1:
-            if (
-                self._steps.has_update
-                and not self._inputs.has(tensor)
-                and batches.token_ids(data) is not None
-            ):
+        if tensor is not None and self._turns.has_several:
+            is_new = self._steps.has_update and not self._inputs.has(tensor)
+            if is_new and batches.token_ids(data) is not None:
                 self._end_step()  # an optimizer has sat this one out
             self._inputs.add(tensor)
         weights = self.trained.version(), self._update_count
         self._origin = Origin(opener, self._has_fetched, weights, tensor is not None and tensor.requires_grad)
         self._has_fetched = False
-        if self._updates:
-            self._updates.start_batch()
+        if self._turns.by_weights:
+            self._turns.by_weights.start_batch()
         self.meter.start_batch(data, may_watch=self.passes.is_promising)
 
     def _take_samples(self, data: dict[Any, Any], *, adds: bool) -> None:
@@ -168,6 +108,14 @@ class Training:
         batch = self.meter.batch
         if batch and isnan(batch.tokens) and not isnan(samples := batches.info_of(data).samples):
             batch.samples = samples + (batch.samples if adds else 0)
+
+    def _see_generation_left_out(self) -> None:
+        times = self._generated_at
+        if self._update_count not in times:
+            times.append(self._update_count)
+        if len(times) == _OFTEN and times[-1] - times[0] <= _WITHIN:
+            message = "generation that does not come before every step is left out as validation."
+            self._warn_once("rollouts", f"{message} If it makes the training's rollouts: {_USE_MONITOR}")
 
     def see_backward(self, *, accumulates: bool) -> None:
         if not accumulates:
@@ -181,12 +129,6 @@ class Training:
                 "a backward pass came after calls that were taken for evaluation, and is left out with them."
             )
             self._warn_once("backward", f"{message} If that was training: {_USE_MONITOR}")
-
-    def see_scaler_step(self, optimizer: Any) -> None:
-        """The optimizer has its turn even if the scaler finds an overflow, and skips it."""
-        first = id(next(weights_of(optimizer), None)) if optimizer else None
-        for turn in self._turns:
-            turn.is_taken |= first in (None, turn.weights)
 
     def before_fetch(self) -> None:
         self._end_trained_batch()
@@ -208,7 +150,7 @@ class Training:
         """Under DDP's `join()`, this rank is out of batches, or `everyone` is."""
         self._end_trained_batch()
         if not everyone:  # leftover micro-batches go with the others' next step
-            self._steps.update(set(), set())
+            self._steps.assume_update()
         self._end_step()
         self.meter.join(everyone=everyone)
 
@@ -230,24 +172,16 @@ class Training:
 
     def settle(self) -> None:
         """Takes in the updates since the last call."""
-        updated: set[Hashable] = set()
-        for turn in self._turns:
-            if turn.is_taken:
-                turn.is_taken = False
-                updated.add(turn.weights)
-        # Between a batch's forward and backward passes, no gradient need be waiting.
-        is_due = self._backward_modes is not None or (self.meter.batches and not self.meter.batch)
-        if self._updates and is_due and self._updates.happened(after_batch=True):
-            updated.add(self._updates)
-        if not updated:
+        meter = self.meter
+        is_due = self._backward_modes is not None or (meter.batch is None and bool(meter.batches))
+        if not (updated := self._turns.take(is_due=is_due)):
             return
-        self._turns = [turn for turn in self._turns if turn.optimizer()]
         self._update_count += 1
         self._keep_batch()  # also without a backward pass of its own, as after `autograd.grad`
         if self._steps.repeats(updated):
             self._end_batch(updated=True)
             self._end_step()
-        if self._steps.update(updated, {turn.weights for turn in self._turns}):
+        if self._steps.update(updated, self._turns.everyone()):
             self._end_batch(updated=True)
             self._end_step()
 
@@ -296,18 +230,11 @@ class Training:
         """Ends the last step, if that has been waiting for another optimizer. Batches with no update are no step."""
         self._end_trained_batch()
         self.meter.abandon_batch(VALIDATION)
-        if self._updates and len(self.meter.batches) == self._steps.latest_length:
-            self._steps.update(
-                set(), set()
-            )  # an update through `.data` only shows when the gradients are cleared
+        # An update through `.data` only shows when the next step clears the gradients.
+        if self._turns.by_weights and len(self.meter.batches) == self._steps.latest_length:
+            self._steps.assume_update()
         self._end_step()
         self._end_gap()
-
-    def close(self) -> None:
-        while self._turns:
-            self._turns.pop().remove()
-        if self._updates:
-            self._updates.close()
 
 
 def _same(tensor: torch.Tensor) -> torch.Tensor:
