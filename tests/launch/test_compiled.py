@@ -89,3 +89,22 @@ def test_compiled_helpers_begin_no_batch():
             update(optimizer)
             halve(averages)
     assert run.samples == [4] * 5 and run.flops == [2 * (2 * 4 * 6 * 2)] * 5 and run.summary.warnings == ()
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_compiled_teacher_that_switches_gradients_off_itself(accumulation):
+    torch.compiler.reset()
+    with followed() as run:
+        model, teacher = tiny_net(), tiny_net()
+        optimizer = sgd(model)
+
+        @torch.compile(backend="eager")
+        def teach(batch):
+            with torch.no_grad():
+                return teacher(batch)
+
+        for _ in range(4):
+            for batch in (ids() for _ in range(accumulation)):
+                (teach(batch) - model(batch)).mean().backward()
+            update(optimizer)
+    assert run.tokens == [accumulation * TOKENS] * 4 and run.flops == [accumulation * BATCH * 4 // 3] * 4

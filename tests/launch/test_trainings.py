@@ -162,3 +162,18 @@ def test_a_student_is_another_run_although_its_teacher_lives():
             update(second)
     assert [row["step"] for row in run.rows] == [0, 1, 2, 0, 1, 2, 3]
     assert [row["perf/step_flops"] for row in run.rows[4:]] == [BATCH + FORWARD] * 3
+
+
+def test_a_model_that_is_hidden_from_the_collector_is_found_behind_its_teacher():
+    with followed() as run:
+        model, teacher = tiny_net(), tiny_net().requires_grad_(False)
+        optimizer = sgd(model)
+        gc.freeze()
+        for _ in range(3):
+            teacher(ids(1))
+            model(ids()).mean().backward()
+            update(optimizer)
+            with torch.no_grad():
+                model.eval()(ids())
+            model.train()
+    assert run.flops == [BATCH + BATCH // 12] * 3

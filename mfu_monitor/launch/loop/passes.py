@@ -146,10 +146,13 @@ class Passes:
         decodes = count > _FEW and callee.is_trained and not callee.has_gradients  # for any number of tokens
         return inf if decodes else count
 
-    def may_be_helper(self, function: Callee, modes: Modes) -> bool:
-        """After a backward pass, a compiled function may only clip the gradients or apply them."""
-        is_trainer = function in self._trainers or (self._open is not None and self._open.trainer == function)
-        return not is_trainer and (not self._is_off(modes) or not self.has_trained)
+    def is_helper(self, function: Callee, data: dict[Any, Any], modes: Modes) -> bool:
+        """Whether a compiled function comes after a backward pass only to clip the gradients or to apply them."""
+        batch = self._open
+        is_trainer = function in self._trainers or (batch is not None and batch.trainer == function)
+        is_opener = function in self._training_openers or (batch is not None and batch.opener == function)
+        is_teacher = is_opener and any(isinstance(value, Tensor) for value in data.values())
+        return not (is_trainer or is_teacher or (self.has_trained and self._is_off(modes)))
 
     @property
     def trains(self) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import gc
 import weakref
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -69,23 +70,46 @@ class Trained:
 
 
 def find_trained(called: Any, known: Iterable[Optimizer]) -> Trained:
-    """`called` is about to run. It and the `known` optimizers are found even after `gc.freeze()`."""
+    """`called` is about to run. The `known` optimizers were seen being made."""
     gc.collect()  # the model of an earlier training must not come back to life
     parts = list(called.modules()) if isinstance(called, nn.Module) else []
     objects = gc.get_objects()
-    objects += (*parts, *known)
-    modules = [each for each in _of_type(objects, nn.Module) if "_modules" in vars(each)]
+    modules = _modules_among(chain(parts, objects))
     # The wrappers of Accelerate and Lightning take no hooks, and step the optimizer that they hold.
-    optimizers = list(filter(is_hookable, _of_type(objects, Optimizer)))
-    weights = {id(weight): weight for module in modules for weight in module.parameters(recurse=False)}
-    if own := [each for each in optimizers if not _ids(each).isdisjoint(weights)]:
-        return Trained(set().union(*map(_ids, own)), modules, own)
+    optimizers = list(filter(is_hookable, _of_type(chain(known, objects), Optimizer)))
+    if trained := _held_by(optimizers, modules):
+        return trained
+    if optimizers and gc.get_freeze_count() and (trained := _held_by(optimizers, _frozen_modules())):
+        return trained
+    weights = _weights_in(modules)
     # Optimizers hold copies, as with master weights or ZeRO, or there is none.
     if unfrozen := {key for key, weight in weights.items() if weight.requires_grad}:
         return Trained(unfrozen, modules, [])
     # A frozen model's input is trained, such as a soft prompt.
-    frozen = {id(weight) for part in parts for weight in part.parameters(recurse=False)}
-    return Trained(frozen if optimizers else set(), modules, optimizers)
+    return Trained(set(_weights_in(parts)) if optimizers else set(), modules, optimizers)
+
+
+def _held_by(optimizers: list[Optimizer], modules: list[nn.Module]) -> Trained | None:
+    weights = _weights_in(modules)
+    own = [each for each in optimizers if not _ids(each).isdisjoint(weights)]
+    return Trained(set().union(*map(_ids, own)), modules, own) if own else None
+
+
+def _weights_in(modules: list[nn.Module]) -> dict[int, torch.Tensor]:
+    return {id(weight): weight for module in modules for weight in module.parameters(recurse=False)}
+
+
+def _frozen_modules() -> list[nn.Module]:
+    """A script's `gc.freeze()` hides all that it has made so far."""
+    gc.unfreeze()
+    try:
+        return _modules_among(gc.get_objects())
+    finally:
+        gc.freeze()
+
+
+def _modules_among(objects: Iterable[Any]) -> list[nn.Module]:
+    return [each for each in _of_type(objects, nn.Module) if "_modules" in vars(each)]
 
 
 def _of_type(objects: Iterable[Any], kind: type) -> list[Any]:

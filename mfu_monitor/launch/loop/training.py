@@ -65,8 +65,10 @@ class Training:
         identity = id(called if is_module else getattr(called, "__code__", called))
         callee = Callee(identity, self._is_trained(called), torch.is_grad_enabled())
         modes = self.trained.modes()
-        if not is_module and self._backward_modes is not None and passes.may_be_helper(callee, modes):
-            return
+        if not is_module:
+            self.settle()
+            if self._backward_modes is not None and passes.is_helper(callee, data, modes):
+                return
         self._end_trained_batch()
         has_trained, follows_fetch = passes.trains, passes.has_fetched
         generates = meter.generation.is_running
@@ -202,10 +204,13 @@ class Training:
 
     def _end_batch(self, *, updated: bool) -> None:
         batch, self._backward_modes = self.meter.batch, None
-        # A replay must not reach the hooks of a checkpoint around the next batch's first call.
-        own_hooks = batch and batch.kind == WATCHED and not updated
-        with torch.autograd.graph.saved_tensors_hooks(_same, _same) if own_hooks else nullcontext():
+        if batch is None or batch.kind != WATCHED:
             self.meter.end_batch(updated)
+            return
+        # Its replay must not reach the hooks of a checkpoint around the next batch's first call.
+        with nullcontext() if updated else torch.autograd.graph.saved_tensors_hooks(_same, _same):
+            self.meter.end_batch(updated)
+        self._turns.take(is_due=False)  # which a compiled update has had once more in that replay
 
     def _end_step(self) -> None:
         if self._steps.has_update:
