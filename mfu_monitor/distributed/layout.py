@@ -7,7 +7,6 @@ It is read from the model's wrappers and device meshes, unless the user gives it
 from __future__ import annotations
 
 import contextlib
-import gc
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from mfu_monitor.options import CONTEXT, DATA, PIPELINE, TENSOR, Parallelism, group_sizes, kind_of
+from mfu_monitor.safety.instances import instances_of
 from mfu_monitor.torch_compat import deepspeed, distributed
 
 
@@ -89,7 +89,7 @@ def _named_sizes(meshes: list[Any], world_size: int) -> dict[str, int]:
 
 def _replicas_of_unseen_wrapper(model: nn.Module) -> set[int]:
     """People hand us the model, and train through its DDP wrapper. Nothing leads from one to the other."""
-    for wrapper in gc.get_objects():
-        if issubclass(type(wrapper), nn.parallel.DistributedDataParallel) and model in wrapper.modules():
+    for wrapper in instances_of(nn.parallel.DistributedDataParallel):
+        if model in wrapper.modules():
             return distributed.replica_ranks(wrapper)
     return set()

@@ -5,11 +5,12 @@ ZeRO keeps gradients where `.grad` does not show them, so only the engine knows 
 
 from __future__ import annotations
 
-import gc
 import sys
 from typing import Any
 
 from torch import nn
+
+from mfu_monitor.safety.instances import instances_of
 
 
 def _engine_class() -> type | None:
@@ -24,8 +25,7 @@ def engines_of(model: nn.Module) -> list[Any]:
     parts = set(model.modules())
     engines = [part for part in parts if isinstance(part, engine)]
     if not engines:
-        everywhere = (other for other in gc.get_objects() if issubclass(type(other), engine))
-        engines = [other for other in everywhere if not parts.isdisjoint(other.modules())]
+        engines = [other for other in instances_of(engine) if not parts.isdisjoint(other.modules())]
     return [each for each in engines if hasattr(each, "global_steps")]
 
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 import gc
 import weakref
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from mfu_monitor.safety.instances import instances_of
 from mfu_monitor.torch_compat.distributed import get_world_size
 from mfu_monitor.torch_compat.internals import is_hookable, tensors_in
 
@@ -73,10 +73,9 @@ def find_trained(called: Any, known: Iterable[Optimizer]) -> Trained:
     """`called` is about to run. The `known` optimizers were seen being made."""
     gc.collect()  # the model of an earlier training must not come back to life
     parts = list(called.modules()) if isinstance(called, nn.Module) else []
-    objects = gc.get_objects()
-    modules = _modules_among(chain(parts, objects))
+    modules = _modules(parts)
     # The wrappers of Accelerate and Lightning take no hooks, and step the optimizer that they hold.
-    optimizers = list(filter(is_hookable, _of_type(chain(known, objects), Optimizer)))
+    optimizers = list(filter(is_hookable, _distinct([*known, *instances_of(Optimizer)])))
     if trained := _held_by(optimizers, modules):
         return trained
     if optimizers and gc.get_freeze_count() and (trained := _held_by(optimizers, _frozen_modules())):
@@ -103,18 +102,17 @@ def _frozen_modules() -> list[nn.Module]:
     """A script's `gc.freeze()` hides all that it has made so far."""
     gc.unfreeze()
     try:
-        return _modules_among(gc.get_objects())
+        return _modules([])
     finally:
         gc.freeze()
 
 
-def _modules_among(objects: Iterable[Any]) -> list[nn.Module]:
-    return [each for each in _of_type(objects, nn.Module) if "_modules" in vars(each)]
+def _modules(known: list[nn.Module]) -> list[nn.Module]:
+    return [each for each in _distinct([*known, *instances_of(nn.Module)]) if "_modules" in vars(each)]
 
 
-def _of_type(objects: Iterable[Any], kind: type) -> list[Any]:
-    # `isinstance` would wake lazy objects.
-    return list({id(each): each for each in objects if issubclass(type(each), kind)}.values())
+def _distinct(objects: list[Any]) -> list[Any]:
+    return list({id(each): each for each in objects}.values())
 
 
 def weights_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
