@@ -8,6 +8,7 @@ sifted and emptied inside one call that runs no Python, during which no other th
 from __future__ import annotations
 
 import gc
+from collections.abc import Iterator
 from functools import partial
 from itertools import chain, compress, starmap
 from typing import Any
@@ -16,8 +17,8 @@ from typing import Any
 def instances_of(kind: type) -> list[Any]:
     everything: list[Any] = []
     # Each of these does its work only once `list` asks it for an item. The first and the last have none.
-    fill = filter(None, map(everything.extend, starmap(gc.get_objects, [()])))
+    fill: Iterator[Any] = filter(None, map(everything.extend, starmap(gc.get_objects, [()])))
     is_of_kind = partial(type.__subclasscheck__, kind)  # `isinstance` would wake lazy objects
     sift = compress(everything, map(is_of_kind, map(type, everything)))
-    empty = filter(None, starmap(everything.clear, [()]))
+    empty: Iterator[Any] = filter(None, starmap(everything.clear, [()]))
     return list(chain(fill, sift, empty))

@@ -119,7 +119,7 @@ def _from_wrapper(tell: Callable[[Any], None]) -> None:
     prior = set_eval_frame(None)  # an old torch asks with Dynamo on
     try:
         scope = caller().f_locals
-        if {"fn", "args", "kwargs"} <= scope.keys() and not is_compiler_at_work():
+        if "fn" in scope and "args" in scope and "kwargs" in scope and not is_compiler_at_work():
             tell(scope)
     finally:
         set_eval_frame(prior)

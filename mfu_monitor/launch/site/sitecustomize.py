@@ -1,6 +1,6 @@
 """Python runs this at start-up, since `mfu-monitor run` puts this folder on PYTHONPATH.
 
-It may be any Python of the machine, so this file prints nothing, and asks little of the language.
+It may be any Python 3 of the machine, so this file prints nothing, and asks little of the language.
 """
 
 import os
@@ -23,7 +23,7 @@ def _run_the_next_sitecustomize() -> None:
 def _start() -> None:
     folder = os.environ.get("MFU_MONITOR_RUN")
     try:
-        if folder and os.path.isdir(folder):
+        if folder and os.access(folder, os.W_OK):  # unless the launcher has ended, or is another user's
             from mfu_monitor.launch import startup
 
             startup.start(folder)
