@@ -82,8 +82,9 @@ def test_ddp_and_fsdp2_under_torchrun_until_the_limit_of_steps():
     result = run(*MEASURED, "--steps", "7", "--", *command, CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 0 and "MonitorWarning" not in result.stderr, result.stderr
     rows = logged("run.jsonl").rows
-    assert [row["perf/step_tokens"] for row in rows] == [2 * 2 * TOKENS] * 6 + [2 * 3 * TOKENS] * 7
-    assert [row["perf/step_flops"] for row in rows] == [2 * 2 * BATCH] * 6 + [2 * 3 * BATCH] * 7
+    batches = [4, 4, 4, 4, 2, 1] + [6] * 7  # of both ranks
+    assert [row["perf/step_tokens"] for row in rows] == [count * TOKENS for count in batches]
+    assert [row["perf/step_flops"] for row in rows] == [count * BATCH for count in batches]
     assert result.stderr.count("mfu-monitor: ") == 2 and "ended after 7 steps" in result.stderr
 
 

@@ -20,7 +20,7 @@ def replicated():
     optimizer = torch.optim.SGD(plain.parameters(), lr=0.1)
     plain(batch())  # a look at the model, before it is wrapped
     model = nn.parallel.DistributedDataParallel(plain)
-    for step in range(6):
+    for step in range(4):
         if step % 3 == 0 and dist.get_rank() == 0:
             with torch.no_grad():
                 plain.eval()(batch())
@@ -31,6 +31,10 @@ def replicated():
         model(batch()).mean().backward()
         optimizer.step()
         optimizer.zero_grad()
+    with model.join():  # rank 0 runs out of data first
+        for _ in range(1 + dist.get_rank()):
+            model(batch()).mean().backward()
+            optimizer.step()
 
 
 def sharded():
