@@ -110,7 +110,7 @@ def _why_no_log(facts: dict[Fact, list[str]], status: int | None) -> str:
     if Fact.STEP in facts and Fact.FAILED not in facts:
         return "the script was ended before its first step could be logged."
     fact = next((fact for fact in _WHY_NO_STEP if fact in facts), None)
-    if status and fact not in (Fact.FAILED, Fact.NO_PACKAGE):
+    if status and fact not in (None, Fact.FAILED, Fact.NO_PACKAGE):
         return f"no training step was seen: the command {_how_it_ended(status)} before one was over."
     why = _NEVER_ATTACHED if fact is None else _WHY_NO_STEP[fact].format(facts[fact][0])
     if status is not None and fact in (None, Fact.PYTHON, Fact.TORCH):

@@ -94,7 +94,7 @@ def on_compiled_call(patches: Patches, notify: Callable[[CompiledCall], None]) -
 def before_compiled_call(patches: Patches, notify: Callable[[Any, Any, Any], None]) -> None:
     """`notify` gets the function and its arguments so early that it may enter a mode, or listen for this call.
 
-    The first thing that the wrapper does in every version is to read this attribute of its context.
+    In every version, the wrapper reads this attribute of its context before it asks for the stance.
     """
     owner, name = torch._dynamo.eval_frame._TorchDynamoContext, "enter_exit_hooks"
 
