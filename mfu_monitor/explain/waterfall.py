@@ -81,14 +81,16 @@ def _split(mean: MeanStep, recording: Recording) -> _Split:
     rest = replace(step, seconds=step.seconds - step.generation_s, flops=step.flops - step.generation_flops)
     seconds = {GENERATION: step.generation_s}
     shares = {GENERATION: 0.0}
-    if step.peak_s > 0:
+    if math.isnan(step.generation_flops):  # a count that was given
+        shares[GENERATION] = step.generation_s / step.seconds
+    elif step.peak_s > 0:
         shares[GENERATION] = step.generation_peak_s / step.peak_s
     elif step.flops > 0:
         shares[GENERATION] = step.generation_flops / step.flops
     if usual := mean.without_generation:
         # Steps that generate also score the result, which a profile of the other steps knows nothing of.
         more_s = busy_s(rest) - busy_s(usual)
-        share = max(rest.flops - usual.flops, 0.0) / step.flops if step.flops > 0 else 0.0
+        share = (rest.flops - usual.flops) / step.flops if rest.flops > usual.flops else 0.0
         if more_s > _LEAST_SCORING * step.seconds and not more_s < share * step.peak_s:
             seconds[SCORING], shares[SCORING] = more_s, share
             rest = replace(rest, seconds=rest.seconds - more_s, flops=min(rest.flops, usual.flops))
@@ -129,6 +131,8 @@ def break_down(profile: Profile, capture: Capture) -> Breakdown:
     mean = mean_step(capture.steady, capture.generating_share)
     notes = _notes_on(mean, capture)
     step, unprofiled, ideal_shares = _split(mean, recording)
+    if unprofiled and mean.work.flops > 0 and math.isnan(mean.work.generation_flops):
+        notes.append("flops_per_batch does not say how much is generation's, so it is divided by time.")
     # Batches differ in length, so the profiled ones may have had more or less work than the mean.
     sized = step.flops / recording.flops if step.flops > 0 and recording.flops > 0 else 1.0
     spent = {part: profile.seconds(part) * sized for part in _WORK}

@@ -112,9 +112,10 @@ def test_a_matmul_is_listed_as_the_product_that_it_calls():
     assert calls(summary.explanation)[FIRST_LAYER] == pytest.approx(1)
 
 
-def test_generation_with_eager_attention_is_explained():
+def test_generation_with_eager_attention_is_explained(monkeypatch):
     from transformers import LlamaConfig, LlamaForCausalLM
 
+    monkeypatch.setattr(explainer.Explainer, "_profiles_generation", True)  # however busy the machine is
     sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4}
     model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, attn_implementation="eager", **sizes)).eval()
     with Monitor(model, explain=True, flops_per_batch=1e6, **PEAKS) as monitor:

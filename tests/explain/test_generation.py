@@ -1,7 +1,10 @@
 """Explaining runs that generate, or that work between their batches."""
 
+from math import nan
+
 import pytest
 import torch
+from msgspec.structs import replace
 
 from mfu_monitor import MFUCallback
 from mfu_monitor.core.protocols import Batch, Step
@@ -61,6 +64,15 @@ def test_scoring_is_not_blamed_on_the_kernels_of_other_steps():
     scores = TRAINS.plus(generation(20)).plus(Work(flops=2e13, peak_s=0.2, mamf_s=0.25, seconds=6))
     found = parts(explained([scores, TRAINS, TRAINS, TRAINS] * 3))
     assert found == {"ideal": 0.475, "generation": 4.975, "scoring": 1.5 - 0.05, **TRAINING_PARTS}
+
+
+def test_a_given_count_is_divided_by_time():
+    generates = replace(TRAINS, seconds=4, generation_s=3, generation_flops=nan, generation_peak_s=nan)
+    explanation = explained([generates] * 3)
+    # Three quarters of the 0.4 s at the peak go to generation, and a quarter of the 0.5 s at MAMF to the matmuls.
+    expected = {"ideal": 0.4, "generation": 2.7, "mamf_gap": 0.025, "matmul": 0.775, "host": 0.1}
+    assert parts(explanation) == expected and "divided by time" in explanation.notes[0]
+    assert parts(explained([replace(generates, seconds=6), TRAINS] * 3))["scoring"] == 1
 
 
 def test_a_long_generation_is_no_stall_and_a_slow_step_still_is():
