@@ -82,6 +82,9 @@ def test_trl_generates_in_its_engine(clock, phases):
         def sync_weights(self):
             clock.advance(100)
 
+        def sleep(self):
+            clock.advance(100)
+
         def generate(self, prompts, **_):
             clock.advance(7)
             count = len(prompts)
