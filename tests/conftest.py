@@ -1,11 +1,17 @@
 import gc
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
 gc.set_threshold(200_000)  # as in startup/sitecustomize.py
+
+# A background job ignores these, as would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if hasattr(signal, "SIGHUP"):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 # Set before anything imports these libraries. Subprocesses inherit it.
 os.environ.update(

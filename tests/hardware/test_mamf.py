@@ -220,11 +220,7 @@ def test_a_bad_command_is_one_line_and_leaves_an_earlier_output_alone(capsys, li
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
 def test_ctrl_c_prints_the_best_so_far():
     line = "-m mfu_monitor mamf --m_range 0 9999 8 --n 64 --k 64 --dtype fp32 --device cpu --json --output_file out.txt"
-    process = subprocess.Popen(
-        [sys.executable, *line.split()],
-        stdout=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits "ignore"
-    )
+    process = subprocess.Popen([sys.executable, *line.split()], stdout=subprocess.PIPE)
     try:
         for _ in range(600):
             if Path("out.txt").exists() and "confirm" in Path("out.txt").read_text():
