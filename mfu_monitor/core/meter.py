@@ -73,6 +73,7 @@ class Meter:
         self._count: Count | None = None  # the latest, which `_work` is made from
         self._work = Work()
         self._next_poll = -POLL_INTERVAL_S
+        self._sees_backward = self._is_poll_put_off = False
         self._stage = aggregator.provenance.stage
         self.generation = GenerationCalls(model, self, estimator, hooks, may_be_steps=job.world_size == 1)
         timeline.skip_gap(STARTUP)  # all this was no wait for the first batch
@@ -204,11 +205,22 @@ class Meter:
         is_due = time >= self._streak.check_at or (time >= self._next_poll and self._streak.nodes >= 0)
         if is_due and (stale := self._tracker.check_streak(self._steps, time)):
             self._aggregator.doubt(stale)
-        if time >= self._next_poll:
+        if time < self._next_poll:
+            return
+        if self._sees_backward and self._streak.nodes >= 0 and not self._is_poll_put_off:
+            self._is_poll_put_off = True
+        else:
+            self.poll()
+
+    def see_backward(self) -> None:
+        """A poll costs nothing while the device is at the forward pass. At a step's end it is often idle."""
+        self._sees_backward = True
+        if self._is_poll_put_off and self._streak.nodes >= 0:  # or else the batch's count would hear it
             self.poll()
 
     def poll(self) -> None:
         """Aggregates the steps that the device has finished, without waiting for any."""
+        self._is_poll_put_off = False
         if self._job.world_size == 1:  # or else at every step, since rank 0 waits for every rank's
             self._next_poll = now() + POLL_INTERVAL_S
         self._aggregator.poll()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mfu_monitor import MonitorWarning
-from tests.support.following import BATCH, FORWARD, TOKENS, followed, sgd, update
+from tests.support.following import BATCH, FORWARD, TOKENS, followed, logged, sgd, update
 from tests.support.helpers import FLOPS_PER_TOKEN, ids, is_heard, loader, tiny_net
 
 pytestmark = pytest.mark.usefixtures("no_page")
@@ -125,3 +125,22 @@ def test_a_prefetcher_s_odd_allocations_at_an_epoch_s_ends_do_not_end_the_streak
                 clock.advance(1)
                 update(optimizer)
     assert not any(listening[20:]) and not run.summary.estimated_fraction
+
+
+def test_steady_steps_are_logged_as_the_next_backward_pass_begins(allocator, clock, slow_steps):
+    rows = []
+    with followed() as run:
+        model = tiny_net()
+        optimizer = sgd(model)
+        for step in range(40):
+            loss = model(ids(4, 8 if step < 30 else 4)).mean()
+            before = len(logged("run.jsonl").rows)
+            loss.backward()
+            after = len(logged("run.jsonl").rows)
+            clock.advance(1)
+            update(optimizer)
+            rows.append((before, after, len(logged("run.jsonl").rows)))
+    assert rows[25:30] == [(step - 1, step, step) for step in range(25, 30)]
+    assert rows[30:32] == [(29, 29, 31), (31, 31, 32)]  # the new shape is listened to
+    assert run.flops == [BATCH] * 30 + [BATCH // 2] * 10
+    assert [row["perf/step_time_s"] for row in run.rows] == [1] * 40

@@ -126,6 +126,7 @@ class Training:
             self._backward_modes = self.trained.modes()
             if not self.passes.has_trained:  # ranks may have evaluated alone, but here they are in step
                 self.meter.opens_here()
+            self.meter.see_backward()
         elif self._gap == VALIDATION:
             message = (
                 "a backward pass came after calls that were taken for evaluation, and is left out with them."
