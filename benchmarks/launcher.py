@@ -19,6 +19,7 @@ import runpy
 import sys
 import tempfile
 from collections import Counter
+from functools import partial
 from time import perf_counter
 
 import numpy as np
@@ -35,6 +36,7 @@ from mfu_monitor.launch.loop.training import Training
 from mfu_monitor.timing.clock import Clock, EventClock
 from mfu_monitor.timing.timeline import Timeline
 from mfu_monitor.torch_compat.internals import graphs_compiled
+from mfu_monitor.torch_compat.patching import Patches
 
 SETTLING = {True: 30, False: 10}  # steps. On a GPU, listening ends after about 15
 PARTS = {
@@ -50,16 +52,11 @@ PARTS = {
 spent = Counter()  # seconds by part
 
 
-def time_part(label, owner, name):
-    original = getattr(owner, name)
-
-    def timed(*args):
-        start = perf_counter()
-        result = original(*args)
-        spent[label] += perf_counter() - start
-        return result
-
-    setattr(owner, name, timed)
+def timed(label, original, *args):
+    start = perf_counter()
+    result = original(*args)
+    spent[label] += perf_counter() - start
+    return result
 
 
 def turns(rounds, steps, folder):
@@ -105,9 +102,10 @@ def main():
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("script", nargs=argparse.REMAINDER)
     arguments = parser.parse_args()
-    for label, method in PARTS.items() if arguments.profile else ():
-        time_part(label, *method)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, Patches() as patches:
+        if arguments.profile:
+            for label, (owner, name) in PARTS.items():
+                patches.around(owner, name, partial(timed, label))
         driver = turns(arguments.rounds, arguments.steps, folder)
         register_optimizer_step_post_hook(lambda *_: next(driver))
         sys.argv = arguments.script
