@@ -159,6 +159,12 @@ def test_a_loop_that_only_generates_is_profiled_whole_if_that_is_short(monkeypat
     assert was_traced == bool(explanation.matmuls) == (seconds < 1) != ("generation" in parts(explanation))
 
 
+@pytest.mark.parametrize(("generation_s", "expected"), [(0.99, True), (0.8, False)])
+def test_with_a_given_count_the_time_tells_whether_a_step_only_generates(generation_s, expected):
+    step = replace(TRAINS, generation_s=generation_s, generation_flops=nan).plus(only(wait_s=1))
+    assert explainer._only_generates(step) == expected
+
+
 def test_the_update_is_found_when_lightning_generates_inside_the_optimizer_s_step(monkeypatch):
     made, start_batch = [], explainer.Explainer.start_batch
     monkeypatch.setattr(explainer.gc, "collect", lambda *_: 0)
