@@ -66,7 +66,7 @@ class Entry:
     module: str = ""
     # Whether it is one rank's part of a tensor-parallel operator, if that was seen.
     split: bool | None = False
-    sizes: tuple[int, ...] = ()  # M, K and N of a matmul
+    sizes: tuple[int, ...] = ()  # M, K and N of a matmul, after the batch size of a batched one
     executed: Executed = field(default_factory=Executed)
 
     def under(self, attention: str) -> float:

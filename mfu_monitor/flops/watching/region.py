@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass, field
+from math import inf, prod
 
 import torch
 
@@ -14,6 +15,7 @@ from mfu_monitor.torch_compat import dynamo
 
 _OTHER_PATH = 1.05  # a forward pass that was seen to be this much larger is not the one that was replayed
 _ROUNDING = 0.02  # a smaller excess over the replay is not taken for recomputation
+_ALIGNMENT = 8  # Inductor may pad a product's sizes to multiples of this, or of half of it
 
 
 @dataclass
@@ -43,12 +45,13 @@ class Region:
 
     def watched(self, *, trust_seen: bool) -> Trace:
         """The replay's trace, unless there is none or watching saw clearly more."""
-        seen, replayed = self.seen, self.replayed
+        replayed = self.replayed
+        seen = _without_padding(self.seen, replayed) if replayed else self.seen
         if replayed is None or (trust_seen and seen.flops(FORWARD) > _OTHER_PATH * replayed.flops(FORWARD)):
             if self._may_hide_work():
-                seen.gaps.add(self._gap())
+                self.seen.gaps.add(self._gap())
                 self._find_recomputation()
-            return seen
+            return self.seen
 
         trace = self._as_run(replayed)
         # The compiler may choose to recompute more than the code asks for.
@@ -97,3 +100,18 @@ class Region:
         most = (2 + _ROUNDING) * max(self.backward_passes, 1) * self.seen.flops(FORWARD, RECOMPUTE)
         recomputes = self.seen.flops(BACKWARD) > most
         return self.hides_kernels or recomputes or dynamo.template_kernels_loaded()
+
+
+def _without_padding(seen: Trace, replayed: Trace) -> Trace:
+    """Each product that was seen, at the size that the code asked for."""
+    asked = {_aligned(entry.sizes): prod(entry.sizes) for entry in replayed.entries}
+    entries = []
+    for entry in seen.entries:
+        share = min(asked.get(_aligned(entry.sizes), inf) / prod(entry.sizes), 1)
+        entries.append(dataclasses.replace(entry, flops=share * entry.flops))
+    return Trace(entries)
+
+
+def _aligned(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """M, K and N are sorted, since a gradient's product has them in another order."""
+    return *sizes[:-3], *sorted(size + -size % _ALIGNMENT for size in sizes[-3:])

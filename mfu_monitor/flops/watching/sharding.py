@@ -36,7 +36,7 @@ class TensorGroup:
         by_sizes: dict[tuple[int, ...], bool] = {}
         latest = True  # attention is split if the projections next to it are
         for entry in (entry for entry in trace.entries if entry.split is None):
-            if entry.sizes and entry.phase != BACKWARD:
+            if len(entry.sizes) == 3 and entry.phase != BACKWARD:
                 weight = tuple(sorted(entry.sizes[1:]))
                 if weight in self.whole & self.split:
                     text = f"a correction for the compiled {weight} matmuls that every rank repeats"

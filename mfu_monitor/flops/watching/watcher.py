@@ -157,7 +157,7 @@ class Watcher(PassiveMode):
         entry = entries[0]
         if kind.name in _MATMULS and _all_dense(args):
             left, right = args[_MATMULS[kind.name] :][:2]
-            entry.sizes = (*left.shape, right.shape[1]) if left.ndim == 2 else ()
+            entry.sizes = (*left.shape, right.shape[-1])
             # The layouts of scaled matmuls are all alike.
             if scope and scope.repeats and kind.name != "aten::_scaled_mm" and scope.repeats.see(left, right):
                 entry.phase = RECOMPUTE

@@ -294,6 +294,31 @@ def test_or_the_config_formula_takes_over(monkeypatch):
     assert "formula from the llama config" in summary.flops_source
 
 
+def padding_backend(graph, inputs):
+    """Pads each product's sizes to multiples of 8, as Inductor does on a GPU where it finds that quicker."""
+
+    def padded(a, b):
+        a8, b8 = (nn.functional.pad(x, (0, -x.shape[-1] % 8, 0, -x.shape[-2] % 8)) for x in (a, b))
+        return (a8 @ b8)[..., : a.shape[-2], : b.shape[-1]]
+
+    for node in graph.graph.find_nodes(op="call_function", target=torch.matmul):
+        node.target = padded
+    graph.recompile()
+    return aot_eager(graph, inputs)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("stack", [(), (3,)], ids=["mm", "bmm"])
+def test_the_compiler_s_padding_is_neither_model_work_nor_recomputation(device, stack):
+    model = nn.ParameterList([torch.randn(*stack, 18, 50)]).to(device)
+    options = {"backend": padding_backend} if device == "cpu" else {"options": {"force_shape_pad": True}}
+    call = torch.compile(lambda x: torch.matmul(x, model[0]).float().mean(), **options)
+    x = torch.randn(*stack, 33, 18, device=device)
+    rows, summary = train(model, call, {"x": x}, steps=8)
+    assert rows.values("perf/step_flops") == [4 * x.numel() * 50] * 8
+    assert summary.hfu == summary.mfu and summary.warnings == ()
+
+
 class Flex(nn.Module):
     def __init__(self, attend):
         super().__init__()
