@@ -41,6 +41,9 @@ class Recording:
     with_generation: bool = False  # whether the trace has the generation too, and not only what lies between
     began_in_batch: bool = False  # after that batch's generation
     last_batch_only: bool = False  # then that stands for all of a step's batches, and its update for one
+    sync_lines: tuple[
+        tuple[str, float], ...
+    ] = ()  # the user's "file:line", and its waits in a step; most first
 
     @property
     def on_cpu(self) -> bool:
@@ -54,3 +57,5 @@ class Capture:
     steady: tuple[Work, ...]  # of steps that were not profiled, in order
     host_s: float | None = None  # what the host needs to launch such a step, outside generation
     generating_share: float | None = None  # of all steps, where the steady ones may not tell
+    gc_s: float = 0.0  # a steady step's mean time in Python's garbage collector
+    allocator_retries: float = 0.0  # in a steady step, how often the allocator freed its cache to find room

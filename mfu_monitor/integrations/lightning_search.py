@@ -18,10 +18,10 @@ from mfu_monitor.integrations.lightning_search_data import TrialData
 from mfu_monitor.options import check_positive
 from mfu_monitor.safety.warn_once import warn
 from mfu_monitor.torch_compat.patching import Patches
-from mfu_monitor.tuning.batch_size import distributed
-from mfu_monitor.tuning.batch_size.preserve import Saved, preserved, warn_of_one_shot
+from mfu_monitor.tuning import distributed
 from mfu_monitor.tuning.batch_size.search import BatchSizeResult, Settings, search
 from mfu_monitor.tuning.batch_size.trials import Runner, Steps
+from mfu_monitor.tuning.preserve import Saved, preserved, warn_of_one_shot
 
 CHECKPOINT_KEY = "mfu_monitor_batch_size"
 CHECKPOINT_VERSION = 1

@@ -24,10 +24,10 @@ from mfu_monitor.flops.watching.isolation import same_randomness
 from mfu_monitor.flops.watching.objects import map_leaves
 from mfu_monitor.integrations import lightning_internals as internals
 from mfu_monitor.safety.warn_once import warn
-from mfu_monitor.tuning.batch_size import distributed
-from mfu_monitor.tuning.batch_size.holdings import is_one_shot, state_and_data
-from mfu_monitor.tuning.batch_size.preserve import Saved
+from mfu_monitor.tuning import distributed
 from mfu_monitor.tuning.batch_size.trials import OutOfDataError
+from mfu_monitor.tuning.holdings import is_one_shot, state_and_data
+from mfu_monitor.tuning.preserve import Saved
 
 _BATCHES_PER_TRIAL = 4
 _START_ANEW = (

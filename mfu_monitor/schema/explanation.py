@@ -52,6 +52,9 @@ class Advice:
     saved_s: float
     predicted_step_time_s: float
     measured: bool  # whether the gain was timed, or only estimated
+    # The range of `predicted_step_time_s`. Older run logs have none.
+    fastest_step_time_s: float | None = None
+    slowest_step_time_s: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

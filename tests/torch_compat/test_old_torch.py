@@ -19,7 +19,7 @@ from mfu_monitor.timing.clock import CudaClock, EventClock, clock_for
 from mfu_monitor.torch_compat import internals, modes
 from mfu_monitor.torch_compat.dispatch import PassiveMode
 from mfu_monitor.torch_compat.tf32 import allows_tf32
-from mfu_monitor.tuning.batch_size.distributed import NoCollectives
+from mfu_monitor.tuning.distributed import NoCollectives
 from models import zoo
 from tests.support.features import WATCHES_COMPILED
 from tests.support.helpers import monitored

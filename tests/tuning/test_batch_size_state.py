@@ -18,7 +18,7 @@ from torch.nn.utils import parametrizations, parametrize
 from torch.utils.data import DataLoader, IterableDataset
 
 from mfu_monitor import BatchSizeSearch, MonitorWarning, find_batch_size
-from mfu_monitor.tuning.batch_size.holdings import state_and_data
+from mfu_monitor.tuning.holdings import state_and_data
 from tests.support.helpers import loader, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # TorchScript and torch.ao

@@ -22,10 +22,10 @@ from mfu_monitor.schema.batch_sizes import OK, OUT_OF_DATA, BatchSizes, Trial
 from mfu_monitor.text import number, percent, table
 from mfu_monitor.torch_compat.distributed import unsynchronised
 from mfu_monitor.torch_compat.dynamo import fresh_compiler_afterwards
-from mfu_monitor.tuning.batch_size import distributed
+from mfu_monitor.tuning import distributed
 from mfu_monitor.tuning.batch_size.plan import GOOD_ENOUGH, Plan
-from mfu_monitor.tuning.batch_size.preserve import preserved, warn_of_one_shot
 from mfu_monitor.tuning.batch_size.trials import Runner, Steps
+from mfu_monitor.tuning.preserve import preserved, warn_of_one_shot
 
 OBJECTIVES = ("throughput", "largest")
 Progress = Callable[[Trial], object]

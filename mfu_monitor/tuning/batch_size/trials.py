@@ -36,7 +36,7 @@ from mfu_monitor.torch_compat.distributed import get_world_size
 from mfu_monitor.torch_compat.internals import graphs_compiled
 from mfu_monitor.torch_compat.modes import watching
 from mfu_monitor.tuning.batch_size.data_end import DataEnd
-from mfu_monitor.tuning.batch_size.distributed import NoCollectives, no_python_collectives
+from mfu_monitor.tuning.distributed import NoCollectives, no_python_collectives
 
 TIMED_S = 0.25  # each size is timed for about this long
 MIN_TIMED, MAX_TIMED = 2, 25  # steps

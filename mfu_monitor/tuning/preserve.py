@@ -25,7 +25,7 @@ from mfu_monitor.flops.watching.snapshot import Snapshot
 from mfu_monitor.safety.warn_once import warn
 from mfu_monitor.torch_compat.internals import dispatches_itself
 from mfu_monitor.torch_compat.state import script_attributes, set_script_attributes, tensor_hooks
-from mfu_monitor.tuning.batch_size.holdings import file_position, is_one_shot, is_open, state_and_data
+from mfu_monitor.tuning.holdings import file_position, is_one_shot, is_open, state_and_data
 
 Undo = Callable[[], object]
 _DATA_BYTES = 2**28  # of the arrays in datasets and samplers: enough for an order that is shuffled in place

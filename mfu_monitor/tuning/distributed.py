@@ -35,9 +35,7 @@ def refuse_unsafe(modules: Sequence[nn.Module]) -> None:
 
 
 def _refusal(cause: str) -> str:
-    return (
-        f"the batch size cannot be searched safely: {cause}, so one rank out of memory would hang the others"
-    )
+    return f"this cannot be searched safely: {cause}, so a trial that fails on one rank would hang the others"
 
 
 @contextmanager
