@@ -20,7 +20,7 @@ from mfu_monitor.safety.warn_once import warn
 from mfu_monitor.torch_compat.patching import Patches
 from mfu_monitor.tuning import distributed
 from mfu_monitor.tuning.batch_size.search import BatchSizeResult, Settings, search
-from mfu_monitor.tuning.batch_size.trials import Runner, Steps
+from mfu_monitor.tuning.batch_size.trials import Steps, Trials
 from mfu_monitor.tuning.preserve import Saved, preserved, warn_of_one_shot
 
 CHECKPOINT_KEY = "mfu_monitor_batch_size"
@@ -153,8 +153,8 @@ class BatchSizeSearch(internals.EitherCallback):
                 ):
                     # A failed trial is rolled back to the module as its hooks set it up, and new optimizers.
                     start = Saved([*objects, *trainer.optimizers], values=False)
-                    runner = Runner(partial(self._steps, data, step), [module], device, start.tidy)
-                    result = search(runner, self._settings, sizes, device)
+                    trials = Trials(partial(self._steps, data, step), [module], device, start.tidy)
+                    result = search(trials, self._settings, sizes, device)
         finally:
             release_cached_memory(device)
         warn_of_one_shot(saved)

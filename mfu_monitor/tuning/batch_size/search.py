@@ -24,7 +24,7 @@ from mfu_monitor.torch_compat.distributed import unsynchronised
 from mfu_monitor.torch_compat.dynamo import fresh_compiler_afterwards
 from mfu_monitor.tuning import distributed
 from mfu_monitor.tuning.batch_size.plan import GOOD_ENOUGH, Plan
-from mfu_monitor.tuning.batch_size.trials import Runner, Steps
+from mfu_monitor.tuning.batch_size.trials import Steps, Trials
 from mfu_monitor.tuning.preserve import preserved, warn_of_one_shot
 
 OBJECTIVES = ("throughput", "largest")
@@ -145,11 +145,11 @@ def find_batch_size(
     try:
         with unsynchronised(modules), preserved(objects, device) as saved:
             roots = [item for item in objects if isinstance(item, nn.Module)]
-            runner = Runner(prepare, roots, device, saved.tidy, finds_data_end=True)
-            result = search(runner, settings, settings.sizes, device, progress)
+            trials = Trials(prepare, roots, device, saved.tidy, finds_data_end=True)
+            result = search(trials, settings, settings.sizes, device, progress)
         remember(roots, result)
         warn_of_one_shot(saved)
-        if runner.trained and not objects:
+        if trials.trained and not objects:
             warn("the trials ran backward, and nothing was put back. Pass preserve=[model, optimizer].")
         return result
     finally:
@@ -164,7 +164,7 @@ def _as_list(preserve: Any) -> list[Any]:
 
 
 def search(
-    runner: Runner,
+    trials: Trials,
     settings: Settings,
     sizes: Sequence[int],
     device: torch.device,
@@ -175,16 +175,16 @@ def search(
     stopped_by = None
     with selected(device), fresh_compiler_afterwards():
         while (size := plan.next_size()) is not None:
-            trial, seconds = _run_on_all_ranks(runner, size, settings, started)
+            trial, seconds = _run_on_all_ranks(trials, size, settings, started)
             if not plan.trials:
-                plan.fixed_memory = min(distributed.from_all_ranks(runner.fixed_memory))
+                plan.fixed_memory = min(distributed.from_all_ranks(trials.fixed_memory))
             plan.add(trial)
             if progress:
                 progress(trial)
             if not plan.ran and trial.status == OUT_OF_DATA:
                 raise ValueError(f"the training data does not fill one batch of the smallest size, {size}")
             if not plan.ran:
-                cause = runner.first_failure
+                cause = trials.first_failure
                 where = f"{device} ({describe(cause)})" if cause else "another rank"
                 raise DoesNotFitError(
                     f"even the smallest batch size, {size}, does not fit in the memory of {where}"
@@ -194,7 +194,7 @@ def search(
                 break
     if not plan.eligible:
         warn(f"even a batch of {plan.ran[0]} leaves less than {settings.headroom:.0%} of the memory free")
-    if runner.shapes_varied:
+    if trials.shapes_varied:
         warn("the trial batches varied in shape, so a longer one may not fit at this size. Pass worst_case=.")
     return BatchSizeResult(
         batch_size=plan.answer(),
@@ -206,23 +206,23 @@ def search(
     )
 
 
-def _run_on_all_ranks(runner: Runner, size: int, settings: Settings, started: float) -> tuple[Trial, float]:
+def _run_on_all_ranks(trials: Trials, size: int, settings: Settings, started: float) -> tuple[Trial, float]:
     """The slowest rank's trial with the fullest rank's memory, and the longest that any has been searching."""
     try:
         # The exact limit is found by trying, so it needs no margin for fragmentation.
-        outcome: Trial | str = runner.run(size, with_fragmentation=settings.objective != "largest")
+        outcome: Trial | str = trials.run(size, with_fragmentation=settings.objective != "largest")
     except ours() as error:
         distributed.from_all_ranks((describe(error), 0.0))  # the others are waiting for this rank's word
         raise
     reports = distributed.from_all_ranks((outcome, time.monotonic() - started))
-    trials = []
+    measured = []
     for rank, (report, _) in enumerate(reports):
         if isinstance(report, str):
             raise RuntimeError(f"the batch-size search failed on rank {rank} ({report})")
-        trials.append(report)
-    worst = min(trials, key=lambda trial: (trial.status == OK, trial.samples_per_s or 0))
+        measured.append(report)
+    worst = min(measured, key=lambda trial: (trial.status == OK, trial.samples_per_s or 0))
     if worst.status == OK:
-        fullest = max(trials, key=lambda trial: trial.memory_fraction or 0)
+        fullest = max(measured, key=lambda trial: trial.memory_fraction or 0)
         worst = dataclasses.replace(
             worst, peak_memory_gib=fullest.peak_memory_gib, memory_fraction=fullest.memory_fraction
         )
