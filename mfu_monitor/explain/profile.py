@@ -10,7 +10,7 @@ import math
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -100,48 +100,77 @@ class Profile:
         return sum(used.flops for doing, used in self.usage.items() if doing.part == part)
 
 
+class Spent(NamedTuple):
+    """A stretch of the device's time, and what it adds to one step."""
+
+    stretch: Stretch
+    activity: Activity
+    owner: Operator | None  # the operator whose calls are counted; a kernel without one is a call itself
+    weight: float  # how many such stretches a step has
+    usage: Usage  # already weighted; only an owner's first stretch has its call and its FLOPs
+    between_batches: bool
+
+
 def read_profile(text: str, recording: Recording) -> Profile:
     trace = Trace(text, recording)
+    return profile_of(trace, list(time_spent(trace)))
+
+
+def time_spent(trace: Trace) -> Iterator[Spent]:
+    """Yields the stretches that count toward a step, in the order in which they began."""
+    recording = trace.recording
     classifier = _Classifier(trace, recording)
     stretches = sorted(trace.stretches, key=lambda stretch: stretch.start)
-    usage: dict[Activity, Usage] = defaultdict(Usage)
-    profile = Profile(optimizers=tuple(sorted(trace.optimizers)), compiled=trace.compiled)
     counted: set[Operator] = set()
-    finished: dict[int, float] = {}
     for stretch, exposed in zip(stretches, _exposed(stretches), strict=True):
         batch, outside = trace.place(stretch.launched)
-        finished[batch] = max(finished.get(batch, stretch.end), stretch.end)
         if batch < 0 or not (weight := recording.weights[batch]):
             continue
         activity, owner = classifier.of(stretch)
         if recording.last_batch_only and activity.phase == OPTIMIZER:
             weight = 1.0
-        seconds = weight * exposed / 1e6
         if outside and activity.part == OTHER and (recording.on_cpu or "HtoD" in stretch.kernel):
             activity = activity._replace(kind=DATA)
-        elif outside:
-            profile.between_batches_s += seconds
         calls = 0.0 if owner in counted else weight  # an operator's several kernels are one call
         if owner:
             counted.add(owner)
         own_seconds = weight * (stretch.end - stretch.start) / 1e6
-        usage[activity].add(Usage(calls, seconds, own_seconds, flops=calls * activity.signature.flops))
-        if stretch.graphed:
-            profile.graphed_s += seconds
+        usage = Usage(calls, weight * exposed / 1e6, own_seconds, flops=calls * activity.signature.flops)
+        yield Spent(stretch, activity, owner, weight, usage, outside)
+
+
+def profile_of(trace: Trace, spent: Sequence[Spent]) -> Profile:
+    recording = trace.recording
+    usage: dict[Activity, Usage] = defaultdict(Usage)
+    profile = Profile(optimizers=tuple(sorted(trace.optimizers)), compiled=trace.compiled)
+    for one in spent:
+        usage[one.activity].add(one.usage)
+        if one.between_batches and one.activity.kind != DATA:
+            profile.between_batches_s += one.usage.seconds
+        if one.stretch.graphed:
+            profile.graphed_s += one.usage.seconds
         else:
-            profile.launches += weight
+            profile.launches += one.weight
     profile.usage = dict(usage)
     profile.between_batches_s = max(profile.between_batches_s, _updates_between_batches(trace, recording))
-    began = stretches[0].start if stretches else 0.0
-    elapsed = sum(
-        weight * (finished[batch] - finished.get(batch - 1, began))
-        for batch, weight in enumerate(recording.weights)
-        if batch in finished
-    )
     # Without a batch before the first, the trace does not show how long the device waited for that one.
-    profile.idle_s = math.inf if recording.weights[0] else max(0.0, elapsed / 1e6 - profile.seconds())
+    profile.idle_s = math.inf if recording.weights[0] else max(0.0, elapsed_s(trace) - profile.seconds())
     profile.syncs = _syncs(trace, recording)
     return profile
+
+
+def elapsed_s(trace: Trace) -> float:
+    """A step's time on the device under the profiler, from the end of one batch's work to that of the next."""
+    finished: dict[int, float] = {}
+    for stretch in trace.stretches:
+        batch, _ = trace.place(stretch.launched)
+        finished[batch] = max(finished.get(batch, stretch.end), stretch.end)
+    began = min((stretch.start for stretch in trace.stretches), default=0.0)
+    return sum(
+        weight * (finished[batch] - finished.get(batch - 1, began)) / 1e6
+        for batch, weight in enumerate(trace.recording.weights)
+        if batch in finished
+    )
 
 
 def _updates_between_batches(trace: Trace, recording: Recording) -> float:

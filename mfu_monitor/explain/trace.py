@@ -31,6 +31,7 @@ class Operator:
     start: float
     end: float
     args: dict[str, Any]
+    thread: int | str
     parent: Operator | None = None
     phase: str = FORWARD
     children: list[Operator] = field(default_factory=list)
@@ -64,7 +65,8 @@ class Trace:
         self.operators: list[Operator] = []
         self.syncs: list[Operator] = []
         self.optimizers: set[str] = set()
-        self._recording = recording
+        self.annotations: list[Event] = []  # the ranges of `record_function`, on the host
+        self.recording = recording
         self._by_id: dict[int, Operator] = {}
         self._launches: dict[int, Operator] = {}
         threads: dict[Any, list[Event]] = defaultdict(list)
@@ -72,6 +74,7 @@ class Trace:
         for event in events:
             category, name = event.get("cat", ""), event["name"]
             if category == "user_annotation":
+                self.annotations.append(event)
                 if name in (BATCH_START, BATCH_END, STEP_END):
                     marks.append(event)
                 elif name.startswith("Optimizer.step#"):
@@ -97,7 +100,7 @@ class Trace:
 
     def _on_own_device(self, events: list[Event]) -> list[Event]:
         """CUDA numbers its GPUs as torch does. ROCm can call a lone one 2 or 9, so there the busiest is ours."""
-        own = self._recording.device_index
+        own = self.recording.device_index
         devices: dict[int, list[Event]] = defaultdict(list)
         for event in events:
             if event.get("cat") in _ON_DEVICE:
@@ -111,10 +114,10 @@ class Trace:
         """Returns one thread's operators, each with its parent and its phase."""
         operators: list[Operator] = []
         stack: list[Operator] = []
-        may_recompute = self._recording.recomputed_flops != 0
+        may_recompute = self.recording.recomputed_flops != 0
         for event in sorted(events, key=lambda e: (e["ts"], -e["dur"])):
             args = event.get("args", {})
-            operator = Operator(event["name"], event["ts"], event["ts"] + event["dur"], args)
+            operator = Operator(event["name"], event["ts"], event["ts"] + event["dur"], args, event["tid"])
             while stack and stack[-1].end <= (operator.start + operator.end) / 2:  # times are rounded
                 stack.pop()
             if stack:
@@ -144,7 +147,7 @@ class Trace:
         nodes = [operator.end for operator in self.operators if operator.name.startswith(_NODE)]
         self.optimizers.update(event["name"].partition("#")[2].removesuffix(".step") for event in updates)
         ranges = [(event["ts"], event["ts"] + event["dur"]) for event in updates]
-        if self._recording.began_in_batch and len(self._recording.weights) == 1:
+        if self.recording.began_in_batch and len(self.recording.weights) == 1:
             end = min(mark["ts"] for mark in marks if mark["name"] == BATCH_END)
             if any(moment < end for moment in nodes) and not any(began < end for began, _ in ranges):
                 ranges.append((0.0, end))  # the trace began inside `Optimizer.step`, and so lacks its range
@@ -169,7 +172,7 @@ class Trace:
         """The batch that a moment on the host belongs to, or -1, and whether it lies outside the batch itself."""
         index = bisect_right(self._ends, moment)
         batch, outside = self._places[index] if index < len(self._places) else (-1, True)
-        return batch if batch < len(self._recording.weights) else -1, outside
+        return batch if batch < len(self.recording.weights) else -1, outside
 
     def _kernel(self, event: Event) -> Stretch:
         args = event.get("args", {})
