@@ -15,6 +15,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mfu_monitor.explain.capture import Recording
+from mfu_monitor.explain.host_work import HostWork, host_work, syncs_by_operator, updates_between_batches
+from mfu_monitor.explain.patterns import Patterns, find_patterns
+from mfu_monitor.explain.patterns.calls import Call
 from mfu_monitor.explain.signatures import Signature, Signatures, has_formula, shapes_of
 from mfu_monitor.explain.trace import Operator, Stretch, Trace
 from mfu_monitor.schema.records import FORWARD, OPTIMIZER, RECOMPUTE
@@ -72,12 +75,14 @@ class Usage:
     seconds: float = 0.0  # without what is hidden behind other work, so that these add up
     own_seconds: float = 0.0  # from each kernel's start to its end
     flops: float = 0.0
+    launches: float = 0.0
 
     def add(self, other: Usage) -> None:
         self.calls += other.calls
         self.seconds += other.seconds
         self.own_seconds += other.own_seconds
         self.flops += other.flops
+        self.launches += other.launches
 
 
 @dataclass
@@ -92,6 +97,8 @@ class Profile:
     syncs: dict[str, float] = field(default_factory=dict)  # by the operator that waited for the device
     optimizers: tuple[str, ...] = ()
     compiled: bool = False
+    host: HostWork = field(default_factory=HostWork)
+    patterns: Patterns = field(default_factory=Patterns)
 
     def seconds(self, part: str | None = None) -> float:
         return sum(used.seconds for doing, used in self.usage.items() if part in (None, doing.part))
@@ -135,7 +142,8 @@ def time_spent(trace: Trace) -> Iterator[Spent]:
         if owner:
             counted.add(owner)
         own_seconds = weight * (stretch.end - stretch.start) / 1e6
-        usage = Usage(calls, weight * exposed / 1e6, own_seconds, flops=calls * activity.signature.flops)
+        flops, launches = calls * activity.signature.flops, 0.0 if stretch.graphed else weight
+        usage = Usage(calls, weight * exposed / 1e6, own_seconds, flops, launches)
         yield Spent(stretch, activity, owner, weight, usage, outside)
 
 
@@ -149,13 +157,14 @@ def profile_of(trace: Trace, spent: Sequence[Spent]) -> Profile:
             profile.between_batches_s += one.usage.seconds
         if one.stretch.graphed:
             profile.graphed_s += one.usage.seconds
-        else:
-            profile.launches += one.weight
+        profile.launches += one.usage.launches
     profile.usage = dict(usage)
-    profile.between_batches_s = max(profile.between_batches_s, _updates_between_batches(trace, recording))
+    profile.between_batches_s = max(profile.between_batches_s, updates_between_batches(trace))
     # Without a batch before the first, the trace does not show how long the device waited for that one.
     profile.idle_s = math.inf if recording.weights[0] else max(0.0, elapsed_s(trace) - profile.seconds())
-    profile.syncs = _syncs(trace, recording)
+    profile.syncs = syncs_by_operator(trace)
+    profile.host = host_work(trace)
+    profile.patterns = find_patterns(_calls(trace, spent))
     return profile
 
 
@@ -173,21 +182,19 @@ def elapsed_s(trace: Trace) -> float:
     )
 
 
-def _updates_between_batches(trace: Trace, recording: Recording) -> float:
-    """The host's time in an optimizer that steps outside the monitored block."""
-    places = [(*trace.place(start), duration) for start, duration in trace.updates]
-    weights = (1.0,) if recording.last_batch_only else recording.weights
-    return sum(weights[batch] * us / 1e6 for batch, outside, us in places if outside and batch >= 0)
-
-
-def _syncs(trace: Trace, recording: Recording) -> dict[str, float]:
-    found: dict[str, float] = defaultdict(float)
-    for sync in trace.syncs:
-        batch, _ = trace.place(sync.start)
-        if batch >= 0 and recording.weights[batch]:
-            callers = [operator.name for operator in sync.lineage() if operator.is_kernel]
-            found[callers[-1] if callers else sync.name] += recording.weights[batch]
-    return dict(found)
+def _calls(trace: Trace, spent: Sequence[Spent]) -> list[Call]:
+    calls: dict[Operator | int, Call] = {}
+    for index, (stretch, activity, owner, weight, usage, _) in enumerate(spent):
+        if (
+            activity.kind == COMMUNICATION
+        ):  # it runs beside the others, and so does not come between two of them
+            continue
+        if (key := owner or index) not in calls:
+            is_light = activity.kind == OTHER and activity.phase != OPTIMIZER
+            batch, _ = trace.place(stretch.launched)
+            calls[key] = Call(owner, batch, weight, is_light, activity.signature.product)
+        calls[key].kernels.append((stretch.kernel, usage.seconds))
+    return list(calls.values())
 
 
 def _exposed(stretches: list[Stretch]) -> list[float]:

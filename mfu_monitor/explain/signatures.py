@@ -70,6 +70,12 @@ def shapes_of(operator: Operator) -> list[list[int]]:
     return [dims for dims in operator.args.get("Input Dims", ()) if dims and isinstance(dims[0], int)]
 
 
+def element_bytes(operator: Operator) -> int:
+    """Returns the size of an element of the first input, or 0 if it is not known."""
+    dtype = _DTYPES.get((operator.args.get("Input type") or [""])[0])
+    return dtype.itemsize if dtype else 0
+
+
 class Signatures:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording

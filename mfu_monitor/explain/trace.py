@@ -41,6 +41,10 @@ class Operator:
         """Whether it is an operator of some library, and not a range around others."""
         return "::" in self.name and "autograd::" not in self.name and " " not in self.name
 
+    @property
+    def is_compiled(self) -> bool:
+        return any(_COMPILED.match(operator.name) for operator in self.lineage())
+
     def lineage(self) -> Iterator[Operator]:
         operator: Operator | None = self
         while operator:
@@ -64,6 +68,8 @@ class Trace:
         events = [e for e in json.loads(text, strict=False)["traceEvents"] if e.get("ph") == "X"]
         self.operators: list[Operator] = []
         self.syncs: list[Operator] = []
+        self.driver_calls: list[Operator] = []
+        self.batches: list[tuple[float, float]] = []  # the start and the end of each
         self.optimizers: set[str] = set()
         self.annotations: list[Event] = []  # the ranges of `record_function`, on the host
         self.recording = recording
@@ -124,6 +130,7 @@ class Trace:
                 operator.parent, operator.phase = stack[-1], stack[-1].phase
             if event["cat"] != "cpu_op":
                 self._launches[args.get("correlation", -1)] = operator
+                self.driver_calls.append(operator)
                 if _SYNC.match(operator.name):
                     self.syncs.append(operator)
                 continue
@@ -163,6 +170,8 @@ class Trace:
         self._places: list[tuple[int, bool]] = []
         batch = -1
         for mark in sorted(marks, key=lambda e: e["ts"]):
+            if mark["name"] == BATCH_END and self._ends:
+                self.batches.append((self._ends[-1], mark["ts"]))
             self._ends.append(mark["ts"])
             if mark["name"] == BATCH_START:
                 batch += 1

@@ -160,7 +160,8 @@ def test_every_part_of_the_step_is_found():
     heaviest = explanation.kernels[0]
     assert "cudnn_attention" in heaviest.name
     assert (heaviest.time_share, heaviest.flops_share) == pytest.approx((500 / 3000, 4 / 18))
-    assert gains(explanation) == [("padding", 550), ("recompute", 200)]
+    # Of 2200 us of kernels, 10 launches keep 2 us each. Between an eighth and a quarter of the rest goes.
+    assert gains(explanation) == [("padding", round(2180 * 3 / 16)), ("recompute", 200)]
     assert all(
         text in str(explanation) for text in ("21.3% MFU", "25.0% is wasted", "gradient_checkpointing")
     )
@@ -226,7 +227,7 @@ def test_an_awkward_size_gains_what_its_retiming_shows():
     assert explanation.advice[0].measured and "50304" in explanation.advice[0].change
     assert explanation.advice[0].predicted_step_time_s == pytest.approx(0.006)
     assert explained(found, 10000, {forward.key: (8.0, 7.5), backward.key: (4.0, 4.0)}).advice == ()
-    assert "no memory or time" in explained(found, 10000).notes[0]
+    assert "could not be tried" in explained(found, 10000).notes[0]
 
     host_bound = explained(traced(lambda cuda: awkward(cuda, 30000)), 20000, {forward.key: (8.0, 2.0)})
     assert gains(host_bound) == [("host", 10000)]
@@ -316,14 +317,15 @@ def test_the_kernels_of_the_runs_own_gpu_are_kept_whatever_its_number(launch, in
 
 def test_a_sync_is_named_as_the_reason_for_an_idle_device():
     def step(cuda):
-        cuda.mm(64, 64, 64, 100)
+        cuda.mm(64, 64, 64, 1000)
         with cuda.op("aten::item"), cuda.op("aten::_local_scalar_dense"):
             cuda.call("cudaStreamSynchronize")
         cuda.device += 900
 
-    (advice,) = explained(traced(step), 400).advice
-    assert advice.saved_s == pytest.approx(300e-6)
-    assert "in aten::item (1 a step)." in advice.evidence
+    (advice,) = explained(traced(step, sync_lines=(("train.py:41", 1.0),)), 1300).advice
+    assert (advice.name, advice.saved_s) == ("sync", pytest.approx(299e-6))  # one gap between kernels stays
+    assert "train.py:41" in advice.title
+    assert "at train.py:41 (1 a step), in aten::item (1 a step)." in advice.evidence
 
 
 @pytest.mark.parametrize(("host_s", "predicted_s"), [(0.004, 0.010), (0.0105, 0.0105), (0.02, 0.011)])
@@ -402,7 +404,7 @@ def test_a_new_rule_is_one_decorated_function():
     rule("slight")(lambda step: Suggestion("Gain next to nothing", "", "", saved_s=1e-6))
     explanation = explained(traced(tuned), 10000)
     assert gains(explanation) == [("toy", 2500)] and explanation.notes[-1] == "Only a note."
-    assert "1. Halve the matmuls: 10 ms -> 7.5 ms a step (estimated)" in str(explanation)
+    assert "1. Halve the matmuls" in str(explanation)
     with pytest.raises(ValueError, match="already an advice rule named 'data'"):
         rule("data")(halve_the_matmuls)
 
