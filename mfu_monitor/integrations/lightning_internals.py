@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import importlib
 import inspect
+import itertools
 import sys
 import tempfile
 from collections import OrderedDict
@@ -142,6 +143,49 @@ def train_loader(trainer: Any) -> Any:
     loader = trainer.fit_loop._data_source.dataloader()
     combined = _from(trainer, "utilities", "CombinedLoader")
     return loader if isinstance(loader, combined) else combined(loader, "max_size_cycle")
+
+
+def validates_own_data(trainer: Any) -> bool:
+    """Whether the fit validates, on a loader that the module or the datamodule makes."""
+    return trainer.enable_validation and trainer.fit_loop.epoch_loop.val_loop._data_source.is_module()
+
+
+def validation_loader(trainer: Any) -> Any:
+    """A new one, as a CombinedLoader."""
+    loader = trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader()
+    combined = _from(trainer, "utilities", "CombinedLoader")
+    return loader if isinstance(loader, combined) else combined(loader, "sequential")
+
+
+def rehearse_validation(trainer: Any, loader: Any) -> None:
+    """Inside a `rehearsal`, validates on the first batch of each of a CombinedLoader's parts.
+
+    The hooks of the epoch's end are left out: they gather from all ranks and write results.
+    """
+    module, loop = trainer.lightning_module, trainer.fit_loop.epoch_loop.val_loop
+    in_turn = loader._mode == "sequential" and len(loader.flattened) > 1
+
+    def validate(loop: Any) -> None:
+        module.on_validation_model_eval()
+        module.on_validation_start()
+        module.on_validation_epoch_start()
+        for index, part in enumerate(loader.flattened if in_turn else [loader]):
+            for item in itertools.islice(part, 1):
+                batch = trainer.precision_plugin.convert_input(item if in_turn else item[0])
+                batch = module._on_before_batch_transfer(batch, dataloader_idx=index)
+                batch = trainer.strategy.batch_to_device(batch, dataloader_idx=index)
+                arguments = loop._build_kwargs(batch, 0, index if in_turn else None)
+                module.on_validation_batch_start(*arguments.values())
+                step_arguments = loop._build_step_args_from_hook_kwargs(arguments, "validation_step")
+                output = trainer.strategy.validation_step(*step_arguments)
+                module.on_validation_batch_end(output, *arguments.values())
+
+    trainer.validating = True
+    try:
+        _from(trainer, "loops.utilities", "_no_grad_context")(validate)(loop)
+    finally:
+        trainer.training = True
+        loader.reset()  # ends its workers
 
 
 @contextmanager

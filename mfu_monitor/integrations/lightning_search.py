@@ -15,6 +15,7 @@ from mfu_monitor.core.batch_size_curves import remember
 from mfu_monitor.hardware.devices import release_cached_memory
 from mfu_monitor.integrations import lightning_internals as internals
 from mfu_monitor.integrations.lightning_search_data import TrialData
+from mfu_monitor.integrations.lightning_search_validation import TrialValidation
 from mfu_monitor.options import check_positive
 from mfu_monitor.safety.warn_once import warn
 from mfu_monitor.torch_compat.patching import Patches
@@ -153,7 +154,10 @@ class BatchSizeSearch(internals.EitherCallback):
                 ):
                     # A failed trial is rolled back to the module as its hooks set it up, and new optimizers.
                     start = Saved([*objects, *trainer.optimizers], values=False)
-                    trials = Trials(partial(self._steps, data, step), [module], device, start.tidy)
+                    validation = TrialValidation(trainer, data, self._attribute, sizes)
+                    trials = Trials(
+                        partial(self._steps, data, step, validation), [module], device, start.tidy
+                    )
                     result = search(trials, self._settings, sizes, device)
         finally:
             release_cached_memory(device)
@@ -162,10 +166,16 @@ class BatchSizeSearch(internals.EitherCallback):
             return dataclasses.replace(result, stopped_by="dataset")
         return result
 
-    def _steps(self, data: TrialData, step: Callable[[Any], Any], size: int) -> Steps:
+    def _steps(
+        self, data: TrialData, step: Callable[[Any], Any], validation: TrialValidation, size: int
+    ) -> Steps:
         batches = data.batches(size)
         worst_case = self._worst_case
-        return Steps(lambda: step(next(batches)), (lambda: step(worst_case(size))) if worst_case else None)
+        return Steps(
+            usual=lambda: step(next(batches)),
+            worst=(lambda: step(worst_case(size))) if worst_case else None,
+            validation=partial(validation.run, size) if validation.is_tried else None,
+        )
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._size is not None:

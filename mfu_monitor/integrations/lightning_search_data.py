@@ -29,7 +29,7 @@ from mfu_monitor.tuning.batch_size.trials import OutOfDataError
 from mfu_monitor.tuning.holdings import is_one_shot, state_and_data
 from mfu_monitor.tuning.preserve import Saved
 
-_BATCHES_PER_TRIAL = 4
+_BATCHES_PER_TRIAL = 3  # the steps of a large size, where loading costs the most
 _START_ANEW = (
     "Open the stream in the dataset's __iter__ or in train_dataloader(), so that each pass starts anew"
 )
@@ -41,15 +41,16 @@ class TrialData:
         self._trainer = trainer
         self._attribute = attribute
         self._min_size = min_size
+        self._size_before = 0
         self._shapes_before: list[tuple[int, ...]] = []
         self._changed_on_host = internals.works_before_transfer(trainer)
         larger_loaders = self._loader(min_size + 1).flattened
         self._loaders = self._loader(min_size).flattened
-        sizes = [_batch_size(loader) for loader in self._loaders]
-        if None not in sizes and sizes == [_batch_size(loader) for loader in larger_loaders]:
+        sizes = [batch_size_of(loader) for loader in self._loaders]
+        if None not in sizes and sizes == [batch_size_of(loader) for loader in larger_loaders]:
             raise ValueError(f"train_dataloader() does not take its batch size from `{attribute}`")
-        streams = _streams(larger_loaders)
-        for key, stream in _streams(self._loaders).items():
+        streams = one_shot_streams(larger_loaders)
+        for key, stream in one_shot_streams(self._loaders).items():
             if key in streams:
                 raise ValueError(
                     f"the training data holds an iterator ({type(stream).__name__}) that can be read only once, "
@@ -89,8 +90,9 @@ class TrialData:
         if not fetched or (len(fetched) == 1 and batches.info_of(fetched[0]).samples < size):
             raise OutOfDataError
         shapes = [batches.info_of(batch).dims for batch in fetched]
-        if len(shapes) > 1 and shapes[0] and shapes == self._shapes_before:
+        if len(shapes) > 1 and shapes[0] and shapes == self._shapes_before and size != self._size_before:
             raise ValueError(f"train_dataloader() gives the same batches whatever `{self._attribute}` is")
+        self._size_before = size
         self._shapes_before = shapes
         return map(self._copy, itertools.cycle(fetched[:-1] or fetched))  # the last may be short
 
@@ -123,7 +125,7 @@ class TrialData:
             return re.sub(r" at 0x\w+", "", repr(self._fetch(self._min_size, 1)))
 
 
-def _streams(loaders: list[Any]) -> dict[int, Any]:
+def one_shot_streams(loaders: list[Any]) -> dict[int, Any]:
     """Returns the one-shot iterators that the loaders hold, or that a dataset's `__iter__` names."""
     _, held = state_and_data((), loaders)
     for dataset in [value for value in held if isinstance(value, IterableDataset)]:
@@ -133,6 +135,6 @@ def _streams(loaders: list[Any]) -> dict[int, Any]:
     return {id(value): value for value in held if is_one_shot(value)}
 
 
-def _batch_size(loader: Any) -> int | None:
+def batch_size_of(loader: Any) -> int | None:
     sampler = getattr(loader, "batch_sampler", None)
     return getattr(loader, "batch_size", None) or getattr(sampler, "batch_size", None)

@@ -25,6 +25,8 @@ class Trial:
     mamfu: Amount | None = None
     peak_memory_gib: Amount | None = None
     memory_fraction: Share | None = None  # of what this process can have
+    noise: Amount | None = None  # the standard error of the step time, relative to it
+    limited_by_validation: bool = False  # it was validation that ran out of memory, or that needed the most
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,3 +37,6 @@ class BatchSizes:
     stopped_by: str  # "memory", "max_size", "dataset", "time" or "plateau"
     seconds: Amount
     trials: tuple[Trial, ...]  # by size
+    noise: Amount | None = None  # the relative standard deviation of one trial's throughput
+    indistinguishable: tuple[int, ...] = ()  # on a noisy machine, the sizes that cannot be told from the best
+    limited_by_validation: bool = False  # whether it was validation's memory that stopped the search

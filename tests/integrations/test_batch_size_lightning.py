@@ -94,6 +94,121 @@ def test_training_after_the_search_is_training_with_that_size_by_hand(kind, opti
     torch.testing.assert_close(run(1, largest()), run(6), rtol=0, atol=0)
 
 
+class Validating(Searchable):
+    """Training fits 37 samples, and validation 8."""
+
+    def __init__(self, batch_size=1):
+        super().__init__(batch_size, limit=37)
+        self.order = torch.Generator().manual_seed(0)
+        self.validated = []
+
+    def val_dataloader(self):
+        return DataLoader(self.data, self.batch_size, shuffle=True, generator=self.order)
+
+    def training_step(self, batch, batch_idx):
+        assert self.net.training and self.trainer.training
+        return super().training_step(batch, batch_idx)
+
+    def on_validation_epoch_start(self):
+        self.outputs = []
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        assert not (self.net.training or torch.is_grad_enabled() or torch.is_inference_mode_enabled())
+        assert self.trainer.sanity_checking or (self.trainer.validating and self.trainer.optimizers[0].state)
+        if len(batch) > 8:
+            raise torch.OutOfMemoryError
+        self.outputs.append(self.net(batch))
+        self.validated.append(batch.sum().item())
+        self.log("val", torch.rand(()))
+
+
+class ValidatingTwice(Validating):
+    def val_dataloader(self):
+        return [DataLoader(self.data[:2], 2), super().val_dataloader()]
+
+    def validation_step(self, batch, batch_idx, dataloader_idx):
+        assert dataloader_idx == 1 or len(batch) == 2
+        super().validation_step(batch, batch_idx)
+
+
+@pytest.mark.parametrize("kind", [Validating, ValidatingTwice])
+def test_validation_that_shares_the_size_limits_it_and_leaves_no_trace(kind, capsys):
+    def run(size, *search):
+        lightning.seed_everything(0, verbose=False)
+        module, rows, seen = kind(size), Rows(), []
+        fitted = trainer(
+            *search, LambdaCallback(on_validation_batch_end=lambda *_: seen.append(1)), logger=rows
+        )
+        fitted.fit(module)
+        logged = len(rows.rows), dict(fitted.callback_metrics), len(seen)
+        return module.batch_size, module.state_dict(), module.validated, logged, fitted.fit_loop.state_dict()
+
+    torch.testing.assert_close(run(1, largest()), run(8), rtol=0, atol=0)
+    assert "Validation limits the size" in capsys.readouterr().out
+
+
+def test_validation_with_a_size_of_its_own_or_switched_off_is_not_tried():
+    class Own(Validating):
+        def val_dataloader(self):
+            return DataLoader(self.data, 8)
+
+        def on_validation_start(self):
+            started.append(self.batch_size)
+
+    started, own, off = [], Own(), Validating()
+    trainer(largest(min_size=30)).fit(own)
+    trainer(largest(min_size=30), limit_val_batches=0).fit(off)
+    assert (own.batch_size, off.batch_size, set(started)) == (37, 37, {37})
+
+
+def test_validation_that_cannot_be_rehearsed_is_left_out_with_a_warning():
+    class NeedsCallback(Validating):
+        def validation_step(self, batch, batch_idx):
+            self.given.append(len(batch))
+
+    class Once(Validating):
+        def val_dataloader(self):
+            return DataLoader(stream, self.batch_size)
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return rows
+
+    module = NeedsCallback()
+    gives = LambdaCallback(on_validation_start=lambda *_: setattr(module, "given", []))
+    with pytest.warns(MonitorWarning, match="could not try a validation step.*given"):
+        trainer(largest(max_size=30), gives).fit(module)
+    assert module.given == [30, 30]
+
+    rows, stream, module = (row for row in ids(6)), Stream(), Once()
+    with pytest.warns(MonitorWarning, match="read only once"):
+        trainer(largest(max_size=2), num_sanity_val_steps=0).fit(module)
+    assert len(module.validated) == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("objective", "at_least"), [("largest", 8), ("throughput", 6)])
+def test_validation_really_fits_on_a_gpu(objective, at_least):
+    chunk = 2**28
+
+    class Hungry(Searchable):
+        def val_dataloader(self):
+            return DataLoader(self.data, self.batch_size)
+
+        def validation_step(self, batch, batch_idx):
+            torch.empty(len(batch) * chunk, dtype=torch.uint8, device=self.device)
+
+    torch.cuda.empty_cache()
+    room = torch.cuda.memory_reserved() + 8.7 * chunk  # the rest is for the model and cuBLAS
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+    search = BatchSizeSearch(objective=objective)
+    try:
+        trainer(search, accelerator="cuda").fit(Hungry(limit=60))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert at_least <= search.result.largest_fit <= 8 and search.result.limited_by_validation
+
+
 def test_a_datamodule_under_pytorch_lightning(capsys):
     import pytorch_lightning as pl
 

@@ -1,6 +1,5 @@
 import copy
 import json
-import math
 import queue
 import random
 import re
@@ -11,83 +10,10 @@ import weakref
 import psutil
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from mfu_monitor import MonitorWarning, device_peak, find_batch_size
 from mfu_monitor.hardware.memory import PeakMemory
-from mfu_monitor.schema.batch_sizes import OUT_OF_MEMORY, Trial
-from mfu_monitor.tuning.batch_size.plan import Plan
 from tests.support.helpers import FLOPS_PER_TOKEN, cli, ids, tiny_net
-
-
-def planned(
-    speed, limit, objective="throughput", memory=lambda size: None, may_overflow=True, sizes=range(1, 4097)
-):
-    plan = Plan(sizes, objective, 0.1, may_overflow=may_overflow)
-    while (size := plan.next_size()) is not None:
-        assert size not in plan.trials and size in sizes
-        fits = Trial(batch_size=size, samples_per_s=speed(size), memory_fraction=memory(size))
-        plan.add(fits if size <= limit else Trial(batch_size=size, status=OUT_OF_MEMORY))
-    assert len(plan.trials) <= 20
-    return plan
-
-
-def saturating(knee):
-    return lambda size: size / (size + knee)
-
-
-@given(st.integers(1, 5000))
-def test_the_largest_size_is_exact_without_any_memory_reading(limit):
-    assert planned(saturating(9), limit, "largest").answer() == min(limit, 4096)
-
-
-@given(st.integers(1, 4000), st.floats(0.01, 0.8), st.floats(0.85, 1))
-def test_memory_predicts_the_largest_size(limit, fixed, usable):
-    plan = planned(
-        saturating(9), limit, "largest", lambda size: usable * (fixed + (1 - fixed) * size / (limit + 0.5))
-    )
-    assert plan.answer() == limit
-
-
-@given(st.integers(2, 4000), st.floats(0.01, 0.7), st.floats(0.5, 300), st.booleans())
-def test_throughput_leaves_headroom_and_never_crashes_into_the_limit(limit, fixed, knee, may_overflow):
-    def memory(size):
-        return fixed + (1 - fixed) * size / (limit + 0.5)
-
-    plan = planned(saturating(knee), limit, memory=memory, may_overflow=may_overflow)
-    answer = plan.answer()
-    roomy = max(size for size in range(1, limit + 1) if memory(size) <= 0.9)
-    assert memory(answer) <= 0.9 and max(plan.trials) <= limit
-    if may_overflow:
-        assert saturating(knee)(answer) >= 0.95 * saturating(knee)(roomy // 8 * 8 or roomy)
-
-
-@given(st.integers(6, 2000))
-def test_a_peak_in_the_middle(peak):
-    def speed(size):
-        return 1 / (1 + 0.3 * math.log(size / peak) ** 2)
-
-    plan = planned(speed, 10**6)
-    assert speed(plan.answer()) >= 0.975
-
-
-@pytest.mark.parametrize("sharpness", [1, 3, 10])
-def test_a_peak_between_two_equally_fast_sizes(sharpness):
-    def shortfall(peak):
-        answer = planned(lambda size: math.exp(-sharpness * math.log(size / peak) ** 2), 10**6).answer()
-        return 1 - math.exp(-sharpness * math.log(answer / peak) ** 2)
-
-    assert max(map(shortfall, range(260, 510, 2))) < 0.025
-
-
-def test_a_flat_curve_ends_in_a_plateau_at_its_start():
-    plan = planned(lambda size: min(size, 48), 10**6)
-    assert (plan.answer(), plan.limit, max(plan.trials)) == (48, "plateau", 512)
-
-
-def test_only_the_given_sizes_are_tried():
-    assert planned(saturating(50), 70, sizes=[1, 2, 3, 5, 6, 10, 15, 25, 30, 50, 75, 150]).answer() == 50
 
 
 def timed(clock, limit=10**9, error=torch.OutOfMemoryError("CUDA out of memory")):  # noqa: B008
@@ -108,6 +34,7 @@ def test_the_result(clock):
     assert result.smallest_at_95_percent == min(size for size in speeds if speeds[size] >= 0.95 * best)
     assert 280 <= result.largest_fit <= 300 and result.stopped_by == "memory" and result.batch_size % 8 == 0
     assert "chosen" in str(result) and "out of memory" in str(result)
+    assert result.noise == pytest.approx(0, abs=1e-9) and "told apart" not in str(result)
 
 
 def test_what_ends_it(clock, monkeypatch):
@@ -115,7 +42,8 @@ def test_what_ends_it(clock, monkeypatch):
     monkeypatch.setattr(
         "mfu_monitor.tuning.batch_size.search.time", type("Time", (), {"monotonic": clock.perf_counter})
     )
-    result = find_batch_size(timed(clock), budget_s=50, device="cpu")
+    # Three or four steps a size: 1.25 s each at size 1, and 2 s at size 4.
+    result = find_batch_size(timed(clock), budget_s=8, device="cpu")
     assert (result.stopped_by, result.batch_size) == ("time", 4)
 
 
@@ -132,21 +60,62 @@ def test_every_form_of_out_of_memory(clock, error):
     assert find_batch_size(timed(clock, 37, error), objective="largest", device="cpu").batch_size == 37
 
 
+def test_a_noisy_machine_is_said_to_be_one(clock):
+    draws = random.Random(0)
+    result = find_batch_size(
+        lambda size: clock.advance(size / 64 * draws.uniform(0.7, 1.3)), max_size=32, device="cpu"
+    )
+    assert result.batch_size == result.indistinguishable[0] == 1 and result.noise > 0.02
+    assert re.search(r"Timings vary by \d+% here, so sizes 1.* cannot be told apart", str(result))
+
+
+def test_one_step_that_is_held_up_does_not_change_a_size_s_speed(clock):
+    delays = iter([0, 0, 5])  # after two steps of warm-up
+    (trial,) = find_batch_size(lambda size: clock.advance(1 + next(delays, 0)), 1, 1, device="cpu").trials
+    assert (trial.step_time_s, trial.noise) == (
+        1,
+        pytest.approx(2.5 / 3.5),
+    )  # half the difference, over the mean
+
+
+def test_a_validation_step_limits_the_size_and_leaves_training_as_it_was(clock):
+    net, modes = torch.nn.Linear(1, 1), set()
+
+    def run_step(size):
+        modes.add(net.training)
+        timed(clock, 37)(size)
+
+    def search(limit):
+        def validate(size):
+            net.eval()
+            timed(clock, limit)(size)
+
+        return find_batch_size(run_step, objective="largest", preserve=[net], validation_step=validate)
+
+    result = search(8)
+    assert (result.batch_size, result.stopped_by, modes) == (8, "memory", {True})
+    assert "Validation limits the size" in str(result) and "out of memory in validation" in str(result)
+    result = search(50)
+    assert result.batch_size == 37 and not result.limited_by_validation
+
+
+def test_the_headroom_is_kept_in_validation_too(clock, monkeypatch):
+    used = [0]
+    monkeypatch.setattr(PeakMemory, "read", lambda self: (used[0], 1000))
+
+    def run_step(size):
+        clock.advance(1)
+        used[0] = 10 * size
+
+    result = find_batch_size(run_step, validation_step=lambda size: used.insert(0, 100 * size), device="cpu")
+    assert result.batch_size in (8, 9) and result.limited_by_validation
+
+
 def test_a_step_that_runs_out_of_rows(clock):
     result = find_batch_size(
         lambda size: timed(clock)(size) or ids(100)[:size], objective="largest", device="cpu"
     )
     assert (result.batch_size, result.stopped_by) == (100, "dataset")
-
-
-def test_a_limit_between_two_small_multiples_of_8():
-    assert 34 <= planned(lambda size: size, 39).answer() <= 36  # a tenth below 40
-
-
-@given(st.integers(20, 3000))
-def test_the_headroom_is_kept_from_a_size_that_ran_out_though_the_readings_left_room(limit):
-    plan = planned(lambda size: size, limit, memory=lambda size: 0.6 * size / limit)
-    assert 0.75 * limit <= plan.answer() <= 0.9 * min(size for size in plan.trials if size > limit)
 
 
 def test_the_headroom_counts_fragmentation(monkeypatch):

@@ -89,13 +89,26 @@ class BatchSizeResult(BatchSizes):
     def _remark(self, trial: Trial) -> str:
         if trial.batch_size == self.batch_size:
             return "chosen"
-        return "" if trial.status == OK else trial.status
+        if trial.status == OK:
+            return ""
+        return f"{trial.status} in validation" if trial.limited_by_validation else trial.status
 
     def conclusion(self) -> str:
-        return (
+        text = (
             f"batch size {self.batch_size}; {self.smallest_at_95_percent} reaches 95% of the best, and the largest "
             f"that fit was {self.largest_fit}. Stopped by {self.stopped_by} after {self.seconds:.1f} s."
         )
+        if self.limited_by_validation:
+            text += (
+                " Validation limits the size: give it a batch size of its own, and training can go higher."
+            )
+        if self.indistinguishable:
+            *others, last = map(str, self.indistinguishable)
+            text += (
+                f" Timings vary by {self.noise:.0%} here, so sizes {', '.join(others)} and {last} cannot be told "
+                "apart, and the smallest is taken."
+            )
+        return text
 
     def __str__(self) -> str:
         headers, rows = self.table()
@@ -112,6 +125,7 @@ def find_batch_size(
     headroom: float = 0.1,
     budget_s: float | None = None,
     worst_case: Callable[[int], Any] | None = None,
+    validation_step: Callable[[int], Any] | None = None,
     device: str | torch.device | None = None,
     progress: Progress | None = None,
 ) -> BatchSizeResult:
@@ -124,14 +138,15 @@ def find_batch_size(
         headroom: The share of memory that the answer leaves free.
         budget_s: No trial starts after this many seconds.
         worst_case: Like `run_step`, but on the longest data there is. It runs once at each size, for memory.
+        validation_step: Runs one validation step of a size, if validation shares it. Likewise for memory.
         device: By default that of the preserved model, or else the machine's accelerator.
-        progress: Called with each trial.
+        progress: Called with each trial. A size may be timed more than once.
     """
     settings = Settings(
         min_size=min_size, max_size=max_size, objective=objective, headroom=headroom, budget_s=budget_s
     )
-    if not callable(run_step) or not (worst_case is None or callable(worst_case)):
-        raise TypeError("run_step and worst_case must be functions of the batch size")
+    if not callable(run_step) or not all(f is None or callable(f) for f in (worst_case, validation_step)):
+        raise TypeError("run_step, worst_case and validation_step must be functions of the batch size")
     objects = _as_list(preserve)
     modules = with_submodules(objects)
     distributed.refuse_unsafe(modules)
@@ -140,7 +155,11 @@ def find_batch_size(
 
     def prepare(size: int) -> Steps:
         saved.schedulers.restore()
-        return Steps(partial(run_step, size), partial(worst_case, size) if worst_case else None)
+        return Steps(
+            usual=partial(run_step, size),
+            worst=partial(worst_case, size) if worst_case else None,
+            validation=partial(validation_step, size) if validation_step else None,
+        )
 
     try:
         with unsynchronised(modules), preserved(objects, device) as saved:
@@ -186,6 +205,8 @@ def search(
             if not plan.ran:
                 cause = trials.first_failure
                 where = f"{device} ({describe(cause)})" if cause else "another rank"
+                if trial.limited_by_validation:
+                    where += " in validation"
                 raise DoesNotFitError(
                     f"even the smallest batch size, {size}, does not fit in the memory of {where}"
                 ) from cause
@@ -199,10 +220,13 @@ def search(
     return BatchSizeResult(
         batch_size=plan.answer(),
         largest_fit=plan.ran[-1],
-        smallest_at_95_percent=plan.smallest_within(GOOD_ENOUGH),
-        stopped_by=stopped_by or plan.limit or "memory",
+        smallest_at_95_percent=plan.within(GOOD_ENOUGH)[0],
+        stopped_by=stopped_by or plan.limit,
         seconds=time.monotonic() - started,
         trials=tuple(plan.trials[size] for size in sorted(plan.trials)),
+        noise=plan.noise,
+        indistinguishable=tuple(plan.indistinguishable),
+        limited_by_validation=plan.limited_by_validation,
     )
 
 
@@ -224,6 +248,9 @@ def _run_on_all_ranks(trials: Trials, size: int, settings: Settings, started: fl
     if worst.status == OK:
         fullest = max(measured, key=lambda trial: trial.memory_fraction or 0)
         worst = dataclasses.replace(
-            worst, peak_memory_gib=fullest.peak_memory_gib, memory_fraction=fullest.memory_fraction
+            worst,
+            peak_memory_gib=fullest.peak_memory_gib,
+            memory_fraction=fullest.memory_fraction,
+            limited_by_validation=fullest.limited_by_validation,
         )
     return worst, max(seconds for _, seconds in reports)

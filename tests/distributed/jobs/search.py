@@ -5,6 +5,7 @@ import itertools
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader
 
 from mfu_monitor import BatchSizeSearch, find_batch_size
 from tests.distributed.training import rank
@@ -15,7 +16,17 @@ from tests.support.searchable import Searchable
 def batch_sizes():
     """Rank 0 runs out of memory above 16, and rank 1 above 8."""
     limit = (16, 8)[rank()]
-    module = Searchable(limit=limit, rows=64)
+
+    class Validating(Searchable):
+        def val_dataloader(self):
+            return DataLoader(self.data, self.batch_size)
+
+        def validation_step(self, batch, batch_idx):
+            self.log("val", self.net(batch).mean(), sync_dist=True)
+            if len(batch) > limit:
+                raise torch.OutOfMemoryError
+
+    module = Validating(limit=12, rows=64)
     trainer(BatchSizeSearch(objective="largest"), devices=2, strategy="ddp").fit(module)
     net = DDP(tiny_net().append(torch.nn.BatchNorm1d(8)))
 
