@@ -1,21 +1,28 @@
-"""BatchSizeSearch beside Lightning's tuner and a sweep of every multiple of 8, on the GPU in bf16.
+"""BatchSizeSearch beside Lightning's tuner and a sweep, on the GPU in bf16.
 
-    python benchmarks/batch_size.py [small] [medium] [resnet50] [--stride-above-256 N] [--steps 200]
+    python benchmarks/batch_size.py [small] [medium] [resnet50] [--sweep-ratio 1.3] [--no-sweep] [--steps 10]
 
-Both searches start on a warm device. The sweep is a plain loop under a synchronised wall clock. The fastest of many
-noisy timings is too fast, so its leaders are timed again in turns with our size, and only those timings are compared.
-The fit goes on for --steps at our size.
+Each search has a warmed-up process of its own, so neither finds cuDNN's plans made by the other. They run one at a
+time. After ours, the fit goes on for --steps.
+
+The sweep is a plain loop under a synchronised wall clock. It times multiples of 8, each --sweep-ratio times the last (1
+gives them all), up to the largest whose peak leaves a tenth of the memory free. The fastest of many noisy timings is
+too fast, so its two leaders are timed again in turns with our size, and only those timings are compared.
 """
 
 import argparse
+import collections
 import contextlib
 import gc
 import io
 import logging
+import multiprocessing
 import statistics
 import tempfile
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import lightning
 import torch
@@ -25,10 +32,14 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
 from mfu_monitor import BatchSizeSearch
+from mfu_monitor.integrations.lightning_search_data import TrialData
+from mfu_monitor.tuning.batch_size.trials import Trials
+from mfu_monitor.tuning.runner import Runner
 from mfu_monitor.workloads.demo import LanguageModel
 from mfu_monitor.workloads.gpt import GPT, GPT2_SIZES, GPTConfig
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+FULLEST = 0.9  # of the memory, as the search's default headroom leaves
 GPTS = {
     "small": GPT2_SIZES["124M"],
     "medium": GPT2_SIZES["355M"],
@@ -67,16 +78,14 @@ def now():
     return time.perf_counter()
 
 
-def trainer(folder, **options):
-    gc.collect()
-    torch.cuda.empty_cache()
+def trainer(**options):
     quiet = {
         "logger": False,
         "enable_checkpointing": False,
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
-    return lightning.Trainer(devices=1, precision="bf16-mixed", default_root_dir=folder, **quiet, **options)
+    return lightning.Trainer(devices=1, precision="bf16-mixed", **quiet, **options)
 
 
 class Loop:
@@ -92,10 +101,11 @@ class Loop:
         loss.backward()
         self.optimizer.step()
 
-    def speed(self, size, steps):
-        """Samples/s, or 0 if it runs out of memory."""
-        gc.collect()
+    def measure(self, size, steps):
+        """Samples/s and the peak's share of the memory. A size that runs out of it has a share of 1."""
         torch.cuda.empty_cache()
+        if DEVICE == "cuda":
+            torch.cuda.reset_peak_memory_stats()
         try:
             batch = self.module.make_batch(size)
             self.step(batch)
@@ -103,63 +113,127 @@ class Loop:
             for _ in range(steps):
                 self.step(batch)
         except torch.OutOfMemoryError:
-            return 0.0
-        return steps * size / (now() - start)
+            return 0.0, 1.0
+        speed = steps * size / (now() - start)
+        if DEVICE != "cuda":
+            return speed, 0.0
+        capacity = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+        return speed, torch.cuda.max_memory_allocated() / capacity
 
 
-def sweep(name, sizes, ours):
-    """How many sizes fit, and fresh samples/s of the three fastest and of ours."""
-    loop, speeds = Loop(name), {}
-    loop.speed(1, 2)  # makes the optimizer's state
-    for size in sizes:
-        if not (speed := loop.speed(size, 2)):
+def release():
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def warm_up(name):
+    """Loads the kernels, at a size that neither search is likely to try."""
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning")
+    module = Workload(name)
+    module.batch_size = 3
+    trainer(max_steps=3).fit(module)
+    return torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
+
+
+@contextlib.contextmanager
+def time_by_trial():
+    """Gives a list that gets each trial's size and its seconds by part."""
+    rows, parts = [], collections.Counter()
+
+    def timed(owner, method, part):
+        original = getattr(owner, method)
+
+        def call(self, *args, **kwargs):
+            start = time.perf_counter()
+            try:
+                return original(self, *args, **kwargs)
+            finally:
+                parts[part] += time.perf_counter() - start
+                if part == "all":
+                    rows.append((args[0], parts.copy()))
+                    parts.clear()
+
+        return mock.patch.object(owner, method, call)
+
+    with (
+        timed(Trials, "run", "all"),
+        timed(TrialData, "batches", "data"),
+        timed(Runner, "count", "first step"),
+        timed(Runner, "time", "timed steps"),
+    ):
+        yield rows
+
+
+def ours(name, args):
+    marks = []
+    search = BatchSizeSearch(max_size=args.max_size)
+    mark = LambdaCallback(on_fit_start=lambda *_: marks.append(now()))
+    fit, module = trainer(max_steps=args.steps, callbacks=[search, mark]), Workload(name)
+    with time_by_trial() as rows, contextlib.redirect_stdout(io.StringIO()) as table:
+        start = now()
+        fit.fit(module)
+    seconds = marks[0] - start
+    print(f"{table.getvalue()}noise {search.result.noise:.2%}. Seconds of each trial, in order:")
+    for size, parts in rows:
+        named = {part: parts[part] for part in ("data", "first step", "timed steps")}
+        named["other"] = parts["all"] - sum(named.values())
+        print(f"{size:6} {parts['all']:6.2f}:", ", ".join(f"{part} {s:.2f}" for part, s in named.items()))
+    print(f"  outside the trials {seconds - sum(parts['all'] for _, parts in rows):.2f}", flush=True)
+    return module.batch_size, seconds
+
+
+def theirs(name, args):
+    with tempfile.TemporaryDirectory() as folder:
+        tuner, module = Tuner(trainer(default_root_dir=folder)), Workload(name)
+        start = now()
+        size = tuner.scale_batch_size(module, mode="binsearch", max_val=args.max_size)
+        return size, now() - start
+
+
+def sweep(name, our_size, args):
+    """Fresh samples/s of the two fastest sizes within the headroom, and of ours."""
+    loop, speeds, size = Loop(name), {}, 8
+    loop.measure(1, 1)  # makes the optimizer's state
+    while size <= args.max_size:
+        speed, share = loop.measure(size, 2)
+        if share > FULLEST:
             break
         speeds[size] = speed
-    finalists = {*sorted(speeds, key=speeds.get)[-3:], ours}
-    rounds = [{size: loop.speed(size, 5) for size in finalists} for _ in range(3)]
-    return len(speeds), {size: statistics.median(each[size] for each in rounds) for size in finalists}
+        fits = min(args.max_size, size * FULLEST / share if share else args.max_size)
+        larger = int(min(max(size * args.sweep_ratio, size + 8), fits)) // 8 * 8
+        if larger < size + max(8, 0.02 * size):
+            break
+        size = larger
+    print("sweep:", ", ".join(f"{size}: {speed:.1f}" for size, speed in speeds.items()), flush=True)
+    finalists = {*sorted(speeds, key=speeds.get)[-2:], our_size}
+    rounds = [{size: loop.measure(size, 3)[0] for size in finalists} for _ in range(3)]
+    return {size: statistics.median(each[size] for each in rounds) for size in finalists}
 
 
-def compare(name, folder, args):
-    trainer(folder, max_steps=3).fit(Workload(name))  # or else whichever goes first pays for the cold start
-    search, marks = BatchSizeSearch(max_size=args.max_size), []
-    fit = trainer(
-        folder,
-        max_steps=args.steps,
-        callbacks=[search, LambdaCallback(on_fit_start=lambda *_: marks.append(now()))],
-    )
-    module = Workload(name)
-    start = now()
-    with contextlib.redirect_stdout(io.StringIO()) as table:
-        fit.fit(module)
-    ours, our_s, steps = module.batch_size, marks[0] - start, fit.global_step
-    print(table.getvalue(), end="", flush=True)
-    del fit, module
+def run_in(process, function, *args):
+    """The process then gives its memory back, for the others."""
+    result = process.submit(function, *args).result()
+    process.submit(release).result()
+    return result
 
-    tuner, module = Tuner(trainer(folder)), Workload(name)
-    start = now()
-    theirs = tuner.scale_batch_size(module, mode="binsearch", max_val=args.max_size)
-    their_s = now() - start
-    del tuner, module
-    gc.collect()
 
-    sizes = {
-        *range(8, min(257, args.max_size + 1), 8),
-        *range(256, args.max_size + 1, args.stride_above_256),
-    }
-    count, speeds = sweep(name, sorted(sizes), ours)
-    best = max(speeds, key=speeds.get)
-    verdict = (
-        f"gives {speeds[ours] / speeds[best]:.1%} of that"
-        if speeds[ours]
-        else "ran out of memory in its loop"
-    )
+def compare(name, our_process, their_process, args):
+    our_size, our_s = run_in(our_process, ours, name, args)
+    their_size, their_s = run_in(their_process, theirs, name, args)
     print(
-        f"{name}: ours {ours} in {our_s:.1f} s, then {steps} steps; the tuner {theirs} in {their_s:.1f} s "
-        f"({our_s / their_s:.0%} of its time); the sweep's best of {count} sizes is {best} at "
-        f"{speeds[best]:.0f} samples/s, and ours {verdict}",
+        f"{name}: ours {our_size} in {our_s:.1f} s, the tuner {their_size} in {their_s:.1f} s "
+        f"({our_s / their_s:.0%} of its time)",
         flush=True,
     )
+    if not args.no_sweep:
+        speeds = run_in(our_process, sweep, name, our_size, args)
+        best = max(speeds, key=speeds.get)
+        print(
+            f"{name}: the best size within the headroom is {best} at {speeds[best]:.1f} samples/s, "
+            f"and ours gives {speeds[our_size] / speeds[best]:.1%} of that",
+            flush=True,
+        )
 
 
 def main():
@@ -167,16 +241,24 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("models", nargs="*", default=["small", "medium", "resnet50"])
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--max-size", type=int, default=4096)
-    parser.add_argument("--stride-above-256", type=int, default=8)
+    parser.add_argument("--sweep-ratio", type=float, default=1.3)
+    parser.add_argument("--no-sweep", action="store_true")
     args = parser.parse_args()
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="lightning")
-    print(torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU", "torch", torch.__version__)
-    for name in args.models:
-        with tempfile.TemporaryDirectory() as folder:
-            compare(name, folder, args)
+    spawn = multiprocessing.get_context("spawn")
+    with contextlib.ExitStack() as stack:
+        pairs = {
+            name: [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(2)]
+            for name in args.models
+        }
+        # They start side by side, and nothing is timed until all are idle.
+        started = [process.submit(warm_up, name) for name, pair in pairs.items() for process in pair]
+        released = [process.submit(release) for pair in pairs.values() for process in pair]
+        device, *_ = [future.result() for future in [*started, *released]]
+        print(device, "torch", torch.__version__, flush=True)
+        for name, pair in pairs.items():
+            compare(name, *pair, args)
 
 
 if __name__ == "__main__":
