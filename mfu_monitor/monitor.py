@@ -152,7 +152,7 @@ def build_meter(
     if options.explain:
         from mfu_monitor.explain.explainer import Explainer  # only for those who ask
 
-        observers.append(Explainer(device, options, warn_once, publisher.note))
+        observers.append(Explainer(device, options, warn_once, publisher.note, model, ideal_time.used))
     if validation:
         observers.append(ValidationBeside(validation))
     if evaluation:

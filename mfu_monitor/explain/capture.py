@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mfu_monitor.schema.records import Work
+from mfu_monitor.schema.records import DevicePeak, Work
 
 # The marks that the explainer leaves in a trace.
 BATCH_START = "mfu_monitor: batch start"
@@ -41,9 +41,9 @@ class Recording:
     with_generation: bool = False  # whether the trace has the generation too, and not only what lies between
     began_in_batch: bool = False  # after that batch's generation
     last_batch_only: bool = False  # then that stands for all of a step's batches, and its update for one
-    sync_lines: tuple[
-        tuple[str, float], ...
-    ] = ()  # the user's "file:line", and its waits in a step; most first
+    # The user's "file:line", or "file:line (in library/file:line)", and its waits in a step. The most come first.
+    sync_lines: tuple[tuple[str, float], ...] = ()
+    stays_attached: bool = False  # whether the profiler leaves launches slower for the rest of the process
 
     @property
     def on_cpu(self) -> bool:
@@ -59,3 +59,6 @@ class Capture:
     generating_share: float | None = None  # of all steps, where the steady ones may not tell
     gc_s: float = 0.0  # a steady step's mean time in Python's garbage collector
     allocator_retries: float = 0.0  # in a steady step, how often the allocator freed its cache to find room
+    peaks: tuple[DevicePeak, ...] = ()  # of the dtypes that the step runs in
+    peak_gb_per_s: float | None = None
+    peak_gb_per_s_source: str = ""  # or why there is no figure

@@ -14,27 +14,36 @@ import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from mfu_monitor.core.protocols import Batch, Observer, Step
 from mfu_monitor.explain import window
 from mfu_monitor.explain.analysis import analyse
+from mfu_monitor.explain.attribution import Attribution, attribute
 from mfu_monitor.explain.capture import BATCH_END, BATCH_START, STEP_END, Capture, Recording, Retimings
 from mfu_monitor.explain.mean_step import busy_s, share_that_generates, trains
-from mfu_monitor.explain.profile import Profile, read_profile
+from mfu_monitor.explain.profile import Profile, profile_of, time_spent
 from mfu_monitor.explain.recorder import Recorder, another_is_active
 from mfu_monitor.explain.retiming import retime
+from mfu_monitor.explain.stalls import StallMeter, Stalls
+from mfu_monitor.explain.trace import Trace
+from mfu_monitor.hardware.bandwidth import Bandwidth, peak_bandwidth
+from mfu_monitor.hardware.devices import identify
 from mfu_monitor.options import Options
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
 from mfu_monitor.schema.explanation import Explanation
-from mfu_monitor.schema.records import COMPILE, PROFILED, STEADY, WATCHED, StepRecord, Work
+from mfu_monitor.schema.records import COMPILE, PROFILED, STEADY, WATCHED, DevicePeak, StepRecord, Work
 from mfu_monitor.schema.summary import Summary
+from mfu_monitor.torch_compat import cupti
 from mfu_monitor.torch_compat.distributed import get_rank
+from mfu_monitor.torch_compat.patching import Patches
 
 FIRST_STEP = 5  # after the warm-up, and a few steady steps in case the run ends soon
 STEADY_STEPS, PATIENCE_S = 50, 60.0  # the explanation comes after either, or at the end of the run
@@ -60,6 +69,13 @@ def _collected_afterwards() -> Iterator[None]:
         gc.collect()
 
 
+class _Digest(NamedTuple):
+    profile: Profile
+    attribution: Attribution | None
+    recording: Recording
+    retimings: Retimings
+
+
 def _only_generates(work: Work) -> bool:
     if work.generation_flops > 0:
         return not trains(work)
@@ -70,6 +86,7 @@ class Explainer(Observer):
     """A failure of ours costs one warning and the explanation.
 
     Only rank 0 profiles. The others go through the same motions, since it holds up the same steps for them.
+    `peaks` are by precision, and are read only at the end.
     """
 
     def __init__(
@@ -78,10 +95,15 @@ class Explainer(Observer):
         options: Options,
         warn_once: WarnOnce,
         deliver: Callable[[Explanation], None],
+        model: nn.Module | None = None,
+        peaks: Mapping[str, DevicePeak] | None = None,
     ) -> None:
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         self._device = device
+        self._model = model
+        self._peaks = {} if peaks is None else peaks
+        self._given_gb_per_s = options.peak_gb_per_s
         self._attention = options.attention
         self._warn_once = warn_once
         self._deliver = deliver
@@ -95,7 +117,7 @@ class Explainer(Observer):
         self._window: window.Window | None = None
         self._recorder: Recorder | None = None
         self._trace: tuple[str, Recording] | None = None
-        self._digested: tuple[Profile, Recording, Retimings] | None = None
+        self._digested: _Digest | None = None
         self._due = 0.0
         self._steady: deque[Work] = deque(maxlen=STEADY_STEPS)
         self._batch_began = 0.0
@@ -110,6 +132,11 @@ class Explainer(Observer):
         self._shortest_generation_s = math.inf
         self._done = False
         self._explanation: Explanation | None = None
+        self._patches = Patches()
+        self._patches.remove_with(self)
+        self._stall_meter: StallMeter | None = None
+        self._stalls: deque[Stalls] = deque(maxlen=STEADY_STEPS)
+        self._was_paused = False  # since the last batch: stalls in a pause are not the training's
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -120,11 +147,16 @@ class Explainer(Observer):
         except ours() as error:
             self._give_up(describe(error))
 
+    def _finish(self) -> None:
+        self._done = True
+        self._model = None
+        self._patches.remove()
+
     def _give_up(self, reason: str) -> None:
         recorder = self._recorder
         if self._window:
             self._slowed_until = self._steps
-        self._done = True
+        self._finish()
         self._window = self._recorder = self._trace = self._digested = None
         if recorder:
             recorder.discard()
@@ -135,6 +167,11 @@ class Explainer(Observer):
         if self._done:
             return
         with self._guarded():
+            if self._stall_meter is None:
+                self._stall_meter = StallMeter(self._device, self._patches)
+            elif self._was_paused:
+                self._stall_meter.take()
+            self._was_paused = False
             if batch.kind != WATCHED and self._batches == self._first_batch_wanted:
                 self._start()
             if self._recorder:
@@ -185,7 +222,7 @@ class Explainer(Observer):
         self._attempts += 1
         self._slowed_until = self._steps
         self._window = window.Window(self._device, self._last_steady_size, self._profiles_generation)
-        self._recorder = Recorder(self._device) if self._is_rank_0 else None
+        self._recorder = Recorder(self._device, self._model) if self._is_rank_0 else None
         return True
 
     def end_batch(self, batch: Batch) -> None:
@@ -212,8 +249,12 @@ class Explainer(Observer):
                 self._stop()
 
     def end_step(self, step: Step) -> bool:
+        # Our own collections come after this, and count toward a step that we slow anyway.
+        stalls = self._stall_meter.take() if self._stall_meter and not self._done else None
         if self._is_steady and self._steps > self._slowed_until:
             self._host_s.append(self._step_host_s)
+            if stalls and not self._was_paused:
+                self._stalls.append(stalls)
         self._steps += 1
         self._last_steady_size = self._batches if self._is_steady else 0
         self._batches = 0
@@ -247,9 +288,12 @@ class Explainer(Observer):
         self._recorder = self._window = None
         self._slowed_until = self._steps  # it starts with cold caches and an empty queue
         if recording and recorder:
-            self._trace = recorder.finish(), recording
+            text = recorder.finish()
+            stays = self._device.type == "cuda" and bool(torch.version.cuda) and not cupti.will_detach()
+            lines = recorder.sync_lines(recording.weights)
+            self._trace = text, replace(recording, sync_lines=lines, stays_attached=stays)
         elif recording:
-            self._done = True
+            self._finish()
         elif self._attempts >= _ATTEMPTS:
             self._recorder = recorder
             met = "a generation" if cut_by_generation else "a pause, a compilation or a new kind of batch"
@@ -263,14 +307,18 @@ class Explainer(Observer):
         text, recording = self._trace
         self._trace = None
         self._slowed_until = self._steps
-        profile, retimings = Profile(), {}
+        profile, attribution, retimings = Profile(), None, {}
         try:
             with _collected_afterwards():
-                profile = read_profile(text, recording)
+                trace = Trace(text, recording)
+                spent = list(time_spent(trace))
+                profile = profile_of(trace, spent)
+                attribution = attribute(trace, spent)
+                del trace, spent
             retimings = retime(profile, recording, self._device)
         except ours() as error:  # the steady steps alone still tell something
             self._warn_once("explain", f"the explanation is incomplete ({describe(error)}).")
-        self._digested = profile, recording, retimings
+        self._digested = _Digest(profile, attribution, recording, retimings)
         self._due = time.monotonic() + PATIENCE_S
 
     def finish_step(self, step: Step, record: StepRecord) -> None:
@@ -296,24 +344,37 @@ class Explainer(Observer):
 
     def _explain(self) -> None:
         if self._digested and self._steady:
-            profile, recording, retimings = self._digested
+            profile, attribution, recording, retimings = self._digested
             self._digested = None
             host_s = statistics.median(self._host_s) if self._host_s else None
+            stalls = self._stalls or [Stalls(0.0, 0.0)]
+            bandwidth = self._bandwidth()
             capture = Capture(
                 recording=recording,
                 retimings=retimings,
                 steady=tuple(self._steady),
                 host_s=host_s,
                 generating_share=share_that_generates(self._generated),
+                gc_s=statistics.fmean(each.gc_s for each in stalls),
+                allocator_retries=statistics.fmean(each.allocator_retries for each in stalls),
+                peaks=tuple(self._peaks.values()),
+                peak_gb_per_s=bandwidth.gb_per_s,
+                peak_gb_per_s_source=bandwidth.source,
             )
-            self._explanation = analyse(profile, capture)
+            self._explanation = analyse(profile, capture, attribution)
             self._deliver(self._explanation)
-            self._done = True
+            self._finish()
+
+    def _bandwidth(self) -> Bandwidth:
+        if self._given_gb_per_s:
+            return Bandwidth(float(self._given_gb_per_s), "peak_gb_per_s argument")
+        return peak_bandwidth(self._device, identify(self._device))
 
     def summarise(self, summary: Summary) -> Summary:
         return replace(summary, explanation=self._explanation)
 
     def interrupt(self) -> None:
+        self._was_paused = True
         if self._window:
             with self._guarded():
                 self._stop()

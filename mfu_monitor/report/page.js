@@ -10,7 +10,7 @@ function draw(chart) {
   if (layout.meta && layout.width < 480) {
     layout.yaxis.ticktext = layout.meta.narrow_labels;
     layout.yaxis.tickfont.size = 11;
-    layout.xaxis.dtick = 50;
+    if (layout.xaxis.dtick) layout.xaxis.dtick *= 2;
   }
   const hidden = [...document.querySelectorAll("input[data-run]:not(:checked)")].map((box) => +box.dataset.run);
   for (const trace of data) trace.visible = !hidden.includes(trace.meta);

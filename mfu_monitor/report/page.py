@@ -11,9 +11,10 @@ import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from mfu_monitor.report import headlines, plots, tuning_charts
+from mfu_monitor.report import headlines, module_charts, plots, tuning_charts
 from mfu_monitor.report.runs import Run
 from mfu_monitor.report.step_charts import step_charts
+from mfu_monitor.schema import explanation
 from mfu_monitor.schema.records import TRAINING
 from mfu_monitor.schema.summary import bounded, brief_text, generates_without_training
 from mfu_monitor.schema.version import __version__
@@ -46,6 +47,14 @@ def render(runs: Sequence[Run]) -> str:
         brief=brief_text,
         tile_rows=headlines.tile_rows,
         waterfall=tuning_charts.waterfall,
+        module_bars=module_charts.module_bars,
+        roofline=module_charts.roofline,
+        amount=explanation.amount,
+        ceiling=explanation.ceiling_text,
+        module_label=explanation.module_label,
+        module_remarks=explanation.module_remarks,
+        predicted=explanation.predicted_text,
+        speed_up=explanation.speed_up_text,
     )
     templates.tests.update(
         of_training=lambda summary: summary.stage == TRAINING,

@@ -182,7 +182,7 @@ def test_another_profiler_gets_its_whole_trace(starts_at, warmup):
     assert all(vars(profiler.backend)[name] is entries[name] for name in profiler._ENTRIES)
 
 
-@pytest.mark.parametrize("broken", ["Recorder", "read_profile", "retime", "analyse"])
+@pytest.mark.parametrize("broken", ["Recorder", "Trace", "attribute", "retime", "analyse"])
 def test_a_failure_costs_one_warning(monkeypatch, broken):
     monkeypatch.setattr(explainer, broken, lambda *_: 1 / 0)
     summary = train(net())
@@ -191,7 +191,7 @@ def test_a_failure_costs_one_warning(monkeypatch, broken):
     assert (summary.explanation is None) == (broken in ("Recorder", "analyse"))
 
 
-@pytest.mark.parametrize("interrupted", ["Recorder", "read_profile"])
+@pytest.mark.parametrize("interrupted", ["Recorder", "Trace"])
 def test_what_a_signal_handler_raises_is_no_failure_of_ours(monkeypatch, request, interrupted):
     def preempt(number, frame):
         raise TimeoutError

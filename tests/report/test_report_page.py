@@ -13,7 +13,7 @@ import pytest
 
 from mfu_monitor.report.page import MAX_RUNS
 from mfu_monitor.schema.batch_sizes import Trial
-from mfu_monitor.schema.explanation import Advice, Explanation, Kernel, Matmul, Part
+from mfu_monitor.schema.explanation import Advice, Explanation, Kernel, Matmul, ModuleTime, Part, Roofline
 from mfu_monitor.tuning.batch_size.search import BatchSizeResult
 from tests.support.helpers import cli, python
 from tests.support.run_logs import PEAK, V1, header, step, steps, write
@@ -39,6 +39,17 @@ def explain(text="text", label="Waiting for data", mfu=0.2):
         predicted_step_time_s=0.6,
         measured=True,
     )
+    ranged = dataclasses.replace(advice, measured=False, fastest_step_time_s=0.5, slowest_step_time_s=0.8)
+    module = ModuleTime(
+        name=text,
+        count=4,
+        forward_s=0.1,
+        backward_s=0.3,
+        idle_s=0.1,
+        flops=2e13,
+        bytes_moved=1e11,
+        limit="memory",
+    )
     explanation = Explanation(
         steps=3,
         step_time_s=1.0,
@@ -49,8 +60,10 @@ def explain(text="text", label="Waiting for data", mfu=0.2):
         ),
         matmuls=(Matmul(shape=text, dtype=text, calls=2, seconds=0.5, tflops=40.0),),
         kernels=(Kernel(name=text, calls=2, seconds=0.1, time_share=0.1, flops_share=0.0),),
-        advice=(advice,) * 4,
+        advice=(advice, ranged) * 2,
         notes=(text,),
+        modules=(module, ModuleTime(name="(optimizer)", update_s=0.05)),
+        roofline=Roofline(peak_tflops=200.0, peak_gb_per_s=500.0, ceiling_mfu=0.5, ceiling_step_time_s=0.4),
     )
     return {"type": "explain", **dataclasses.asdict(explanation)}
 
@@ -117,7 +130,7 @@ def test_one_run_has_its_numbers_sources_waterfall_advice_and_curves(capsys):
         "of the bf16 peak, 100 TFLOP/s",
         "a datasheet",
         "Add workers",
-        "40% less time",
+        "1.67 times as fast",
         "25.0% of",
     ):
         assert text in markup_of(page)
@@ -163,6 +176,8 @@ def test_what_is_not_known_is_not_drawn(capsys):
         "TFLOP/s per device",
         "Samples per second",
         "Step time",
+        "Time by module",
+        "Roofline",
     ]
     assert "no bf16 peak" in page and "not in the table" in page
 
@@ -321,3 +336,39 @@ def test_a_browser_draws_every_chart_with_no_network_and_no_error(capsys, tmp_pa
     assert len(charts) == page.count('<div class="chart"') >= 6 and f'data-drawn="{len(charts)}"' in drawn
     assert all(re.search(r'class="(js-line|point)"', chart) for chart in charts)
     assert f">{html.escape(MARKUP)}</text>" in drawn
+
+
+def test_modules_and_the_roofline_are_drawn(capsys):
+    page = page_of(capsys, write(header(), *steps(0, 3), explain("layers.*.mlp")))
+    charts, markup = charts_of(page), markup_of(page)
+    assert [trace["x"] for trace in charts["Time by module"]["data"]] == [
+        [100, 0],
+        [300, 0],
+        [0, 50],
+        [100, 0],
+    ]
+    slope, top, _, modules = charts["Roofline"]["data"]
+    assert (slope["x"][-1], slope["y"][-1]) == (top["x"][0], top["y"][0]) == (200e12 / 500e9, 200)
+    assert (modules["x"], modules["y"]) == ([2e13 / 1e11], [2e13 / 0.5 / 1e12])
+    for text in (
+        "layers.*.mlp (x4)",
+        "100 GB",
+        "Ceiling: 50.0% MFU",
+        "500 to 800 ms",
+        "1.25 to 2 times as fast",
+    ):
+        assert text in markup
+    assert markup.count("mfu-monitor tune") == 1
+
+
+def test_a_roofline_without_a_bandwidth_has_no_slope(capsys):
+    record = explain()
+    record["roofline"] |= {"peak_gb_per_s": None, "peak_gb_per_s_source": "it is a CPU"}
+    page = page_of(capsys, write(header(), *steps(0, 3), record))
+    assert len(charts_of(page)["Roofline"]["data"]) == 3 and "since it is a CPU" in page
+
+
+def test_an_explanation_without_modules_or_an_mfu(capsys):
+    record = {key: value for key, value in explain(mfu=None).items() if key not in ("modules", "roofline")}
+    page = page_of(capsys, write(header(), *steps(0, 3), record))
+    assert not {"Roofline", "Time by module"} & set(charts_of(page)) and "Ceiling" not in markup_of(page)
