@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,12 +38,26 @@ class Piece(NamedTuple):
     idle_s: float  # the device's, just before them
 
 
+@dataclass
+class Times:
+    """What one profiled batch adds to a module's time in a step."""
+
+    busy_s: float = 0.0
+    idle_s: float = 0.0
+
+
 @dataclass(frozen=True)
 class Attribution:
     pieces: list[Piece]
-    idle_s: dict[str, float]  # by module
+    batches: list[dict[str, Times]]  # by module
     classes: dict[str, str]  # by module. It is empty if the trace has no ranges of modules
     gradient_bytes: float  # of all the weights that are trained
+
+    def idle_s(self, modules: Iterable[str] | None = None) -> float:
+        names = None if modules is None else set(modules)
+        return sum(
+            t.idle_s for batch in self.batches for name, t in batch.items() if names is None or name in names
+        )
 
 
 class _Timeline:
@@ -120,7 +134,7 @@ def attribute(trace: Trace, spent: Sequence[Spent]) -> Attribution:
     timeline = _Timeline(trace)
     usage: dict[tuple[str, Activity, float | None], Usage] = defaultdict(Usage)
     idle_before: dict[tuple[str, Activity, float | None], float] = defaultdict(float)
-    idle_s: dict[str, float] = defaultdict(float)
+    batches: dict[int, dict[str, Times]] = defaultdict(lambda: defaultdict(Times))
     sizes: dict[Operator, float | None] = {}
     reached, last_batch = math.inf, -1
     for one in spent:
@@ -137,15 +151,16 @@ def attribute(trace: Trace, spent: Sequence[Spent]) -> Attribution:
             sizes[operator] = bytes_moved(operator)
         key = module, activity, sizes[operator] if operator else None
         usage[key].add(one.usage)
+        batches[batch][module].busy_s += one.usage.seconds
         for host_in, microseconds in timeline.between(*gap):
             if host_in == OUTSIDE and is_first:
                 continue  # it may be the wait for data
             # Between two nodes, the engine is preparing the next.
             blamed = module if host_in == OUTSIDE and activity.phase != FORWARD else host_in
-            idle_s[blamed] += one.weight * microseconds / 1e6
+            batches[batch][blamed].idle_s += one.weight * microseconds / 1e6
             idle_before[key] += one.weight * microseconds / 1e6
     pieces = [Piece(*key, used, idle_before[key]) for key, used in usage.items()]
-    return Attribution(pieces, dict(idle_s), timeline.classes, _gradient_bytes(trace))
+    return Attribution(pieces, list(map(dict, batches.values())), timeline.classes, _gradient_bytes(trace))
 
 
 def _gradient_bytes(trace: Trace) -> float:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from mfu_monitor.explain.attribution import OUTSIDE, UPDATE, Attribution, Piece
@@ -70,12 +70,16 @@ class _Table:
         self._attribution = attribution
         self._roof = roof
         self._pieces: dict[str, list[Piece]] = defaultdict(list)
-        self._seconds: dict[str, float] = defaultdict(float)
         for piece in attribution.pieces:
             self._pieces[piece.module].append(piece)
-            self._seconds[piece.module] += piece.usage.seconds * roof.scale
-        for module, idle_s in attribution.idle_s.items():
-            self._seconds[module] += idle_s * roof.idle_scale
+        self._batches = [
+            {module: t.busy_s * roof.scale + t.idle_s * roof.idle_scale for module, t in batch.items()}
+            for batch in attribution.batches
+        ]
+        self._seconds: dict[str, float] = defaultdict(float)
+        for batch in self._batches:
+            for module, seconds in batch.items():
+                self._seconds[module] += seconds
         self._total_s = sum(self._seconds.values())
         self._folded = _fold(self._seconds, attribution.classes)
 
@@ -119,16 +123,25 @@ class _Table:
             groups[_parts(module)[: len(row.path)]].append(module)
         return {path: _Row(path, tuple(modules), row.is_split) for path, modules in groups.items()}
 
+    def _slow_in_every_batch(self, members: Collection[_Row]) -> set[_Row]:
+        """One that is slow only once has merely met a pause, such as a garbage collection."""
+        slow = set(members)
+        for batch in self._batches:
+            seconds = {row: sum(batch.get(module, 0.0) for module in row.modules) for row in members}
+            usual_s = statistics.median(seconds.values())
+            slow = {row for row in slow if seconds[row] > _ODD * usual_s}
+        return slow
+
     def _single_out(self, row: _Row) -> list[_Row]:
         members = self._members(row).values()
         usual_s = statistics.median(map(self._time, members))
         if len(members) < 3 or not usual_s:
             return [row]
-        least_s = max(_ODD * usual_s, usual_s + _ODD_SHARE * self._total_s)
+        slow = self._slow_in_every_batch(members)
         odd = [
             member._replace(times_usual=self._time(member) / usual_s)
             for member in self._heaviest_first(members)[:3]
-            if self._time(member) > least_s
+            if member in slow and self._time(member) > usual_s + _ODD_SHARE * self._total_s
         ]
         taken = {module for member in odd for module in member.modules}
         return [row._replace(modules=tuple(module for module in row.modules if module not in taken)), *odd]
@@ -145,7 +158,7 @@ class _Table:
         seconds: dict[str, float] = defaultdict(float)
         for piece in pieces:
             seconds[piece.activity.phase] += piece.usage.seconds * self._roof.scale
-        idle_s = sum(self._attribution.idle_s.get(module, 0.0) for module in modules)
+        idle_s = self._attribution.idle_s(modules)
         load = self._roof.load(pieces, idle_s)
         return ModuleTime(
             name=name,

@@ -40,7 +40,7 @@ class Roof:
         step = breakdown.step
         self.scale = breakdown.scale
         # The profiler slows the host, so only the shares of its idle time hold.
-        profiled_idle_s = sum(attribution.idle_s.values())
+        profiled_idle_s = attribution.idle_s()
         self.idle_scale = min(1.0, breakdown.spent.get(HOST_PART, 0.0) / (profiled_idle_s or math.inf))
         self.bytes_per_s = capture.peak_gb_per_s and capture.peak_gb_per_s * 1e9
         # A step that mixes dtypes has a mean peak: its FLOPs over their ideal time.

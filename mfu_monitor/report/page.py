@@ -58,6 +58,7 @@ def render(runs: Sequence[Run]) -> str:
     )
     templates.tests.update(
         of_training=lambda summary: summary.stage == TRAINING,
+        showing_flops_shares=explanation.shows_flops_shares,
         generating_without_training=generates_without_training,
     )
     scripts = [get_plotlyjs(), _asset("page.js")]

@@ -223,6 +223,11 @@ def module_phases(e: Explanation) -> dict[str, str]:
     }
 
 
+def shows_flops_shares(e: Explanation) -> bool:
+    """A kernel's own FLOPs say more than its share, and a trace without shapes has neither."""
+    return not e.roofline and bool(e.matmuls or any(kernel.flops_share for kernel in e.kernels))
+
+
 def _load(load: Load) -> tuple[str, str, str]:
     return amount(load.flops), amount(load.bytes_moved, "B"), load.limit or "?"
 
@@ -255,10 +260,13 @@ def _kernels(e: Explanation) -> list[str]:
         lines += ["", "Heaviest matmuls", *table(rows, indent="  ")]
     if e.kernels:
         of_flops = "of counted FLOPs" if e.flops_incomplete else "of FLOPs"
-        rows = [["", "calls", "time", "of time", *(_LOAD if e.roofline else [of_flops])]]
+        has_shares = shows_flops_shares(e)
+        rows = [
+            ["", "calls", "time", "of time", *(_LOAD if e.roofline else [of_flops] if has_shares else [])]
+        ]
         for k in e.kernels[:_ROWS]:
             rows.append([_cut(k.name), f"{k.calls:.4g}", duration(k.seconds), f"{k.time_share:.1%}"])
-            rows[-1] += _load(k) if e.roofline else [f"{k.flops_share:.1%}"]
+            rows[-1] += _load(k) if e.roofline else [f"{k.flops_share:.1%}"] if has_shares else []
         lines += ["", "Heaviest other kernels", *table(rows, indent="  ")]
     return lines
 

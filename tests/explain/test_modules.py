@@ -249,7 +249,7 @@ def test_bytes_are_those_of_the_inputs_and_the_result(name, call, inputs):
 
 
 class MadeUp:
-    """A GPU's trace of two equal steps, in which the host launches each kernel just as the one before has ended."""
+    """A GPU's trace of three steps, in which the host launches each kernel just as the one before has ended."""
 
     def __init__(self):
         self.events, self.now = [], 0.0
@@ -279,15 +279,15 @@ class MadeUp:
         self.event("cpu_op", name, start + wait_us, **inputs)
         self.event("kernel", "kernel", start + wait_us, **{"External id": identity})
 
-    def explain(self, calls, step_us, flops, gb_per_s=1000.0, masked_out_flops=0.0, **work):
-        for _ in range(2):
+    def explain(self, calls, step_us, flops, gb_per_s=1000.0, masked_out_flops=0.0, last=None, **work):
+        for step in (calls, calls, last or calls):
             self.event("user_annotation", BATCH_START, self.now - 0.001)
-            for call in calls:
+            for call in step:
                 self.call(*call)
             self.event("user_annotation", BATCH_END, self.now - 0.003)
             self.event("user_annotation", STEP_END, self.now - 0.002)
         recording = Recording(
-            device_type="cuda", weights=(0.0, 1.0), flops=flops, masked_out_flops=masked_out_flops
+            device_type="cuda", weights=(0.0, 0.5, 0.5), flops=flops, masked_out_flops=masked_out_flops
         )
         trace = Trace(json.dumps({"traceEvents": self.events}), recording)
         spent = list(time_spent(trace))
@@ -350,6 +350,12 @@ def test_an_odd_block_is_named():
     found = [(row.name, row.count, row.times_usual) for row in explanation.modules]
     assert found == [("layers.*.mlp", 4, None), ("layers.2.mlp", 1, pytest.approx(3))]
     assert "layers.2.mlp takes 3.0 times as long" in str(explanation)
+
+
+def test_a_block_that_is_slow_once_is_not_odd():
+    calls = [(f"layers.{index}", *SQUARE[1:]) for index in range(5)]
+    explanation = MadeUp().explain(calls, 400, 1e10, last=[*calls[:4], (*calls[4], 400)])
+    assert [row.name for row in explanation.modules] == ["layers.*"]
 
 
 def test_only_blocks_of_one_class_are_folded():

@@ -370,5 +370,9 @@ def test_a_roofline_without_a_bandwidth_has_no_slope(capsys):
 
 def test_an_explanation_without_modules_or_an_mfu(capsys):
     record = {key: value for key, value in explain(mfu=None).items() if key not in ("modules", "roofline")}
+    record |= {"matmuls": [], "waterfall": record["waterfall"][1:]}  # as from a trace without shapes
     page = page_of(capsys, write(header(), *steps(0, 3), record))
     assert not {"Roofline", "Time by module"} & set(charts_of(page)) and "Ceiling" not in markup_of(page)
+    assert "Of FLOPs" not in markup_of(page)
+    status, out, _ = cli(capsys, "report", write(header(), *steps(0, 3), record, name="text.jsonl"))
+    assert status == 0 and "Heaviest other kernels" in out and "of FLOPs" not in out
