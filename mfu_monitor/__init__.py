@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from mfu_monitor.monitor import Monitor
     from mfu_monitor.safety.warn_once import MonitorWarning
     from mfu_monitor.tuning.batch_size.search import find_batch_size
+    from mfu_monitor.tuning.tune.function import tune
 
 __all__ = [
     "BatchSizeSearch",
@@ -35,6 +36,7 @@ __all__ = [
     "find_batch_size",
     "find_mamf",
     "register_flops",
+    "tune",
 ]
 
 # Imported on first use, so that `mfu-monitor --help` does not wait for torch.
@@ -51,6 +53,7 @@ _HOMES = {
     "find_batch_size": "tuning.batch_size.search",
     "find_mamf": "hardware.mamf.find",
     "register_flops": "flops.formulas.registry",
+    "tune": "tuning.tune.function",
 }
 
 

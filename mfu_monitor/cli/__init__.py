@@ -18,6 +18,8 @@ from mfu_monitor.cli import (
     mamf,
     report,
     run,
+    script,
+    tune,
     watch,
 )
 from mfu_monitor.schema.version import __version__
@@ -30,7 +32,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(demo.demo)
-app.command(context_settings=run.SETTINGS)(run.run)
+app.command(context_settings=script.SETTINGS)(run.run)
+app.command(context_settings=script.SETTINGS)(tune.tune)
 app.command()(watch.watch)
 app.command()(devices.devices)
 app.command()(flops.flops)
@@ -42,6 +45,7 @@ app.command()(report.report)
 app.command()(dashboard.dashboard)
 for _command in (*app.registered_commands, *bench.app.registered_commands):
     _command.short_help = _command.callback.__doc__  # or else it is cut to one line
+_REWRITES = {"mamf": mamf.spread_values, "batch-size": batch_size.set_script_apart}  # what Typer cannot parse
 
 
 @app.callback(invoke_without_command=True)
@@ -60,7 +64,9 @@ def _root(
 def main() -> None:
     """A user's mistake is one line on stderr and exit status 2."""
     try:
-        args = mamf.spread_values(sys.argv[1:]) if sys.argv[1:2] == ["mamf"] else sys.argv[1:]
+        args = sys.argv[1:]
+        if args and args[0] in _REWRITES:
+            args = _REWRITES[args[0]](args)
         status = app(args, prog_name="mfu-monitor", standalone_mode=False)
     except typer.Abort:
         status = 130

@@ -1,11 +1,14 @@
-"""`mfu-monitor batch-size` runs the batch-size search on a model with random weights."""
+"""`mfu-monitor batch-size` runs the batch-size search on a model with random weights, or on a script."""
 
+import contextlib
 import dataclasses
-from typing import Annotated
+import os
+from typing import Annotated, Any
 
 import typer
 
 from mfu_monitor.cli import arguments as arg
+from mfu_monitor.cli import script
 from mfu_monitor.cli.output import Json, print_json, print_lines, print_table
 from mfu_monitor.safety.warn_once import describe
 from mfu_monitor.text import number
@@ -13,7 +16,13 @@ from mfu_monitor.tuning.progress import progress_bar
 
 
 def batch_size(
-    model: Annotated[str, typer.Argument(help=f"{arg.MODELS} small is 124M.")] = "small",
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MODEL | SCRIPT.py ARGS... | -- COMMAND...]",
+            help=f"{arg.MODELS} small is 124M, and the default. Or a training script that has a DataLoader.",
+        ),
+    ] = None,
     seq_len: Annotated[int, typer.Option(min=1, help="Tokens in a sequence.")] = 1024,
     precision: arg.Precision = None,
     forward_only: arg.ForwardOnly = False,
@@ -27,6 +36,17 @@ def batch_size(
     json: Json = False,
 ) -> None:
     """Find the batch size with the highest throughput, and show the curve."""
+    model, *rest = words or ["small"]
+    if model.endswith(script.PYTHON_FILES) or (rest and script.is_verbatim([model, *rest])):
+        if (seq_len, precision, forward_only, compile, device) != (1024, None, False, False, None):
+            raise ValueError(
+                "a script has its own --seq-len, --precision, --forward-only, --compile and --device"
+            )
+        limits = {"min_size": min_size, "max_size": max_size, "headroom": headroom, "budget_s": budget_s}
+        return _search_script([model, *rest], {**limits, "objective": objective}, json=json)
+    if rest:
+        raise ValueError(f"{model} is no Python script, so it takes no argument such as {rest[0]}")
+
     from mfu_monitor.hardware.devices import find_device, identify
     from mfu_monitor.schema.batch_sizes import Trial
     from mfu_monitor.tuning.batch_size.search import Settings, find_batch_size
@@ -77,3 +97,33 @@ def batch_size(
         print_lines(f"{spec.name}, {seq_len} tokens, {mode}, on {name}\n")
         print_table(*result.table(), text_columns=0)
         print(f"\n{result.conclusion()}")
+
+
+def set_script_apart(args: list[str]) -> list[str]:
+    """Options may follow a model's name, but all that follows a script's is the script's."""
+    place = next(
+        (n for n, word in enumerate(args) if word == "--" or word.endswith(script.PYTHON_FILES)), None
+    )
+    return args if place is None or args[place] == "--" else [*args[:place], "--", *args[place:]]
+
+
+def _search_script(words: list[str], settings: dict[str, Any], *, json: bool) -> None:
+    from mfu_monitor.launch.searching.journal import BATCH_SIZE
+    from mfu_monitor.launch.searching.supervisor import search_script
+    from mfu_monitor.tuning.batch_size.search import Settings
+
+    Settings(**settings)  # a mistake must show now, and not after the script has loaded its model
+    command = script.resolved(words, is_module=False)
+    with contextlib.ExitStack() as stack:
+        if json:  # what the script prints goes to stderr
+            stack.callback(os.dup2, os.dup(1), 1)
+            os.dup2(2, 1)
+        journal, early_end = search_script(command, BATCH_SIZE, settings)
+    if early_end:
+        raise ValueError(
+            f"the script {early_end} after {len(journal.sizes)} sizes. Each takes up to 30 steps."
+        )
+    if json:
+        print_json(journal.figures)
+    else:
+        print_lines("", journal.text)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -11,21 +10,13 @@ from typing import Annotated, Any
 import typer
 
 from mfu_monitor.cli.arguments import Attention, MamfTflops, PeakTflops, expand_home, size
+from mfu_monitor.cli.script import Command, Module, resolved
 from mfu_monitor.text import printable
-
-# All that follows the script's name is the script's.
-SETTINGS = {"allow_interspersed_args": False}
 
 
 def run(
-    command: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="SCRIPT ARGS... | -m MODULE ARGS... | -- COMMAND...",
-            help="A Python script, a module, or any command that starts one, such as torchrun.",
-        ),
-    ],
-    module: Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")] = False,
+    command: Command,
+    module: Module = False,
     run_log: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The run log. By default in a new folder in mfu_runs.")
     ] = None,
@@ -33,6 +24,9 @@ def run(
     explain: Annotated[
         bool, typer.Option("--explain", help="Say where the step time goes and what to change.")
     ] = False,
+    apply: Annotated[
+        Path | None, typer.Option(metavar="RECIPE", help="Make the changes that `tune` has found.")
+    ] = None,
     attention: Attention = "full",
     estimator: Annotated[str, typer.Option(help="auto, operators, formula, thop or fvcore.")] = "auto",
     flops_per_batch: Annotated[
@@ -62,11 +56,14 @@ def run(
     ] = False,
 ) -> None:
     """Run a training script as it is, measure every step, and end with the summary and a report."""
+    import msgspec
+
     from mfu_monitor.launch.command import end_with, run_command
     from mfu_monitor.launch.outcome import outcome
-    from mfu_monitor.launch.plan import Plan, new_run_log
+    from mfu_monitor.launch.plan import Fact, Plan, new_run_log
     from mfu_monitor.launch.stopping import wait_for_the_rest
     from mfu_monitor.options import Options
+    from mfu_monitor.schema.recipe import read_recipe
 
     options: dict[str, Any] = {
         "explain": explain,
@@ -87,15 +84,18 @@ def run(
     except ValueError as error:
         name, _, rest = str(error).partition(" ")
         raise ValueError(f"--{name.replace('_', '-')} {rest}" if name in options else error) from None
-    command = _resolved(command, is_module=module, is_verbatim=sys.argv[-len(command) - 1 :][:1] == ["--"])
+    command = resolved(command, is_module=module)
+    recipe = msgspec.json.encode(read_recipe(expand_home(apply))).decode() if apply else None
     log = Path(os.path.abspath(expand_home(run_log)) if run_log else new_run_log())
     _check_log(log)
     with tempfile.TemporaryDirectory(prefix="mfu-monitor-", ignore_cleanup_errors=True) as folder:
-        plan = Plan(folder, str(log), options, steps, os.getpid())
+        plan = Plan(folder, str(log), options, steps, os.getpid(), recipe)
         plan.save()
         if sys.stderr.isatty():
             _say(f"mfu-monitor: follow this run in another terminal with `mfu-monitor watch {log}`")
         status = run_command(command, plan)
+        if refusals := plan.facts().get(Fact.REFUSED):
+            raise ValueError(refusals[0])
         with contextlib.suppress(KeyboardInterrupt):
             status = wait_for_the_rest(plan, status)
             _say(f"\n{outcome(plan, status)}")
@@ -113,23 +113,6 @@ def _group_sizes(text: str) -> dict[str, int]:
         return {name.strip(): int(size) for name, size in (part.split("=") for part in text.split(","))}
     except ValueError:
         raise ValueError(f"--parallelism takes sizes such as tensor=2,context=2, not {text!r}") from None
-
-
-def _resolved(words: list[str], *, is_module: bool, is_verbatim: bool) -> list[str]:
-    """A script runs under this Python. After `--`, or if it is no Python file, a program runs as it is."""
-    if is_module:
-        return [sys.executable, "-m", *words]
-    first = words[0]
-    is_python = first.endswith((".py", ".pyc", ".pyz"))
-    if shutil.which(first) and (is_verbatim or not is_python):
-        return words
-    if not os.path.exists(first):
-        raise FileNotFoundError(f"there is no {'script' if is_python else 'script or command'} {first}")
-    if first.endswith(".sh"):
-        raise PermissionError(f"{first} is not a command. Use `mfu-monitor run -- bash {first}`.")
-    if first.endswith(".ipynb"):
-        raise ValueError(f"{first} is a notebook. Call `mfu_monitor.attach()` in its first cell.")
-    return [sys.executable, *words]
 
 
 def _check_log(log: Path) -> None:

@@ -44,6 +44,11 @@ class Attachment:
         self._guests: weakref.WeakSet[_Guest] = weakref.WeakSet()  # in the meters that are open
         self._logged: weakref.WeakSet[Totals] = weakref.WeakSet()
         self._patches = Patches()
+        self._applying = None
+        if plan.recipe:
+            from mfu_monitor.launch.applying import Applying
+
+            self._applying = Applying(plan, plan.recipe)
         for older in monitor.launchers:  # `attach()` in a script that was launched
             if isinstance(older, Attachment):
                 older.follower.close()
@@ -65,6 +70,8 @@ class Attachment:
 
     def see_optimizer(self, optimizer: Any) -> None:
         self._tell_once(Fact.OPTIMIZER)
+        if self._applying:
+            self._applying.see_optimizer(optimizer)
         if not self._is_measured_by_another():
             self.follower.see_optimizer(optimizer)
 
@@ -114,6 +121,8 @@ class Attachment:
         if guest:
             guest.meter = weakref.ref(meter)
             self._guests.add(guest)
+        if self._applying:
+            self._applying.see_training()
 
     def _see_log(self, totals: Totals, path: Path) -> None:
         if totals not in self._logged:  # or else a run goes on

@@ -44,7 +44,7 @@ def outcome(plan: Plan, status: int | None = None) -> str:
     """`status` is the command's. Without one this is a notebook, which has shown its earlier trainings already."""
     facts = plan.facts()
     if Fact.RUN not in facts:
-        return f"mfu-monitor: {_why_no_log(facts, status)}"
+        return f"mfu-monitor: {why_no_step(facts, status)}"
     try:
         runs = runs_of(plan)
     except (OSError, ValueError) as error:
@@ -60,6 +60,9 @@ def outcome(plan: Plan, status: int | None = None) -> str:
         lines.append(f"Here, {argument[1]}= is the flag --{argument[1].replace('_', '-')}.")
     if Fact.OWN_MONITOR in facts:
         lines.append("The script has a monitor of its own, so these are its figures, under its own options.")
+    if plan.recipe:
+        applied = facts.get(Fact.APPLIED)
+        lines.append(f"From the recipe: {applied[0]}." if applied else "The recipe was not applied.")
     if Fact.STOPPED in facts:
         lines.append(
             f"The script was ended after {plan.steps} step{'s' if plan.steps != 1 else ''}, as asked."
@@ -72,13 +75,13 @@ def _text_of(run: Run, status: int | None) -> str:
     notes = run.notes
     if status and not run.finished:  # of which the first note says that it is going on or was killed
         notes = [
-            f"The script {_how_it_ended(status)}, so the steps of its last moment are missing.",
+            f"The script {how_it_ended(status)}, so the steps of its last moment are missing.",
             *notes[1:],
         ]
     return "\n".join([str(run.summary), *notes])
 
 
-def _how_it_ended(status: int) -> str:
+def how_it_ended(status: int) -> str:
     if status > 0:
         return f"ended with status {status}"
     return f"was killed by signal {-status} ({signal.strsignal(-status)})"
@@ -104,14 +107,14 @@ def _short(path: Path) -> str:
     return str(path).removeprefix(os.path.join(os.getcwd(), ""))
 
 
-def _why_no_log(facts: dict[Fact, list[str]], status: int | None) -> str:
+def why_no_step(facts: dict[Fact, list[str]], status: int | None) -> str:
     if Fact.STEP in facts and "0" not in facts[Fact.STEP]:
         return "the job's rank 0 writes the run log and the summary, and it ran elsewhere."
     if Fact.STEP in facts and Fact.FAILED not in facts:
         return "the script was ended before its first step could be logged."
     fact = next((fact for fact in _WHY_NO_STEP if fact in facts), None)
     if status and fact not in (None, Fact.FAILED, Fact.NO_PACKAGE):
-        return f"no training step was seen: the command {_how_it_ended(status)} before one was over."
+        return f"no training step was seen: the command {how_it_ended(status)} before one was over."
     why = _NEVER_ATTACHED if fact is None else _WHY_NO_STEP[fact].format(facts[fact][0])
     if status is not None and fact in (None, Fact.PYTHON, Fact.TORCH):
         why += " If the command leaves the training in the background, end it with `wait`."

@@ -26,6 +26,9 @@ class Fact(str, Enum):
     FAILED = "failed"
     STEP = "step"
     RUN = "run"  # with the path of the log that it goes to
+    APPLIED = "applied"  # with the recipe's changes
+    REFUSED = "refused"  # with the reason why a recipe or a search does not suit the script
+    ERROR = "error"  # that ended a script under a search
     STOPPED = "stopped"
     ENDING = "ending"  # with the number of a process that will end because of that
 
@@ -36,6 +39,8 @@ class Plan(NamedTuple):
     options: dict[str, Any]  # the other fields of `Options`
     steps: int | None = None  # after which the script is ended
     launcher: int | None = None  # its process
+    recipe: str | None = None  # as JSON
+    search: tuple[str, dict[str, Any]] | None = None  # its kind and arguments. Then nothing is monitored
 
     def save(self) -> None:
         with open(os.path.join(self.folder, "plan"), "x", encoding="ascii") as file:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
@@ -19,6 +20,7 @@ from mfu_monitor.launch.stopping import exit_when_told
 
 if TYPE_CHECKING:
     from mfu_monitor.launch.attachment import Attachment
+    from mfu_monitor.launch.searching.takeover import Takeover
 
 # The method that runs a whole training, by the module of its `Trainer`.
 _TRAINERS = {
@@ -31,16 +33,35 @@ _TRAINERS = {
 def start(folder: str) -> None:
     plan = Plan.load(folder)
     plan.tell(Fact.PYTHON)
-    if plan.steps:
+    if plan.steps or plan.search:
         exit_when_told(plan)
+    if plan.search:
+        _prepare_for_search(plan)
     Sentry(plan, started=time.perf_counter())
+
+
+def _prepare_for_search(plan: Plan) -> None:
+    """Keeps the trials out of wandb, and tells the launcher of the error with which one ends the script."""
+
+    def init(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs | {"mode": "disabled"})
+
+    def report(original: Any, kind: type, error: BaseException, traceback: Any) -> None:
+        lines = str(error).strip().splitlines() or [""]
+        is_childs = kind.__name__ == "ProcessRaisedException"  # whose text is the child's traceback
+        plan.tell(Fact.ERROR, lines[-1][:200] if is_childs else f"{kind.__name__}: {lines[0][:200]}")
+        original(kind, error, traceback)
+
+    os.environ["WANDB_MODE"] = "disabled"
+    Imports().when_imported("wandb", lambda wandb: hasattr(wandb, "init") and _wrap(wandb, "init", init))
+    _wrap(sys, "excepthook", report)
 
 
 class Sentry:
     def __init__(self, plan: Plan, *, started: float | None = None) -> None:
         self._plan = plan
         self._started = started
-        self._attachment: Attachment | None = None
+        self._attachment: Any = None  # under a search, a `Takeover` with the same methods
         self._attached_in: int | None = None  # which process
         self._imports = Imports()
         self._undo = contextlib.ExitStack()
@@ -56,10 +77,17 @@ class Sentry:
             self._attached_in, self._attachment = os.getpid(), None
             self._until_attached.close()
             with self._guarded():
-                from mfu_monitor.launch.attachment import Attachment
-
-                self._attachment = Attachment(self._plan, self._started)
+                self._attachment = self._attach()
         return self._attachment
+
+    def _attach(self) -> Attachment | Takeover:
+        if self._plan.search:
+            from mfu_monitor.launch.searching.takeover import Takeover
+
+            return Takeover(self._plan)
+        from mfu_monitor.launch.attachment import Attachment
+
+        return Attachment(self._plan, self._started)
 
     def close(self) -> None:
         self._imports.cancel()

@@ -17,13 +17,13 @@ from mfu_monitor.torch_compat.patching import Patches, caller, untraced
 
 
 @contextmanager
-def fresh_compiler_afterwards() -> Iterator[None]:
-    """Graphs compiled inside neither hit the recompile limit nor count towards it later."""
+def fresh_compiler_afterwards(*, lifts_limit: bool = True) -> Iterator[None]:
+    """Graphs compiled inside do not count towards the recompile limit later."""
     before = graphs_compiled()
     config = torch._dynamo.config
     limit = "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit"
     try:
-        with config.patch({limit: 256, f"accumulated_{limit}": 4096}):
+        with config.patch({limit: 256, f"accumulated_{limit}": 4096} if lifts_limit else {}):
             yield
     finally:
         if graphs_compiled() != before:
@@ -146,6 +146,17 @@ def on_cuda_graph(patches: Patches, method: str, notify: Callable[[Any], None]) 
 
 def is_compiled(module: torch.nn.Module) -> bool:
     return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def route_calls(module: torch.nn.Module, call: Callable[..., Any] | None) -> Callable[..., Any] | None:
+    """Sends the module's calls where `Module.compile` would, or with None the usual way. Returns where they went.
+
+    Copies and pickles of the module leave this out.
+    """
+    before = vars(module).pop("_compiled_call_impl", None)
+    if call is not None:
+        vars(module)["_compiled_call_impl"] = call
+    return before
 
 
 def uncompiled_name(name: str) -> str:

@@ -53,3 +53,10 @@ def script_attributes(module: torch.jit.ScriptModule) -> dict[str, Any]:
 def set_script_attributes(module: torch.jit.ScriptModule, values: dict[str, Any]) -> None:
     for name, value in values.items():
         module._c.setattr(name, value)  # type: ignore[union-attr, operator]
+
+
+def tell_scaler_of_fusion(optimizer: torch.optim.Optimizer, is_fused: bool) -> None:
+    """A GradScaler leaves the unscaling to a fused optimizer, and then need not wait for the device."""
+    vars(optimizer).pop("_step_supports_amp_scaling", None)
+    if is_fused:
+        vars(optimizer)["_step_supports_amp_scaling"] = True

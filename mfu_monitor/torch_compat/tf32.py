@@ -36,3 +36,19 @@ def tf32_matmuls(allowed: bool) -> Iterator[None]:
         yield
     finally:
         write(before)
+
+
+@contextmanager
+def tf32_switched(backend: Any, allowed: bool) -> Iterator[None]:
+    """Flips `allow_tf32` of `torch.backends.cudnn` or `.cuda.matmul`, as a script would. The compiler reads it."""
+    parts = []  # with the finer settings of newer versions
+    if hasattr(torch.backends.cuda.matmul, "fp32_precision"):
+        parts = [backend.conv, backend.rnn] if backend is torch.backends.cudnn else [backend]
+    precisions = [part.fp32_precision for part in parts]
+    backend.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        backend.allow_tf32 = not allowed
+        for part, precision in zip(parts, precisions, strict=True):
+            part.fp32_precision = precision

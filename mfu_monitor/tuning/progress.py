@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 @contextmanager
 def progress_bar(
-    *, enabled: bool = True, rapid: bool = False
+    *, enabled: bool = True, rapid: bool = False, as_lines: bool = False
 ) -> Iterator[Callable[[str, float | None], None]]:
     """Gives a function of the new text and the fraction done. Without a terminal, each update is a line.
 
@@ -23,7 +23,7 @@ def progress_bar(
     console = Console(stderr=True)
     shown_at = -math.inf
     columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    drawn = enabled and console.is_terminal
+    drawn = enabled and console.is_terminal and not as_lines
 
     def update(text: str, done: float | None) -> None:
         nonlocal shown_at

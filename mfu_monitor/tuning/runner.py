@@ -34,7 +34,7 @@ MOST_COMPILING_STEPS = 8  # which is also how often torch compiles one function 
 
 
 class Counted(NamedTuple):
-    count: Count | None  # None if it is incomplete
+    flops: Count | None  # None if it is incomplete
     trained: bool  # whether a backward pass ran
     seconds: float
 

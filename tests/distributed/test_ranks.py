@@ -34,7 +34,7 @@ UNDER_TORCHRUN = f"""
     outages:failing_monitor outages:warning_on_rank_1 totals:state_on_rank_0 totals:state_while_rank_1_lags
     joins:joined_epochs joins:long_wait_in_a_join joins:monitor_inside_a_join rendezvous:monitors_of_one_rank
     totals:distributed_checkpoint rendezvous:opened_by_a_pause totals:logged_when_validation_begins
-    outages:no_store layouts:context_parallel search:batch_sizes layouts:pipeline
+    outages:no_store layouts:context_parallel search:batch_sizes tuning:tuned layouts:pipeline
 """
 ON_FOUR_RANKS = "layouts:tensor_parallel"
 if HAS_FSDP2:
@@ -260,6 +260,14 @@ def test_ranks_agree_on_a_batch_size_and_none_hangs(two):
     assert "failed on rank 1 (KeyError" in first["other error"] and "boom" in second["other error"]
     assert "cannot be searched safely" in first["collective"] and first["collective"] == second["collective"]
     assert all("a step calls barrier" in rank["late collective"] for rank in (first, second))
+
+
+def test_ranks_agree_on_what_to_tune_and_none_hangs(two):
+    first, second = two("tuned")
+    assert first == second and first["is_unchanged"]
+    assert first["statuses"] == {"checkpointing": "kept", "fused_optimizer": "failed"}
+    assert first["times"] == pytest.approx([2 * 0.3, 2])
+    assert "cannot be searched safely" in first["refusal"]
 
 
 def test_data_2_by_tensor_2_counts_tokens_and_flops_once(forked):

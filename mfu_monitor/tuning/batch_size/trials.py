@@ -180,7 +180,7 @@ class Trials:
             self._runner.wall_time(step)
         self._cold = False
         self._checked = True
-        return counted.count
+        return counted.flops
 
     def _time(self, step: Step) -> list[float]:
         """The seconds of the latest steps. The first few tell how many more fit in the time."""

@@ -1,0 +1,81 @@
+"""Starts a script for a search, and starts it again if a trial has ended it."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from mfu_monitor.launch.command import end_with, run_command
+from mfu_monitor.launch.outcome import how_it_ended, why_no_step
+from mfu_monitor.launch.plan import Fact, Plan
+from mfu_monitor.launch.searching.journal import EARLIER, Journal
+from mfu_monitor.launch.stopping import wait_for_the_rest
+from mfu_monitor.schema import batch_sizes, tuning
+from mfu_monitor.text import printable
+
+_MOST_STARTS = 6
+_OUT_OF_MEMORY = re.compile(
+    r"out ?of ?memory|MemoryError|allocate memory|_ALLOC(ATION)?_FAILED|Killed", re.IGNORECASE
+)
+_INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def search_script(command: Sequence[str], kind: str, arguments: dict[str, Any]) -> tuple[Journal, str | None]:
+    """Returns the journal. Unless that is done, the script has ended first, and the text says how."""
+    journal = Journal()
+    for starts in range(1, _MOST_STARTS + 1):
+        with tempfile.TemporaryDirectory(prefix="mfu-monitor-", ignore_cleanup_errors=True) as folder:
+            plan = Plan(folder, "", {}, launcher=os.getpid(), search=(kind, arguments))
+            plan.save()
+            journal.save(plan, EARLIER)
+            journal.save(plan)
+            status = wait_for_the_rest(plan, run_command(command, plan))
+            journal, facts = Journal.load(plan), plan.facts()
+        if journal.is_done:
+            return journal, None
+        error = facts.get(Fact.ERROR, [f"it {_ending(status)}"])[0]
+        if -status in _INTERRUPTS or status - 128 in _INTERRUPTS or error.startswith("KeyboardInterrupt"):
+            end_with(status)
+        if Fact.REFUSED in facts:
+            raise ValueError(facts[Fact.REFUSED][0])
+        if not (journal.tuning or journal.sizes or journal.size_on_trial):
+            if Fact.STEP in facts:
+                raise ValueError(
+                    f"the script {_ending(status)} before its step was measured. It needs about 20."
+                )
+            raise ValueError(why_no_step(facts, status))
+        if not status or Fact.STOPPED in facts or not _blame_trial(journal, error) or starts == _MOST_STARTS:
+            break
+        print(
+            printable(f"mfu-monitor: a trial ended the script ({error}). Starting it again."), file=sys.stderr
+        )
+    return journal, _ending(status)
+
+
+def _ending(status: int) -> str:
+    return how_it_ended(status) if status else "ran out of steps"
+
+
+def _blame_trial(journal: Journal, error: str) -> bool:
+    """Notes how the trial that was running has ended. Returns whether there was one."""
+    is_memory = bool(_OUT_OF_MEMORY.search(error))
+    if journal.tuning and (trial := journal.change_on_trial):
+        status = tuning.OUT_OF_MEMORY if is_memory else tuning.FAILED
+        journal.tuning = journal.tuning.with_trial(replace(trial, status=status, detail=error))
+    elif size := journal.size_on_trial:
+        if not is_memory:
+            raise ValueError(
+                f"the script failed at a batch size of {size} ({error}). It must take the size from each batch, "
+                "and --min-size and --max-size limit the sizes."
+            )
+        journal.sizes.append(batch_sizes.Trial(batch_size=size, status=batch_sizes.OUT_OF_MEMORY))
+    else:
+        return False
+    journal.change_on_trial = journal.size_on_trial = None
+    return True

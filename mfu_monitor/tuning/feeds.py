@@ -1,0 +1,172 @@
+"""Stands in for a training's DataLoaders during trials.
+
+Each fetch is answered from a copy of the loader. So the user's own iterator stays where it was, the data never runs
+out, and a trial can have other workers or another batch size at once.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+import warnings
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from mfu_monitor.torch_compat.loading import Loading, Source, around_fetches, source_key
+from mfu_monitor.torch_compat.patching import Patches
+from mfu_monitor.tuning.preserve import Saved
+
+STEPS_TO_KNOW = (
+    3  # a loader that is read in each of them is the training's. The first may have been read ahead for
+)
+
+
+@dataclass
+class _Use:
+    """How the steps read one loader."""
+
+    source: Source
+    fetches: Counter[int] = field(default_factory=Counter)  # by step
+    reopened: set[int] = field(default_factory=set)  # the steps that came with a new iterator
+    iterator: Any = None  # the user's latest
+
+
+class Feed:
+    """The batches of one copy of a loader, epoch after epoch."""
+
+    def __init__(self, source: Source, loading: Loading) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of more workers than cores, which the user has been told
+            self._loader = source.loader(loading)
+        self._ahead = source.prefetched(self._loader.num_workers)
+        self._epoch: Iterator[Any] | None = None
+        self._began_in: int | None = None  # which step
+        self._pace_s: float | None = None
+
+    def fetch(self, step: int | None = None) -> Any:
+        """An epoch that fits into one step ends as usual, since that is a loop which waits for its end."""
+        if self._epoch is not None:
+            try:
+                return next(self._epoch)
+            except StopIteration:
+                self._epoch = None
+                if step is not None and step == self._began_in:
+                    raise
+        self._epoch, self._began_in = iter(self._loader), step
+        return next(self._epoch)
+
+    def pace_s(self) -> float:
+        """The seconds that its workers need for each batch. A few steps would live on what they have prefetched."""
+        if self._pace_s is None:
+            for _ in range(self._ahead):
+                self.fetch()
+            start = time.perf_counter()
+            for _ in range(self._ahead):
+                self.fetch()
+            self._pace_s = (time.perf_counter() - start) / max(self._ahead, 1)
+        return self._pace_s
+
+
+class Feeds:
+    """Call `end_step` after each step. `loading` is what is changed of the training's loaders."""
+
+    def __init__(self) -> None:
+        self.loading = Loading()
+        self.waited_s = 0.0  # in all fetches so far
+        self.latest_batch: Any = None  # of the training
+        self._shared_size: int | None = None
+        self._step = 0
+        self._uses: dict[Hashable, _Use] = {}
+        self._training: dict[Hashable, int] = {}  # each loader's batches in a step
+        self._feeds: dict[tuple[Hashable, Loading], Feed] = {}
+        self._undo = ExitStack()
+        self._is_ours = False
+        self._thread = threading.get_ident()  # a prefetcher on another one is left alone
+
+    @contextmanager
+    def serving(self) -> Iterator[Feeds]:
+        with self._undo, Patches() as patches:
+            self._undo.callback(lambda: self._feeds.clear())  # which ends the workers
+            around_fetches(patches, self._fetch)
+            yield self
+
+    def end_step(self) -> None:
+        self._step += 1
+        if self._step == STEPS_TO_KNOW:
+            for key, use in self._uses.items():
+                counts = [use.fetches[step] for step in range(1, self._step)]
+                if all(counts):
+                    self._training[key] = min(counts)
+
+    @property
+    def sources(self) -> list[Source]:
+        """Those of the training."""
+        return [self._uses[key].source for key in self._training]
+
+    @property
+    def are_reopened(self) -> bool:
+        """Whether each step starts a loader anew, as `next(iter(loader))` does."""
+        return any(self._uses[key].reopened >= {1, 2} for key in self._training)
+
+    @property
+    def batches_per_step(self) -> int:
+        return max(self._training.values())
+
+    @contextmanager
+    def also_changing(self, batch_size: int) -> Iterator[None]:
+        """The other loaders of this batch size are changed like the training's."""
+        self._shared_size = batch_size
+        try:
+            yield
+        finally:
+            self._shared_size = None
+
+    def floor_s(self) -> float:
+        """The shortest step that the workers can keep up with."""
+        with self._unheard():
+            return max((n * self._feed(key).pace_s() for key, n in self._training.items()), default=0.0)
+
+    def drop_unused(self) -> None:
+        self._feeds = {key: feed for key, feed in self._feeds.items() if key[1] in (self.loading, Loading())}
+
+    @contextmanager
+    def _unheard(self) -> Iterator[None]:
+        was_ours, self._is_ours = self._is_ours, True
+        try:
+            yield
+        finally:
+            self._is_ours = was_ours
+
+    def _feed(self, key: Hashable) -> Feed:
+        shares_size = self._shared_size is not None and self._uses[key].source.batch_size == self._shared_size
+        loading = self.loading if key in self._training or shares_size else Loading()
+        if (key, loading) not in self._feeds:
+            self._feeds[key, loading] = Feed(self._uses[key].source, loading)
+        return self._feeds[key, loading]
+
+    def _fetch(self, original: Any, iterator: Any) -> Any:
+        if self._is_ours or threading.get_ident() != self._thread:
+            return original(iterator)
+        key = source_key(iterator)
+        if key not in self._uses:
+            source = Source(iterator)
+            self._undo.callback(Saved(data=[source.dataset, source.sampler]).restore)
+            self._uses[key] = _Use(source)
+        use = self._uses[key]
+        if self._step < STEPS_TO_KNOW:
+            use.fetches[self._step] += 1
+            if use.iterator is not iterator:
+                use.reopened.add(self._step)
+                use.iterator = iterator
+        start = time.perf_counter()
+        try:
+            with self._unheard():
+                batch = self._feed(key).fetch(self._step)
+        finally:
+            self.waited_s += time.perf_counter() - start
+        if key in self._training:
+            self.latest_batch = batch
+        return batch

@@ -1,0 +1,144 @@
+"""Whether a change leaves the loss and the gradients of one batch as they were.
+
+Two runs are compared by the norm of their difference over the norm of the first, on an even sample of each tensor.
+Some models turn rounding into large differences, and with dropout a fused kernel drops other values. So a change that
+misses the tolerance is set beside what the unchanged model does to itself, under such rounding and other draws.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mfu_monitor.flops.watching.isolation import same_randomness
+from mfu_monitor.tuning.tune.calls import Call
+from mfu_monitor.tuning.tune.target import Target
+
+_SAMPLE = 2**14  # values of each tensor
+_OWN_RUNS = 4
+
+
+class Difference(NamedTuple):
+    loss: float
+    gradients: (
+        float  # or that of the outputs, where the loss is computed from them elsewhere, if it is larger
+    )
+
+    def is_within(self, tolerance: Difference) -> bool:
+        return self.loss <= tolerance.loss and self.gradients <= tolerance.gradients
+
+
+class Precision(NamedTuple):
+    rounding: float
+    tolerance: Difference
+
+
+FULL = Precision(2**-23, Difference(loss=1e-4, gradients=1e-3))
+REDUCED = Precision(2**-8, Difference(loss=1e-2, gradients=5e-2))  # TF32 and less
+_OVER_OWN = Difference(loss=4.0, gradients=1.5)  # one number varies more than the norm of many
+
+
+class Outcome(NamedTuple):
+    losses: Tensor
+    outputs: Tensor
+    gradients: Tensor
+
+    def difference(self, other: Outcome) -> Difference:
+        loss, outputs, gradients = map(_relative_distance, self, other)
+        return Difference(loss, max(outputs, gradients))
+
+
+def _relative_distance(reference: Tensor, other: Tensor) -> float:
+    if reference.shape != other.shape:
+        return math.inf
+    finite = reference.isfinite()
+    distance, size = (other - reference)[finite].norm().item(), reference[finite].norm().item()
+    if distance == 0:
+        return 0.0
+    return distance / size if size > 0 and math.isfinite(distance) else math.inf
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """Values whose norm is about the tensor's."""
+    values = (tensor.to_dense() if tensor.is_sparse else tensor).detach().flatten()
+    values = torch.view_as_real(values).flatten() if values.is_complex() else values
+    stride = (len(values) // _SAMPLE) | 1  # odd, so that it does not keep to one column
+    return values[::stride].float() * math.sqrt(stride)
+
+
+def _joined(samples: list[Tensor]) -> Tensor:
+    return torch.cat([sample.cpu() for sample in samples]).double() if samples else torch.zeros(0)
+
+
+class Replay:
+    def __init__(self, calls: Sequence[Call], target: Target) -> None:
+        self._calls = calls
+        self._target = target
+
+    def outcome(self) -> Outcome:
+        """With the same random draws each time, until a step is run."""
+        with same_randomness({self._target.device}):
+            return self._run()
+
+    def rehearse(self) -> None:
+        """If there is too little memory, it shows here, where that can be caught."""
+        self.outcome()
+
+    def _run(self) -> Outcome:
+        losses: list[Tensor] = []
+        outputs: list[Tensor] = []
+        gradients: list[Tensor] = []
+        weights = self._target.weights()
+        with self._nothing_trained(weights):
+            for call in self._calls:
+                results, of_inputs = call.run(self._target.device)
+                losses += [_sample(result) for result in results if result.numel() == 1]
+                outputs += [_sample(result) for result in results if result.numel() > 1]
+                gradients += map(_sample, of_inputs)
+                del results, of_inputs
+            gradients += [_sample(weight.grad) for weight in weights if weight.grad is not None]
+        return Outcome(_joined(losses), _joined(outputs), _joined(gradients))
+
+    @contextmanager
+    def _nothing_trained(self, weights: list[Tensor]) -> Iterator[None]:
+        """Between two steps, a gradient is only waiting to be cleared. To keep its values would take memory."""
+        buffers = [(each, each.clone()) for root in self._target.roots for each in root.buffers()]
+        had_gradient = [weight.grad is not None for weight in weights]
+        for weight in weights:
+            weight.grad = None
+        try:
+            yield
+        finally:
+            for weight, had in zip(weights, had_gradient, strict=True):
+                weight.grad = torch.zeros_like(weight) if had else None
+            for buffer, values in buffers:
+                if 0 not in buffer.stride():  # an expanded constant cannot be written
+                    buffer.data.copy_(values)
+
+    def own_tolerance(self, reference: Outcome, precision: Precision) -> Difference:
+        """From how far the model moves with its weights off by a rounding error, and with other random draws."""
+        weights = [each for each in self._target.weights() if each.is_floating_point()]
+        originals = [weight.detach().to("cpu", copy=True) for weight in weights]
+        differences = []
+        try:
+            with same_randomness({self._target.device}):
+                for _ in range(_OWN_RUNS):
+                    for weight, original in zip(weights, originals, strict=True):
+                        error = torch.randn_like(weight).mul_(precision.rounding)
+                        weight.data.copy_(original).addcmul_(weight.data, error)
+                    differences.append(reference.difference(self._run()))
+        finally:
+            for weight, original in zip(weights, originals, strict=True):
+                weight.data.copy_(original)
+        loss, gradients = (
+            max(filter(math.isfinite, values), default=0.0) for values in zip(*differences, strict=True)
+        )
+        return Difference(
+            max(precision.tolerance.loss, _OVER_OWN.loss * loss),
+            max(precision.tolerance.gradients, _OVER_OWN.gradients * gradients),
+        )
