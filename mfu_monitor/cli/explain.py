@@ -1,21 +1,29 @@
-"""`mfu-monitor explain` profiles the training step of a model with random weights."""
+"""`mfu-monitor explain` reads a profiler's trace, or profiles the training step of a model with random weights."""
 
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from mfu_monitor.cli import arguments as arg
 from mfu_monitor.cli.output import Json, print_json, print_lines
+from mfu_monitor.explain.trace_file import is_trace, read_trace
 from mfu_monitor.options import Options
-from mfu_monitor.safety.warn_once import MonitorWarning
+from mfu_monitor.safety.warn_once import MonitorWarning, describe
 from mfu_monitor.tuning.progress import progress_bar
 
 
 def explain(
-    model: Annotated[str | None, typer.Argument(help=f"{arg.MODELS} 124M; tiny on a CPU.")] = None,
+    context: typer.Context,
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            help=f"{arg.MODELS} 124M; tiny on a CPU. Or a trace of torch.profiler, .json or .json.gz."
+        ),
+    ] = None,
     named: Annotated[str | None, typer.Option("--model", hidden=True)] = None,  # as `bench model` takes it
     layers: arg.Layers = None,
     width: arg.Width = None,
@@ -42,7 +50,12 @@ def explain(
     device: arg.Device = None,
     json: Json = False,
 ) -> None:
-    """Profile a model's training step: where its time goes, and what to change."""
+    """Profile a model's training step, or read a trace: where the time goes, and what to change."""
+    if model and is_trace(path := arg.expand_home(Path(model))):
+        _refuse_options_of_a_model(context)
+        _explain_trace(path, json)
+        return
+
     from mfu_monitor.bench.monitored import monitored
     from mfu_monitor.workloads.gpt import GPTConfig
     from mfu_monitor.workloads.training import ModelSpec, Training, custom_spec, model_spec
@@ -95,6 +108,35 @@ def explain(
     else:
         print_lines(f"{spec.name}, batch {batch_size} x {seq_len}, {precision}, on {summary.device}\n")
         print_lines(str(summary.explanation), *(f"Warning: {warning}" for warning in summary.warnings))
+
+
+def _refuse_options_of_a_model(context: typer.Context) -> None:
+    for option in context.command.params:
+        source = context.get_parameter_source(option.name or "")
+        if option.name not in ("model", "json") and source and source.name == "COMMANDLINE":
+            raise ValueError(f"{option.opts[0]} is for a model, and this is a trace")
+
+
+def _explain_trace(path: Path, json: bool) -> None:
+    file = read_trace(path)
+    from mfu_monitor.explain.saved_trace import explain_events  # with torch, which takes seconds
+
+    try:
+        explanation, has_shapes, has_steps = explain_events(file.events)
+    except ValueError as error:
+        raise ValueError(f"{path} cannot be explained: {error}") from None
+    except (TypeError, LookupError, AttributeError, ArithmeticError) as error:
+        # The arguments of events are too many, and differ too much between versions, to check each one.
+        raise ValueError(f"{path} is not as torch.profiler writes it ({describe(error)})") from None
+    if not json:
+        print_lines(f"{path.name}, on {file.device_name}\n" if file.device_name else f"{path.name}\n")
+        print_lines(str(explanation))
+        return
+    result = dataclasses.asdict(explanation)
+    if not has_shapes:
+        result["kernels"] = [kernel | {"flops_share": None} for kernel in result["kernels"]]
+    about = {"trace": str(path), "device": file.device_name, "has_shapes": has_shapes, "has_steps": has_steps}
+    print_json(about | result)
 
 
 def _repeat(batch: Any, steps: int, update: Callable[[str, float], None]) -> Iterator[Any]:

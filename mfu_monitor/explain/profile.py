@@ -39,7 +39,10 @@ _BY_KERNEL_NAME = (
 )
 # Only the template parameters of these say what they do.
 _GENERIC = re.compile(r"cutlass::|std::|.*multi_tensor_apply")
-_COLLECTIVE = re.compile(r"(void )?([nr]ccl|msccl|gloo:|_?c10d\w*::|\w*all_reduce)")
+_WRAPPER = re.compile(r"^(void )?cutlass::(device_kernel|Kernel2?)<")  # the kernel proper is its parameter
+_COLLECTIVE = re.compile(
+    r"(void )?([nr]ccl|msccl|gloo:|_?c10d\w*::|\w*all_reduce|deep_ep::|dpsk::ep::|nvshmem)"
+)
 _BATCHED = ("aten::bmm", "aten::baddbmm")
 _TRANSFER = re.compile(r"Memcpy (HtoD|DtoH)")
 
@@ -256,7 +259,7 @@ class _Classifier:
             kind = next((found for pattern, found in _BY_KERNEL_NAME if pattern.search(telling)), OTHER)
         if kind == OPTIMIZER:
             kind, phase = OTHER, OPTIMIZER
-        return Activity(kind, _short(kernel), phase, scores=scores), None
+        return Activity(kind, _short(_WRAPPER.sub("", kernel)), phase, scores=scores), None
 
     def _find_scores(self, operators: Iterable[Operator]) -> Iterator[tuple[Scores, int]]:
         """Finds a batched product, a softmax over its result, and a product that takes that, in this order.
@@ -296,5 +299,5 @@ def _short(kernel: str) -> str:
     """Strips a kernel's name of arguments, template parameters and the number that a compiler gives it."""
     if kernel.startswith("Mem"):
         return kernel
-    name = re.split(r"[<(]", kernel.removeprefix("void ").replace("(anonymous namespace)::", ""))[0]
+    name = re.split(r"[<>(]", kernel.removeprefix("void ").replace("(anonymous namespace)::", ""))[0]
     return re.sub(r"_\d+$", "", name) if name.startswith("triton_") else name or kernel

@@ -15,8 +15,8 @@ from mfu_monitor.schema.records import BACKWARD, FORWARD, OPTIMIZER, RECOMPUTE
 
 Event = dict[str, Any]
 
-_ON_DEVICE = {"kernel", "gpu_memcpy", "gpu_memset"}
-_NODE = "autograd::engine::evaluate_function"
+ON_DEVICE = {"kernel", "gpu_memcpy", "gpu_memset"}
+NODE = "autograd::engine::evaluate_function"
 _FUSED_UPDATE = re.compile(r"aten::_fused_(adam|sgd|adagrad)")
 _SYNC = re.compile(r"(cuda|hip)(Stream|Device|Event)Synchronize|(cuda|hip)Memcpy(WithStream)?$")
 _COMPILED = re.compile(r"CompiledFunction|Torch-Compiled Region|## Call CompiledFxGraph")
@@ -64,8 +64,9 @@ class Stretch(NamedTuple):
 
 
 class Trace:
-    def __init__(self, text: str, recording: Recording) -> None:
-        events = [e for e in json.loads(text, strict=False)["traceEvents"] if e.get("ph") == "X"]
+    def __init__(self, source: str | list[Event], recording: Recording) -> None:
+        """Takes a trace's text, or those of its events that have a duration."""
+        events = _spans(source) if isinstance(source, str) else source
         self.operators: list[Operator] = []
         self.syncs: list[Operator] = []
         self.driver_calls: list[Operator] = []
@@ -96,7 +97,14 @@ class Trace:
         self._launch_order = sorted(self._launches)
         self.compiled = any(_COMPILED.match(operator.name) for operator in self.operators)
         if recording.on_cpu:
-            self.stretches = list(_own_times(nested.get(marks[0]["tid"], []) if marks else []))
+            # Other threads load data or communicate, unless backward runs on them.
+            training = [
+                operator
+                for thread, found in nested.items()
+                if (marks and thread == marks[0]["tid"]) or any(one.phase == BACKWARD for one in found)
+                for operator in found
+            ]
+            self.stretches = list(_own_times(training))
         else:
             self.stretches = list(map(self._kernel, self._on_own_device(events)))
         if self.stretches:
@@ -109,7 +117,7 @@ class Trace:
         own = self.recording.device_index
         devices: dict[int, list[Event]] = defaultdict(list)
         for event in events:
-            if event.get("cat") in _ON_DEVICE:
+            if event.get("cat") in ON_DEVICE:
                 devices[event.get("args", {}).get("device", own)].append(event)
         is_rocm = any(launch.name.startswith("hip") for launch in self._launches.values())
         if own in devices and not is_rocm:
@@ -134,7 +142,7 @@ class Trace:
                 if _SYNC.match(operator.name):
                     self.syncs.append(operator)
                 continue
-            if operator.name.startswith(_NODE):
+            if operator.name.startswith(NODE):
                 operator.phase = BACKWARD
             elif operator.phase == BACKWARD and "Sequence number" in args and not args.get("Fwd thread id"):
                 # Only what autograd records has a number. That may also be a second derivative.
@@ -151,7 +159,7 @@ class Trace:
 
     def _find_updates(self, updates: list[Event], marks: list[Event]) -> None:
         """Lightning runs forward and backward inside `Optimizer.step`, so the update is what follows them."""
-        nodes = [operator.end for operator in self.operators if operator.name.startswith(_NODE)]
+        nodes = [operator.end for operator in self.operators if operator.name.startswith(NODE)]
         self.optimizers.update(event["name"].partition("#")[2].removesuffix(".step") for event in updates)
         ranges = [(event["ts"], event["ts"] + event["dur"]) for event in updates]
         if self.recording.began_in_batch and len(self.recording.weights) == 1:
@@ -199,6 +207,10 @@ class Trace:
         launched = cause.start if cause else event["ts"]
         start, end = event["ts"], event["ts"] + event["dur"]
         return Stretch(start, end, event["name"], None if graphed else operator, launched, graphed)
+
+
+def _spans(text: str) -> list[Event]:
+    return [event for event in json.loads(text, strict=False)["traceEvents"] if event.get("ph") == "X"]
 
 
 def _own_times(operators: list[Operator]) -> Iterator[Stretch]:

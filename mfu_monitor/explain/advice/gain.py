@@ -17,6 +17,10 @@ from typing import NamedTuple
 
 Cases = tuple[float, float, float]  # the worst, the likely and the best
 
+# The most that Python, autograd and the driver take for one kernel. A host that needs more is doing something else.
+LONGEST_LAUNCH_S = 100e-6
+AT_MOST = (0.3, 1.0, 1.0)  # for a cost that is known, where only the user knows how much of it can go
+
 
 class Gain(NamedTuple):
     """The seconds that a change saves of a step."""
@@ -41,18 +45,21 @@ class Pace:
     device_s: float
     idle_s: float
     host_s: Cases
+    launches: float
     overlaps: bool
 
-    def gain(self, device_s: Cases, host_share: Cases = (0, 0, 0), stall_share: Cases = (0, 0, 0)) -> Gain:
-        """Takes the seconds that the device saves, and the shares of the host's work and of the stalls that go."""
-        least, likely, most = map(self._saved_s, self.host_s, device_s, host_share, stall_share)
+    def gain(self, device_s: Cases, launches: Cases, stall_share: Cases) -> Gain:
+        """Takes the seconds that the device saves, the launches that go, and the share of the stalls that goes."""
+        least, likely, most = map(self._saved_s, self.host_s, device_s, launches, stall_share)
         return Gain(least, likely, most, on_device_s=device_s[1])
 
-    def _saved_s(self, host_s: float, device_s: float, host_share: float, stall_share: float) -> float:
-        device_s, host_share = min(device_s, self.device_s), min(host_share, 1.0)
+    def _saved_s(self, host_s: float, device_s: float, launches: float, stall_share: float) -> float:
+        device_s = min(device_s, self.device_s)
+        host_s = host_s if self.overlaps else self.idle_s
+        launching_s = min(launches, self.launches) * min(host_s / (self.launches or 1), LONGEST_LAUNCH_S)
         if not self.overlaps:
-            return device_s + self.idle_s * host_share
+            return device_s + launching_s
         before_s = max(self.device_s, host_s)
         stalls_s = self.device_s + self.idle_s - before_s
-        after_s = max(self.device_s - device_s, host_s * (1 - host_share))
+        after_s = max(self.device_s - device_s, host_s - launching_s)
         return before_s - after_s + stalls_s * stall_share

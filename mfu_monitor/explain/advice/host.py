@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mfu_monitor.explain.advice.gain import Gain
+from mfu_monitor.explain.advice.gain import AT_MOST, LONGEST_LAUNCH_S, Gain
 from mfu_monitor.explain.advice.rules import MIN_GAIN, Context, Suggestion, rule
 from mfu_monitor.explain.profile import DATA
 from mfu_monitor.explain.waterfall import BETWEEN, HOST
@@ -69,6 +69,13 @@ def idle_device(step: Context) -> Suggestion | None:
     elif profile.graphed_s > profile.seconds() / 2:
         title = "Do less on the host"
         change = "move logging and other Python work out of the step"
+    elif idle_s > 5 * LONGEST_LAUNCH_S * profile.launches:
+        return Suggestion(
+            title="Do less on the host",
+            evidence=f"{evidence} That is far longer than launching them takes, and the most that can be gained.",
+            change="move data preparation, logging and other Python work out of the step",
+            saved_s=Gain.of(idle_s, AT_MOST),
+        )
     # What stays outside a CUDA graph is taken to be a tenth of the host's work.
     return Suggestion(title, evidence, change, Gain.of(idle_s, (0.9, 1.0, 1.0)))
 

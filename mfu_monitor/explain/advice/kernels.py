@@ -36,7 +36,7 @@ def _saved_by_layout(step: Context) -> Cases:
 def unfused_kernels(step: Context) -> Suggestion | None:
     kernels, loss = step.profile.patterns.elementwise, step.profile.patterns.loss
     worst, likely, best = _saved_by_fusing(step, kernels)
-    launches = times(kernels.launches - kernels.fused_launches, (0.8, 1, 1.2))
+    launches = times(kernels.launches - kernels.fused_launches, (0.7, 1, 1.2))
     # Compiled as a whole, a model may have its loss fused and its convolutions' layout changed as well.
     loss_s, layout_s = _saved_by_fusing(step, loss)[1], max(0.0, _saved_by_layout(step)[0])
     as_a_whole = step.gain((worst, likely + loss_s, best), launches)

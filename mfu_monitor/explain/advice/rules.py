@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from mfu_monitor.explain.advice.gain import Cases, Gain, Pace, times
+from mfu_monitor.explain.advice.gain import Cases, Gain, Pace
 from mfu_monitor.explain.capture import Capture, Recording
 from mfu_monitor.explain.profile import DATA, Profile
 from mfu_monitor.explain.waterfall import BETWEEN, HOST, Breakdown
@@ -65,6 +65,7 @@ class Context:
             device_s=working_s - idle_s,
             idle_s=idle_s,
             host_s=(worst, likely, best),
+            launches=self.profile.launches,
             overlaps=not self.recording.on_cpu,
         )
 
@@ -75,7 +76,7 @@ class Context:
         stall_share: Cases = (0, 0, 0),
     ) -> Gain:
         """Returns what the step gains if the device saves these seconds, and the host these launches."""
-        gain = self.pace.gain(device_s, times(1 / (self.profile.launches or 1), launches), stall_share)
+        gain = self.pace.gain(device_s, launches, stall_share)
         # A loader's workers may set the pace, and then a faster step only waits longer for them.
         return gain._replace(least_s=0.0) if self.waits_for_data else gain
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from mfu_monitor.core.mfu import rates
-from mfu_monitor.explain.advice.gain import Gain
+from mfu_monitor.explain.advice.gain import AT_MOST, Gain
 from mfu_monitor.explain.advice.rules import MIN_GAIN, TRAINER_S, Context, Suggestion, rule
 from mfu_monitor.explain.profile import COMMUNICATION, DATA
 from mfu_monitor.explain.waterfall import BETWEEN, GENERATION, HOST
 from mfu_monitor.text import percent
 
 _LOW_MBU = 0.3  # below this, memory is not what limits decoding
-_AT_MOST = (0.3, 1.0, 1.0)  # for a cost that is known, where only the user knows how much of it can go
 
 
 @rule("data")
@@ -73,7 +72,7 @@ def work_between_batches(step: Context) -> Suggestion | None:
         evidence=f"{step.describe(step.seconds(BETWEEN))} passes between one batch and the next, and not in the "
         "loader. That is the most that can be gained.",
         change="run loggers, callbacks and any EMA update less often, or on another thread",
-        saved_s=Gain.of(avoidable, _AT_MOST),
+        saved_s=Gain.of(avoidable, AT_MOST),
     )
 
 
@@ -103,5 +102,5 @@ def exposed_collectives(step: Context) -> Suggestion | None:
         evidence=f"Collectives run for {step.describe(step.seconds(COMMUNICATION))} with no computation beside "
         "them. That includes waiting for a slower rank, and is the most that can be gained.",
         change="a larger batch on each device, accumulation under no_sync(), or gradients reduced in bf16",
-        saved_s=Gain.of(step.seconds(COMMUNICATION), _AT_MOST),
+        saved_s=Gain.of(step.seconds(COMMUNICATION), AT_MOST),
     )
