@@ -18,7 +18,7 @@ class HostWork(NamedTuple):
 
     busy_s: float = 0.0  # in the batches, without its waits
     # How many times as long that is as without the profiler, which records shapes: at least, likely and at most.
-    slowed_by: tuple[float, float, float] = (1.9, 2.2, 2.55)
+    slowed_by: tuple[float, float, float] = (2.1, 2.4, 2.85)
     allocating_s: float = 0.0  # in the driver, for memory that the allocator's cache did not have
     has_loader: bool = False
     loader_has_workers: bool = False

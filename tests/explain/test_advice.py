@@ -123,14 +123,14 @@ def test_equal_layers_and_uneven_ones_without_a_router_are_no_experts():
     assert not named(mixture([1024, 2048, 512, 520], router="aten::relu"), "experts")
 
 
-@pytest.mark.parametrize(("host_us", "predicted_us"), [(0, 3004), (11000, 5000)])
+@pytest.mark.parametrize(("host_us", "predicted_us"), [(0, 3004), (12000, 5000)])
 def test_less_padding_gains_only_until_the_host_sets_the_pace(host_us, predicted_us):
     def step(cuda):
         cuda.mm(64, 64, 64, 10004)
         cuda.run("aten::_fused_adamw_", 1500)
         cuda.host += host_us
 
-    # Between 10% and 20% of 10 ms stay, with the optimizer. The profiler slowed the host 2.2 times.
+    # Between 10% and 20% of 10 ms stay, with the optimizer. The profiler slowed the host 2.4 times.
     (advice,) = explained(traced(step), 11504, tokens=100, real_tokens=10).advice
     assert advice.predicted_step_time_s == pytest.approx(predicted_us / 1e6, rel=0.002)
     assert ("the host sets the pace" in advice.evidence) == bool(host_us)

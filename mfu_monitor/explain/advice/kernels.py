@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mfu_monitor.explain.advice.gain import Cases, times
+from mfu_monitor.explain.advice.gain import SHORTEST_KERNEL_S, Cases, times
 from mfu_monitor.explain.advice.rules import Context, Suggestion, rule
 from mfu_monitor.explain.patterns.fusion import Fusable
 from mfu_monitor.schema.records import OPTIMIZER
@@ -92,10 +92,11 @@ def loop_over_experts(step: Context) -> Suggestion | None:
     loop, scale = step.profile.patterns.experts, step.breakdown.scale
     if not loop.launches:
         return None
-    # The work on each expert's own tokens stays. Grouping fills the device better, but has to sort the tokens.
-    own_s = loop.seconds - loop.repeated_s
-    worst, likely, best = (scale * (loop.repeated_s + own_s * share) for share in (-0.4, 0.0, 0.3))
     launches = max(0.0, loop.launches - loop.passes * _GROUPED_LAUNCHES)
+    needless_s = min(loop.seconds, loop.repeated_s + launches * SHORTEST_KERNEL_S)
+    # The work on each expert's own tokens stays. Grouping fills the device better, but has to sort the tokens.
+    own_s = loop.seconds - needless_s
+    worst, likely, best = (scale * (needless_s + own_s * share) for share in (-0.4, 0.0, 0.2))
     gone = launches / max(step.profile.launches, launches, 1.0)
     return Suggestion(
         title="Run the experts as one grouped matmul",
