@@ -122,7 +122,7 @@ def _explain_trace(path: Path, json: bool) -> None:
     from mfu_monitor.explain.saved_trace import explain_events  # with torch, which takes seconds
 
     try:
-        explanation, has_shapes, has_steps = explain_events(file.events)
+        explanation, has_shapes, has_steps, without_flops = explain_events(file.events)
     except ValueError as error:
         raise ValueError(f"{path} cannot be explained: {error}") from None
     except (TypeError, LookupError, AttributeError, ArithmeticError) as error:
@@ -133,8 +133,9 @@ def _explain_trace(path: Path, json: bool) -> None:
         print_lines(str(explanation))
         return
     result = dataclasses.asdict(explanation)
-    if not has_shapes:
-        result["kernels"] = [kernel | {"flops_share": None} for kernel in result["kernels"]]
+    for kernel in result["kernels"]:
+        if kernel["name"] in without_flops:
+            kernel["flops_share"] = None
     about = {"trace": str(path), "device": file.device_name, "has_shapes": has_shapes, "has_steps": has_steps}
     print_json(about | result)
 

@@ -30,8 +30,8 @@ _BY_KERNEL_NAME = (
     (re.compile(r"triton_(poi|red|per|for)_"), OTHER),  # named after the operators around them, too
     (_ATTENTION, ATTENTION),
     (
-        re.compile(
-            r"gemm|gemv|^bmm_|nvjet|xmma|cutlass|Cijk_|triton_tem_|matmul|splitKreduce|[dw]grad|fprop"
+        re.compile(  # FBGEMM is a library, mostly of kernels for embeddings
+            r"(?<!fb)gemm|gemv|^bmm_|nvjet|xmma|cutlass|Cijk_|triton_tem_|matmul|splitKreduce|[dw]grad|fprop"
         ),
         MATMUL,
     ),

@@ -46,16 +46,39 @@ class TraceFile(NamedTuple):
 def is_trace(path: Path) -> bool:
     """Tells a file that is meant as a trace, be it a broken one, from a model's name or its config."""
     is_named_so = path.suffix.lower() in (".json", ".gz")
+    if path.is_dir():
+        return not (path / "config.json").exists() and bool(_traces_in(path))
     if not path.is_file():
         return is_named_so and not path.exists()
     with path.open("rb") as file:
-        text = _text(file.read(_SMALL_BYTES))
-    return '"traceEvents"' in text or (is_named_so and '"model_type"' not in text)
+        data = file.read(_SMALL_BYTES)
+    if b'"traceEvents"' in data:
+        return True
+    return is_named_so and not _is_config(data)
+
+
+def _is_config(data: bytes) -> bool:
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError):
+        return b'"model_type"' in data  # a broken config is for the reader of configs to report
+    return isinstance(document, dict) and "model_type" in document
+
+
+def _traces_in(folder: Path) -> list[Path]:
+    return sorted([*folder.glob("*trace*.json"), *folder.glob("*.json.gz")])
 
 
 def read_trace(path: Path) -> TraceFile:
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder: give one trace, such as {_traces_in(path)[0]}")
     try:
-        document = json.loads(_text(_unpacked(path)), strict=False)
+        document = json.loads(_unpacked(path), strict=False)
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{path} is not UTF-8 text at byte {error.start:,}. If it is a trace, `iconv -c -f utf-8 -t utf-8` "
+            "removes stray bytes from its JSON"
+        ) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(f"{path} is cut short or damaged ({error})") from None
     except (json.JSONDecodeError, RecursionError) as error:
@@ -78,10 +101,6 @@ def read_trace(path: Path) -> TraceFile:
         case [{"name": str(name)}, *_]:
             return TraceFile(current, printable(name))
     return TraceFile(current, None)
-
-
-def _text(data: bytes) -> str:
-    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def _unpacked(path: Path) -> bytes:
