@@ -1,7 +1,7 @@
 """Whether `explain` leaves the process slower: the time of one small kernel's launch, after it over before it.
 
-    python benchmarks/after_explain.py
-    TEARDOWN_CUPTI=0 python benchmarks/after_explain.py   # what a profiler leaves behind by default
+python benchmarks/after_explain.py
+TEARDOWN_CUPTI=0 python benchmarks/after_explain.py   # what a profiler leaves behind by default
 """
 
 import time

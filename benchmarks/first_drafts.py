@@ -22,7 +22,7 @@ CHANGES = {
     "resnet50": ("channels_last", "cudnn_benchmark", "compile"),
     "qwen": ("fused_optimizer", "compile", "fused_loss"),
     "lora": ("no_checkpointing", "compile", "fused_loss"),
-    "moe": ("grouped_experts", "fused_optimizer", "fused_loss"),
+    "moe": ("grouped_experts", "fused_optimizer", "compile", "fused_loss"),
     "bert": ("pad_to_longest", "compile"),
     "gpt": ("no_item", "compile"),
 }

@@ -35,8 +35,9 @@ from mfu_monitor.tuning.tune.target import Target
 class Turns:
     """Holds the device, except while the compiler works and between two trials."""
 
-    def __init__(self):
+    def __init__(self, name):
         self.waited_s = 0.0
+        self._name, self._start = name, time.monotonic()
         self._held = contextlib.ExitStack()
 
     def take(self):
@@ -64,7 +65,12 @@ class Turns:
                 if not depth:
                     self.take()
 
-        def between_trials(*_):
+        def between_trials(_, setting):
+            own_s = time.monotonic() - self._start - self.waited_s
+            print(
+                f"{self._name}: {setting.change} at {own_s:.0f} s, and {self.waited_s:.0f} s waited",
+                file=sys.stderr,
+            )
             self.give_up()
             time.sleep(0.1)
             self.take()
@@ -107,7 +113,7 @@ def tuned(draft, turns):
 
 def run_part(name, part, recipe, also_tune):
     draft = first_drafts.build(name, first_drafts.CHANGES[name] if part == "known" else ())
-    with Turns().held() as turns:
+    with Turns(f"{name}, {part}").held() as turns:
         if part == "tune":
             result, seconds = tuned(draft, turns)
             result.recipe().save(recipe)

@@ -10,7 +10,7 @@ import typer
 
 from mfu_monitor.cli import arguments as arg
 from mfu_monitor.cli.output import Json, print_json, print_lines
-from mfu_monitor.explain.trace_file import is_trace, read_trace
+from mfu_monitor.explain.saved.trace_file import is_trace, read_trace
 from mfu_monitor.options import Options
 from mfu_monitor.safety.warn_once import MonitorWarning, describe
 from mfu_monitor.tuning.progress import progress_bar
@@ -119,10 +119,10 @@ def _refuse_options_of_a_model(context: typer.Context) -> None:
 
 def _explain_trace(path: Path, json: bool) -> None:
     file = read_trace(path)
-    from mfu_monitor.explain.saved_trace import explain_events  # with torch, which takes seconds
+    from mfu_monitor.explain.saved.explaining import explain_events  # with torch, which takes seconds
 
     try:
-        explanation, has_shapes, has_steps, without_flops = explain_events(file.events)
+        explanation, has_shapes, has_steps = explain_events(file.events)
     except ValueError as error:
         raise ValueError(f"{path} cannot be explained: {error}") from None
     except (TypeError, LookupError, AttributeError, ArithmeticError) as error:
@@ -132,12 +132,8 @@ def _explain_trace(path: Path, json: bool) -> None:
         print_lines(f"{path.name}, on {file.device_name}\n" if file.device_name else f"{path.name}\n")
         print_lines(str(explanation))
         return
-    result = dataclasses.asdict(explanation)
-    for kernel in result["kernels"]:
-        if kernel["name"] in without_flops:
-            kernel["flops_share"] = None
     about = {"trace": str(path), "device": file.device_name, "has_shapes": has_shapes, "has_steps": has_steps}
-    print_json(about | result)
+    print_json(about | dataclasses.asdict(explanation))
 
 
 def _repeat(batch: Any, steps: int, update: Callable[[str, float], None]) -> Iterator[Any]:

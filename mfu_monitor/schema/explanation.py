@@ -87,7 +87,7 @@ class Kernel(Load):
     calls: float
     seconds: float
     time_share: float
-    flops_share: float
+    flops_share: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -266,8 +266,13 @@ def _kernels(e: Explanation) -> list[str]:
         ]
         for k in e.kernels[:_ROWS]:
             rows.append([_cut(k.name), f"{k.calls:.4g}", duration(k.seconds), f"{k.time_share:.1%}"])
-            rows[-1] += _load(k) if e.roofline else [f"{k.flops_share:.1%}"] if has_shares else []
-        lines += ["", "Heaviest other kernels", *table(rows, indent="  ")]
+            share = "?" if k.flops_share is None else f"{k.flops_share:.1%}"
+            rows[-1] += _load(k) if e.roofline else [share] if has_shares else []
+        lines += [
+            "",
+            "Heaviest other kernels" if e.matmuls else "Heaviest kernels",
+            *table(rows, indent="  "),
+        ]
     return lines
 
 

@@ -5,7 +5,7 @@ import pytest
 from mfu_monitor.explain.analysis import analyse
 from mfu_monitor.explain.capture import Capture
 from mfu_monitor.schema.records import Work
-from tests.explain.test_explain_analysis import FP32, NVJET, explained, gains, traced, tuned
+from tests.support.traces import FP32, NVJET, explained, gains, traced, tuned
 
 HIDDEN, WIDE = (8, 512, 1024), (8, 512, 4096)
 IMAGES = (64, 32, 56, 56)
@@ -188,3 +188,17 @@ def test_allocator_retries_are_advice_if_the_device_is_idle_and_else_a_note():
     assert named(stalled(4000, allocator_retries=2), "allocator")
     cheap = stalled(100, allocator_retries=2)
     assert cheap.advice == () and "2 times a step" in cheap.notes[-1]
+
+
+def test_adding_up_gradients_is_not_what_a_compiler_joins():
+    def step(inside):
+        def run(cuda):
+            cuda.mm(64, 64, 64, 5000)
+            for _ in range(5):
+                with cuda.backward(), cuda.op(inside):
+                    cuda.run("aten::add_", 1000, HIDDEN)
+
+        return explained(traced(run), 10000)
+
+    assert named(step("AddBackward0"), "compile")
+    assert not named(step("torch::autograd::AccumulateGrad"), "compile")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mfu_monitor.explain import trace_file
+from mfu_monitor.explain.saved import trace_file
 from tests.support.helpers import cli
 
 NCCL = "ncclDevKernel_AllReduce_Sum_f32_RING_LL(ncclDevKernelArgsStorage<4096ul>)"

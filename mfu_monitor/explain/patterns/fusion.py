@@ -77,4 +77,6 @@ def _what_stays(group: list[Call]) -> Call:
 def _can_fuse(call: Call) -> bool:
     if not (call.is_light and call.operator and call.name.startswith("aten::")) or _KEPT.search(call.name):
         return False
+    if call.is_inside("AccumulateGrad"):  # autograd and DDP go over each weight after any compiled graph
+        return False
     return not (call.ran("HtoD") or call.ran("DtoH") or call.operator.is_compiled)

@@ -187,6 +187,11 @@ class Tuner:
         trial.check_memory(base, side)
         rounds = rig.compare(base, side, lambda: self._left_s() > 0)
         side = side._replace(step_s=statistics.median(rounds.with_change))
+        if not base.settings:  # rounds tell more than the first turn did
+            self._current = self._unchanged = base._replace(step_s=statistics.median(rounds.without))
+            self._result = replace(
+                self._result, before=Figures(**self._figures(self._unchanged, self._count))
+            )
         needs_consent = change.name in NEEDS_CONSENT
         count = self._counted(settings) if needs_consent else self._count  # which has another peak
         status = KEPT if rounds.is_clear_gain else NO_GAIN
