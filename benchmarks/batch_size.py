@@ -6,8 +6,9 @@ Each search has a warmed-up process of its own, so neither finds cuDNN's plans m
 time. After ours, the fit goes on for --steps.
 
 The sweep is a plain loop under a synchronised wall clock. It times multiples of 8, each --sweep-ratio times the last (1
-gives them all), up to the largest whose peak leaves a tenth of the memory free. The fastest of many noisy timings is
-too fast, so its two leaders are timed again in turns with our size, and only those timings are compared.
+gives them all), up to the largest whose tensors leave a tenth of the memory free. A size is within the headroom if it
+also runs with that tenth taken away, which counts what the allocator loses between tensors. The fastest of many noisy
+timings is too fast, so the leaders are timed again in turns with our size, and only those timings are compared.
 """
 
 import argparse
@@ -120,6 +121,17 @@ class Loop:
         capacity = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
         return speed, torch.cuda.max_memory_allocated() / capacity
 
+    def runs_without_headroom(self, size):
+        if DEVICE != "cuda":
+            return True
+        release()
+        free, total = torch.cuda.mem_get_info()
+        torch.cuda.set_per_process_memory_fraction(FULLEST * (free + torch.cuda.memory_reserved()) / total)
+        try:
+            return self.measure(size, 3)[0] > 0
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+
 
 def release():
     gc.collect()
@@ -192,7 +204,7 @@ def theirs(name, args):
 
 
 def sweep(name, our_size, args):
-    """Fresh samples/s of the two fastest sizes within the headroom, and of ours."""
+    """Fresh samples/s of the fastest sizes and of ours, and the largest size within the headroom."""
     loop, speeds, size = Loop(name), {}, 8
     loop.measure(1, 1)  # makes the optimizer's state
     while size <= args.max_size:
@@ -206,9 +218,13 @@ def sweep(name, our_size, args):
             break
         size = larger
     print("sweep:", ", ".join(f"{size}: {speed:.1f}" for size, speed in speeds.items()), flush=True)
-    finalists = {*sorted(speeds, key=speeds.get)[-2:], our_size}
+    largest = max(speeds)
+    while not loop.runs_without_headroom(largest):
+        largest = int(min(largest - 8, 0.97 * largest)) // 8 * 8
+    within = sorted((size for size in speeds if size <= largest), key=speeds.get)
+    finalists = {max(speeds, key=speeds.get), within[-1], largest, our_size}
     rounds = [{size: loop.measure(size, 3)[0] for size in finalists} for _ in range(3)]
-    return {size: statistics.median(each[size] for each in rounds) for size in finalists}
+    return {size: statistics.median(each[size] for each in rounds) for size in finalists}, largest
 
 
 def run_in(process, function, *args):
@@ -227,13 +243,17 @@ def compare(name, our_process, their_process, args):
         flush=True,
     )
     if not args.no_sweep:
-        speeds = run_in(our_process, sweep, name, our_size, args)
-        best = max(speeds, key=speeds.get)
-        print(
-            f"{name}: the best size within the headroom is {best} at {speeds[best]:.1f} samples/s, "
-            f"and ours gives {speeds[our_size] / speeds[best]:.1%} of that",
-            flush=True,
-        )
+        speeds, largest = run_in(our_process, sweep, name, our_size, args)
+        for limit, label in (
+            (largest, f"within the headroom (up to {largest})"),
+            (max(speeds), "by its tensors alone"),
+        ):
+            best = max((size for size in speeds if size <= limit), key=speeds.get)
+            print(
+                f"{name}: the best size {label} is {best} at {speeds[best]:.1f} samples/s, "
+                f"and ours gives {speeds[our_size] / speeds[best]:.1%} of that",
+                flush=True,
+            )
 
 
 def main():

@@ -13,10 +13,11 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from mfu_monitor.torch_compat.loading import Loading, Source, around_fetches, source_key
 from mfu_monitor.torch_compat.patching import Patches
+from mfu_monitor.tuning.examples import Examples, find_examples, in_place_of
 from mfu_monitor.tuning.preserve import Saved
 
 STEPS_TO_KNOW = (
@@ -77,6 +78,8 @@ class Feeds:
         self.loading = Loading()
         self.waited_s = 0.0  # in all fetches so far
         self.latest_batch: Any = None  # of the training
+        self.examples: Examples | None = None  # if the training's batches vary
+        self.giving: Literal["typical", "largest", "fetched"] = "typical"
         self._shared_size: int | None = None
         self._step = 0
         self._uses: dict[Hashable, _Use] = {}
@@ -124,6 +127,13 @@ class Feeds:
         finally:
             self._shared_size = None
 
+    def find_examples(self) -> bool:
+        """Whether there are any. A step then still waits for its fetches, and gets an example in their place."""
+        if len(self._training) == 1:  # the batches of several loaders may belong together
+            with self._unheard():
+                self.examples = find_examples(self._feed(*self._training).fetch)
+        return self.examples is not None
+
     def floor_s(self) -> float:
         """The shortest step that the workers can keep up with."""
         with self._unheard():
@@ -168,5 +178,7 @@ class Feeds:
         finally:
             self.waited_s += time.perf_counter() - start
         if key in self._training:
+            if self.examples and self.giving != "fetched":
+                batch = in_place_of(batch, getattr(self.examples, self.giving))
             self.latest_batch = batch
         return batch

@@ -17,10 +17,10 @@ class Clock(ctypes.Structure):
     def install(self, assign=setattr):
         from mfu_monitor.options import Options
         from mfu_monitor.timing import clock, runs
-        from mfu_monitor.tuning import feeds, runner
+        from mfu_monitor.tuning import examples, feeds, runner
         from mfu_monitor.tuning.tune import rig, tuner
 
-        for module in (clock, runs, feeds, runner, rig, tuner):
+        for module in (clock, runs, examples, feeds, runner, rig, tuner):
             assign(module, "time", self)
         assign(
             runner, "Options", lambda: Options(peak_tflops=1e-6, mamf_tflops=1e-6)

@@ -492,6 +492,56 @@ def test_a_step_that_loops_over_a_whole_loader_still_ends(clock):
     assert tune(step, model, optimizer, **QUICK).before.step_time_s == pytest.approx(3 * 4 * 0.1)
 
 
+def varied_batches(lengths):
+    """Batches of so many rows, in an object that a step may take them out of."""
+    loader = DataLoader(
+        lengths, None, collate_fn=lambda n: transformers.BatchEncoding({"x": torch.ones(n, 8)})
+    )
+    batches = iter(loader)
+    return lambda: next(batches).pop("x")
+
+
+def test_batches_that_vary_are_timed_on_a_typical_one_without_a_shapes_first_cost(clock):
+    model, seen = Net(), set()
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def loss_of(x):
+        assert x.min() == 1
+        clock.now += len(x) * (0.009 if optimizer.defaults["fused"] else 0.01) + 5 * (len(x) not in seen)
+        seen.add(len(x))
+        return model(x.sub_(1)).sum()
+
+    batch = varied_batches([10, 90, 50, 30, 70] * 3 + [20, 80, 40, 60])
+    result = tune(
+        stepper(model, optimizer, batch=batch, loss_of=loss_of), model, optimizer, **only("fused_optimizer")
+    )
+    assert (result.before.step_time_s, result.speedup) == pytest.approx((50 * 0.01, 10 / 9))
+    assert "largest among 200" in " ".join(result.notes)
+
+
+def test_activations_are_kept_only_as_far_as_the_largest_batch_allows(clock):
+    passes = [0]
+
+    def on_forward():
+        clock.now += 0.1
+        passes[0] += 1
+
+    model = Net(on_forward, layers=4, reentrant=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    batch = varied_batches([4, 5, 6] * 40 + [30])
+
+    def step():
+        passes[0], x = 0, batch()
+        model(x).sum().backward()
+        optimizer.zero_grad()
+        kept = 8 - passes[0]  # the others ran twice
+        if kept * len(x) > 2 * 30:
+            raise torch.OutOfMemoryError("out of memory")
+
+    (trial,) = tune(step, model, optimizer, **only("checkpointing")).kept
+    assert trial.setting.amount == 2
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
@@ -525,6 +575,25 @@ def kept_share(gain, noise, seed):
 def test_noise_is_seldom_taken_for_a_gain_and_a_gain_well_above_it_is_found(noise, seed):
     assert kept_share(1.0, noise, seed) <= 0.08
     assert kept_share(1.06 + 8 * noise, noise, seed) >= 0.95
+
+
+def test_a_change_that_wins_every_round_is_kept_however_much_the_gains_differ():
+    assert Rounds([1.1, 1.05, 1.04, 9.0, 1.05, 7.0, 1.1, 1.06], [1.0] * 8).is_clear_gain
+    assert not Rounds([1.1, 1.05, 0.99, 9.0, 1.05, 7.0, 1.1, 1.06], [1.0] * 8).is_clear_gain
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_batch_that_stands_in_is_pinned_as_the_loaders_are():
+    model, pinned = Net().cuda(), set()
+    optimizer = torch.optim.AdamW(model.parameters())
+    batches = iter(DataLoader([torch.ones(n, 8) for n in range(4, 40)], None, pin_memory=True))
+
+    def batch():
+        pinned.add((x := next(batches)).is_pinned())
+        return x.cuda()
+
+    result = tune(stepper(model, optimizer, batch=batch), model, optimizer, **only("fused_optimizer"))
+    assert pinned == {True} and "vary in shape" in result.notes[0]
 
 
 @pytest.mark.gpu

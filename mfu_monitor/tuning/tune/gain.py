@@ -45,6 +45,9 @@ class Rounds:
         logs = self._logs()
         if len(logs) < FEWEST_ROUNDS:
             return False
+        pairs = zip(self.without, self.with_change, strict=True)
+        if len(self.without) == MOST_ROUNDS and all(a >= MIN_GAIN * b for a, b in pairs):
+            return True  # by chance once in 256, however much the gains differ
         return (
             self.speedup >= MIN_GAIN and statistics.fmean(logs) > _T_AT_99_PERCENT[len(logs)] * self._error()
         )

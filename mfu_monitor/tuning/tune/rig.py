@@ -34,6 +34,7 @@ Settings = tuple[Setting, ...]
 _TURN_S = 0.25  # for which one side of a round is timed
 _LONG_STEP_S = 1.0  # beside which the start from an empty queue does not show
 _MOST_COMPILING_STEPS = 5  # changing shapes need two or three
+_CALM_STEPS = 3  # in a row that compile nothing, where shapes change
 
 
 class RejectedError(Exception):
@@ -60,7 +61,9 @@ class Rig:
         self.alone: Callable[[], AbstractContextManager[object]] = nullcontext
         self.compile_s = 0.0  # in this trial
         self._users_step = step
-        self._target = target
+        assert target.feeds
+        self._target, self._feeds = target, target.feeds
+        self._batches_vary = False
         self._most_steps = most_steps
         self._settings: Settings = ()
         self._undo = ExitStack()
@@ -70,8 +73,7 @@ class Rig:
 
     def step(self) -> None:
         self._users_step()
-        if self._target.feeds:
-            self._target.feeds.end_step()
+        self._feeds.end_step()
 
     def use(self, settings: Sequence[Setting]) -> None:
         if (settings := tuple(settings)) != self._settings:
@@ -140,10 +142,15 @@ class Rig:
                 weight.grad.zero_()
         self.runner.release_memory()
 
-    def warm_up(self, settings: Sequence[Setting]) -> Side:
-        """Runs steps until one compiles nothing, and reads the memory of the next."""
+    def find_examples(self) -> bool:
+        """Whether batches vary in shape on any rank. From then on a step gets a typical one."""
+        self._batches_vary = any(self.on_all_ranks((), self._feeds.find_examples))
+        return self._batches_vary
 
-        def first() -> bool:
+    def warm_up(self, settings: Sequence[Setting]) -> Side:
+        """Runs steps until they compile nothing, and reads the memory of the next."""
+
+        def compiles() -> bool:
             release_cached_memory(self._target.device)
             return self.runner.time(self.step, 1) is None
 
@@ -152,10 +159,24 @@ class Rig:
                 seconds = self.runner.wall_time(self.step)
             return seconds, memory
 
-        for _ in range(MOST_COMPILING_STEPS):
-            if not any(self.on_all_ranks(settings, first)):
-                break
-        seconds, memories = zip(*self.on_all_ranks(settings, measured), strict=True)
+        def settle(calm_steps: int) -> None:
+            calm = 0
+            for _ in range(MOST_COMPILING_STEPS):
+                calm = 0 if any(self.on_all_ranks(settings, compiles)) else calm + 1
+                if calm == calm_steps:
+                    break
+
+        try:
+            if self._batches_vary:
+                self._feeds.giving = "fetched"  # so that what is compiled is as general as in the run
+                settle(_CALM_STEPS)
+                self._feeds.giving = "largest"
+            settle(1)  # which also uses up a batch that the trainer has read ahead
+            seconds, memories = zip(*self.on_all_ranks(settings, measured), strict=True)
+        finally:
+            self._feeds.giving = "typical"
+        if self._batches_vary:
+            settle(1)
         return Side(tuple(settings), max(seconds), max(memories, key=lambda memory: memory.fraction or 0))
 
     def _steps_in_turn(self, step_s: float) -> int:
@@ -167,11 +188,10 @@ class Rig:
 
     def time(self, side: Side) -> float:
         """One turn: the slowest rank's mean step."""
-        feeds = self._target.feeds
 
         def turn() -> tuple[float, bool]:
             graphs = graphs_compiled()
-            floor_s = feeds.floor_s() if feeds else 0.0
+            floor_s = self._feeds.floor_s()
             if side.step_s < _LONG_STEP_S:
                 self.step()
             seconds = self.runner.time(self.step, self._steps_in_turn(side.step_s))

@@ -60,6 +60,16 @@ class _Offer(NamedTuple):
     setting: Setting
 
 
+def _on_examples(target: Target) -> tuple[str, ...]:
+    if not (target.feeds and target.feeds.examples):
+        return ()
+    among = target.feeds.examples.among
+    return (
+        f"Batches vary in shape. Times are of a typical one, and memory is of the largest among {among}. A still "
+        "larger one needs more, and the first use of each shape may take longer.",
+    )
+
+
 class Tuner:
     def __init__(self, rig: Rig, target: Target, request: Request, host: Host) -> None:
         self._rig = rig
@@ -87,13 +97,19 @@ class Tuner:
     def _begin(self, earlier: Tuning | None) -> None:
         rig, target = self._rig, self._target
         self._count = self._counted(())
-        self._unchanged = self._current = self._timed(rig.warm_up(()))
+        side = rig.warm_up(())
+        if rig.find_examples():
+            side, self._count = rig.warm_up(()), self._counted(())
+        self._unchanged = self._current = self._timed(side)
         self._survey, calls = take_survey(rig, target, self._unchanged, self._count)
         self._replay = agreement.Replay([call for call in calls if call.module is not None], target)
         self._replay_with_loss = agreement.Replay(calls, target)
         before = Figures(**self._figures(self._unchanged, self._count))
         self._result = earlier or Tuning(
-            model=target.identity(), device=str(identify(target.device)), before=before
+            model=target.identity(),
+            device=str(identify(target.device)),
+            before=before,
+            notes=_on_examples(target),
         )
         if self._result.kept:
             self._move_to(self._timed(rig.warm_up([each.setting for each in self._result.kept])))
@@ -253,5 +269,7 @@ class Tuner:
                 trials = [
                     replace(each, status=NO_GAIN) if each.status == KEPT else each for each in result.trials
                 ]
-                result = replace(result, trials=trials, kept=[], speedup=1.0, notes=(note,))
+                result = replace(
+                    result, trials=trials, kept=[], speedup=1.0, notes=(*self._result.notes, note)
+                )
         self._result = result

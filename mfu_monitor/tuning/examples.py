@@ -1,0 +1,50 @@
+"""Picks two batches that stand for a loader whose batches vary in shape.
+
+Steps on other batches differ by more than most changes gain, and a shape's first use can cost more than the step.
+So all trials are timed on one typical batch, and their memory is read on the largest.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from mfu_monitor.flops.watching.objects import map_leaves, tensors_within
+
+_FEWEST, _MOST = 5, 200  # batches
+_LOOK_S = 2.0
+_VARIED = 3  # shapes. An epoch's last batch makes a second one
+
+
+class Examples(NamedTuple):
+    typical: Any
+    largest: Any
+    among: int
+
+
+def find_examples(fetch: Callable[[], Any]) -> Examples | None:
+    """None if the batches are alike."""
+    deadline = time.perf_counter() + _LOOK_S
+    shapes: set[object] = set()
+    sizes: list[int] = []
+    typical = largest = (0, None)
+    while len(sizes) < _FEWEST or (len(shapes) > 1 and len(sizes) < _MOST and time.perf_counter() < deadline):
+        batch = fetch()
+        tensors = tensors_within(batch)
+        shapes.add(tuple(tensor.shape for tensor in tensors if not tensor.is_nested))
+        sizes.append(sum(tensor.numel() for tensor in tensors))
+        mean = sum(sizes) / len(sizes)
+        typical = min((sizes[-1], batch), typical, key=lambda each: abs(each[0] - mean))
+        largest = max((sizes[-1], batch), largest, key=lambda each: each[0])
+    return Examples(typical[1], largest[1], len(sizes)) if len(shapes) >= _VARIED else None
+
+
+def in_place_of(fetched: Any, example: Any) -> Any:
+    """A copy, since a step may write to its batch. It is pinned if the fetched one is."""
+    is_pinned = any(tensor.is_pinned() for tensor in tensors_within(fetched)[:1])
+    return map_leaves(
+        example, Tensor, lambda tensor: tensor.clone().pin_memory() if is_pinned else tensor.clone()
+    )
