@@ -279,6 +279,22 @@ def test_a_faster_change_stays_only_if_it_computes_the_same(clock, then, status)
     assert statuses(result) == {"channels_last": status} and model[0].weight.is_contiguous()
 
 
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "kept"), (1.6, "results differ")])
+def test_a_wrong_change_does_not_hide_behind_dropout(clock, factor, status):
+    def then(x):
+        if x.is_contiguous():
+            return functional.dropout(x.flatten(1), 0.5)
+        torch.rand(1)  # so that other values are dropped, as by a fused kernel
+        return functional.dropout(x.flatten(1), 0.5) * factor
+
+    torch.manual_seed(0)
+    model = Convolutions(clock, then)
+    optimizer = torch.optim.AdamW(model.parameters())
+    # One draw is about 100% from another, and the mean of 8 from another such mean about 45%.
+    result = tune(stepper(model, optimizer, batch=images), model, optimizer, **only("channels_last"))
+    assert statuses(result) == {"channels_last": status} and "over 8 random draws" in result.trials[0].detail
+
+
 def test_checkpoints_go_both_ways_between_the_tuned_and_the_unchanged_run(clock, tmp_path):
     from safetensors.torch import load_file, save_file
 

@@ -3,6 +3,7 @@
 Two runs are compared by the norm of their difference over the norm of the first, on an even sample of each tensor.
 Some models turn rounding into large differences, and with dropout a fused kernel drops other values. So a change that
 misses the tolerance is set beside what the unchanged model does to itself, under such rounding and other draws.
+With dropout, each side is then the mean of several draws, since one alone can be as far off as a wrong result.
 """
 
 from __future__ import annotations
@@ -80,14 +81,24 @@ class Replay:
         self._calls = calls
         self._target = target
 
-    def outcome(self) -> Outcome:
+    def outcome(self, draws: int = 1) -> Outcome:
         """With the same random draws each time, until a step is run."""
         with same_randomness({self._target.device}):
-            return self._run()
+            return self._mean_of(draws)
+
+    def own_randomness(self) -> Difference:
+        with same_randomness({self._target.device}):
+            return self._run().difference(self._run())
 
     def rehearse(self) -> None:
         """If there is too little memory, it shows here, where that can be caught."""
         self.outcome()
+
+    def _mean_of(self, draws: int) -> Outcome:
+        mean = self._run()
+        for done in range(1, draws):
+            mean = Outcome(*(a.lerp(b, 1 / (done + 1)) for a, b in zip(mean, self._run(), strict=True)))
+        return mean
 
     def _run(self) -> Outcome:
         losses: list[Tensor] = []
@@ -101,7 +112,10 @@ class Replay:
                 outputs += [_sample(result) for result in results if result.numel() > 1]
                 gradients += map(_sample, of_inputs)
                 del results, of_inputs
-            gradients += [_sample(weight.grad) for weight in weights if weight.grad is not None]
+            trained = (weight for weight in weights if weight.requires_grad)  # of which a draw may skip some
+            gradients += [
+                _sample(torch.zeros_like(each) if each.grad is None else each.grad) for each in trained
+            ]
         return Outcome(_joined(losses), _joined(outputs), _joined(gradients))
 
     @contextmanager
@@ -120,7 +134,7 @@ class Replay:
                 if 0 not in buffer.stride():  # an expanded constant cannot be written
                     buffer.data.copy_(values)
 
-    def own_tolerance(self, reference: Outcome, precision: Precision) -> Difference:
+    def own_tolerance(self, reference: Outcome, precision: Precision, draws: int) -> Difference:
         """From how far the model moves with its weights off by a rounding error, and with other random draws."""
         weights = [each for each in self._target.weights() if each.is_floating_point()]
         originals = [weight.detach().to("cpu", copy=True) for weight in weights]
@@ -131,7 +145,7 @@ class Replay:
                     for weight, original in zip(weights, originals, strict=True):
                         error = torch.randn_like(weight).mul_(precision.rounding)
                         weight.data.copy_(original).addcmul_(weight.data, error)
-                    differences.append(reference.difference(self._run()))
+                    differences.append(reference.difference(self._mean_of(draws)))
         finally:
             for weight, original in zip(weights, originals, strict=True):
                 weight.data.copy_(original)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import describe
@@ -14,7 +15,10 @@ from mfu_monitor.text import percent
 from mfu_monitor.tuning.tune.agreement import Difference, Outcome, Precision, Replay
 from mfu_monitor.tuning.tune.rig import RejectedError, Rig, Settings, Side
 
+T = TypeVar("T")
+
 HEADROOM = 0.1  # of the memory
+_DRAWING_S, _MOST_DRAWS = 1.5, 64  # for one mean. A check takes six
 
 
 def check_memory(base: Side, side: Side) -> None:
@@ -56,31 +60,35 @@ def most_that_fits(rig: Rig, replay: Replay, base: Side, setting: Setting) -> Se
     return replace(setting, amount=max(used))
 
 
-def check_agreement(rig: Rig, replay: Replay, base: Settings, changed: Settings, precision: Precision) -> str:
+def check_agreement(rig: Rig, replay: Replay, base: Side, changed: Settings, precision: Precision) -> str:
     """Returns a remark, if the tolerance had to be the model's own."""
-    reference: list[Outcome] = []  # this rank's own
+    references: list[Outcome] = []  # this rank's own
 
-    def unchanged(action: Callable[[], Difference | None]) -> Difference | None:
-        try:
-            return action()
-        except ours() as error:
-            detail = (
-                f"the model could not be run again on one batch, to check the results ({describe(error)})."
-            )
-            raise RejectedError(NOT_TRIED, detail) from None
+    def unchanged(action: Callable[[], T]) -> list[T]:
+        def guarded() -> T:
+            try:
+                return action()
+            except ours() as error:
+                detail = f"the model could not be run again on one batch, to check the results ({describe(error)})."
+                raise RejectedError(NOT_TRIED, detail) from None
 
-    rig.on_all_ranks(base, lambda: unchanged(lambda: reference.append(replay.outcome())))
-    found = _largest(rig.on_all_ranks(changed, lambda: reference[0].difference(replay.outcome())))
-    if found.is_within(precision.tolerance):
+        return rig.on_all_ranks(base.settings, guarded)
+
+    def difference(draws: int) -> Difference:
+        unchanged(lambda: references.append(replay.outcome(draws)))
+        return _largest(rig.on_all_ranks(changed, lambda: references[-1].difference(replay.outcome(draws))))
+
+    if (found := difference(draws := 1)).is_within(precision.tolerance):
         return ""
-    tolerances = rig.on_all_ranks(
-        base, lambda: unchanged(lambda: replay.own_tolerance(reference[0], precision))
-    )
-    allowed = _largest([each for each in tolerances if each])
+    if not _largest(unchanged(replay.own_randomness)).is_within(precision.tolerance):
+        found = difference(draws := min(math.ceil(_DRAWING_S / base.step_s), _MOST_DRAWS))
+    allowed = _largest(unchanged(lambda: replay.own_tolerance(references[-1], precision, draws)))
     seen, limits = f"the gradients differ by {_amount(found.gradients)}", percent(allowed.gradients)
-    if len(reference[0].losses):
+    if len(references[-1].losses):
         seen += f" and the loss by {_amount(found.loss)}"
         limits += f" and {percent(allowed.loss)}"
+    if draws > 1:
+        seen += f" over {draws} random draws"
     if not found.is_within(allowed):
         raise RejectedError(DIFFERS, f"{seen}, and the tolerance is {limits}.")
     return f"{seen}. Rounding or dropout moves this model so much that the tolerance is {limits}."

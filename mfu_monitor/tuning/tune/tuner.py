@@ -198,7 +198,7 @@ class Tuner:
             rig.use(())
             self._host.rewind()
             replay = self._replay_with_loss if isinstance(change, CompileLoss) else self._replay
-            remark = trial.check_agreement(rig, replay, base.settings, settings, self._precision(settings))
+            remark = trial.check_agreement(rig, replay, base, settings, self._precision(settings))
         side = rig.warm_up(settings)
         trial.check_memory(base, side)
         rounds = rig.compare(base, side, lambda: self._left_s() > 0)
