@@ -46,6 +46,8 @@ nav:
       - report.md
   - Make it faster:
       - explain.md
+      - explain-modules.md
+      - tune.md
       - batch-size.md
   - Measure and count:
       - devices.md

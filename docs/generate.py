@@ -95,7 +95,9 @@ def members(result: type) -> list[str]:
     fields = [p.name for p in parameters(result) if p.kind != p.POSITIONAL_ONLY]
     extras = [
         call(name, parameters(value)) if inspect.isfunction(value) else name
-        for name, value in vars(result).items()
+        for owner in result.__mro__
+        if owner.__module__.startswith("mfu_monitor")
+        for name, value in vars(owner).items()
         if isinstance(value, property) or inspect.isfunction(value)
     ]
     return [name for name in fields + extras if not name.startswith("_")]

@@ -38,7 +38,7 @@ def run(
     peak_tflops: PeakTflops = None,
     mamf_tflops: MamfTflops = None,
     peak_gb_per_s: Annotated[
-        float | None, typer.Option(help="One device's peak memory bandwidth, for MBU.")
+        float | None, typer.Option(help="One device's peak memory bandwidth, for MBU and --explain.")
     ] = None,
     parallelism: Annotated[
         str | None,

@@ -65,9 +65,9 @@ class Recipe:
     speedup: float
     changes: tuple[Setting, ...]
 
-    def save(self, path: Path) -> None:
+    def save(self, path: str | Path) -> None:
         content = {"format": FORMAT, "version": VERSION, **msgspec.to_builtins(self)}
-        write_atomically(path, msgspec.json.format(msgspec.json.encode(content)) + b"\n")
+        write_atomically(Path(path), msgspec.json.format(msgspec.json.encode(content)) + b"\n")
 
 
 def _content(path: Path) -> dict[str, Any]:

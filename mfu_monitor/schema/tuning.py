@@ -73,11 +73,6 @@ class Tuning:
     def changes(self) -> list[str]:
         return list(dict.fromkeys(trial.name for trial in self.kept))
 
-    def with_trial(self, new: ChangeTrial) -> Tuning:
-        """A change that is tried again has one row."""
-        others = [trial for trial in self.trials if trial.setting.change != new.setting.change]
-        return replace(self, trials=[*others, new])
-
     def recipe(self) -> Recipe:
         changes = tuple(trial.setting for trial in self.kept)
         return Recipe(model=self.model, device=self.device, speedup=round(self.speedup, 3), changes=changes)
@@ -85,6 +80,12 @@ class Tuning:
     def __str__(self) -> str:
         paragraphs = [[_headline(self), *_table(self)], _remarks(self), _lines_to_paste(self)]
         return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines), keep="\n")
+
+
+def with_trial(tuning: Tuning, new: ChangeTrial) -> Tuning:
+    """A change that is tried again has one row."""
+    others = [trial for trial in tuning.trials if trial.setting.change != new.setting.change]
+    return replace(tuning, trials=[*others, new])
 
 
 def _headline(tuning: Tuning) -> str:

@@ -11,6 +11,17 @@ from torch.utils.data import DataLoader
 
 from tests.support.helpers import FIXTURES, VOCAB, Tiny, ids
 
+FINETUNE = """
+import torch
+
+model = torch.nn.Linear(8, 8)
+optimizer = torch.optim.AdamW(model.parameters())
+for _ in range(300):
+    model(torch.ones(4, 8)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
 
 class Module(Tiny):
     batch_size = 2
@@ -56,6 +67,7 @@ def names():
 def put_files():
     """Puts the script and the run logs that the examples name into the working folder."""
     Path("train.py").write_text("print('trained')\n")
+    Path("finetune.py").write_text(FINETUNE)
     for name in (
         "run.jsonl",
         "mfu_runs/first/mfu_run.jsonl",

@@ -67,7 +67,7 @@ def _blame_trial(journal: Journal, error: str) -> bool:
     is_memory = bool(_OUT_OF_MEMORY.search(error))
     if journal.tuning and (trial := journal.change_on_trial):
         status = tuning.OUT_OF_MEMORY if is_memory else tuning.FAILED
-        journal.tuning = journal.tuning.with_trial(replace(trial, status=status, detail=error))
+        journal.tuning = tuning.with_trial(journal.tuning, replace(trial, status=status, detail=error))
     elif size := journal.size_on_trial:
         if not is_memory:
             raise ValueError(

@@ -28,6 +28,7 @@ from mfu_monitor.schema.tuning import (
     Figures,
     Request,
     Tuning,
+    with_trial,
 )
 from mfu_monitor.text import clock_time, percent
 from mfu_monitor.torch_compat.distributed import get_world_size
@@ -237,7 +238,7 @@ class Tuner:
         return agreement.FULL if used <= {"fp32", "fp64"} else agreement.REDUCED
 
     def _add(self, new: ChangeTrial) -> None:
-        result = self._result.with_trial(new)
+        result = with_trial(self._result, new)
         kept = [
             each for each in result.trials if each.status == KEPT and each.setting in self._current.settings
         ]
