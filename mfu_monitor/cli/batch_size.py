@@ -16,7 +16,7 @@ from mfu_monitor.tuning.progress import progress_bar
 
 
 def batch_size(
-    words: Annotated[
+    model_or_script: Annotated[
         list[str] | None,
         typer.Argument(
             metavar="[MODEL | SCRIPT.py ARGS... | -- COMMAND...]",
@@ -36,7 +36,7 @@ def batch_size(
     json: Json = False,
 ) -> None:
     """Find the batch size with the highest throughput, and show the curve."""
-    model, *rest = words or ["small"]
+    model, *rest = model_or_script or ["small"]
     if model.endswith(script.PYTHON_FILES) or (rest and script.is_verbatim([model, *rest])):
         if (seq_len, precision, forward_only, compile, device) != (1024, None, False, False, None):
             raise ValueError(
