@@ -105,7 +105,7 @@ class Options:
         attention: "full" counts every query-key pair, as PaLM does; "masked" only those that the mask keeps.
         peak_tflops: One device's theoretical dense peak, for whatever dtype the step runs in.
         mamf_tflops: One device's maximum achievable matmul rate, likewise.
-        peak_gb_per_s: One device's peak memory bandwidth, for the MBU of generation and the limits that `explain` finds.
+        peak_gb_per_s: One device's peak memory bandwidth, for generation's MBU and the limits that `explain` finds.
         log_every_n_steps: Our own interval, whatever the Trainer's is. Values cover the whole interval.
         run_log: Path of the JSON Lines record, by default in the trainer's log folder. False for none.
         nvtx: Put each batch in an NVTX range, for Nsight.

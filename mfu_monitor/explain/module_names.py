@@ -23,7 +23,8 @@ class ModuleNames:
     def __init__(self, model: nn.Module) -> None:
         self._names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
         self._roots: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
-        self._add(model, "")
+        if not _is_several_models(model):
+            self._add(model, "")
 
     def of(self, called: Any, is_nested: bool) -> str | None:
         """Returns the name for a call. A function, or a stray module that only stands for one, is its caller's work."""
@@ -46,6 +47,13 @@ class ModuleNames:
         for path, module in root.named_modules(prefix=prefix):
             plain = ".".join(part for part in path.split(".") if part not in _WRAPPERS)
             self._names.setdefault(module, _range_name(plain, type(module).__name__))
+
+
+def _is_several_models(model: nn.Module) -> bool:
+    """Such as a generator and a discriminator, which are no repeats of one block."""
+    if type(model) is not nn.ModuleList:
+        return False
+    return len({tuple(weight.shape for weight in each.parameters()) for each in model}) > 1
 
 
 def _range_name(path: str, kind: str) -> str:

@@ -85,6 +85,14 @@ def flops_of(rows):
     return {name: round(row.flops) for name, row in rows.items() if row.flops}
 
 
+def test_two_models_in_a_list_are_not_folded_as_repeats(none_is_odd):
+    net, critic = Net(), nn.Sequential(nn.Linear(CLASSES, 64), nn.ReLU())
+    rows = flops_of(rows_of(nn.ModuleList([net, critic]), lambda x: critic(net(x))))
+    assert rows["Net.head"] == 3 * HEAD and rows["Net.layers.*.mlp"] == 3 * BLOCKS * MLP
+    of_critic = [flops for name, flops in rows.items() if name.startswith("Sequential")]
+    assert of_critic == [3 * 2 * ROWS * CLASSES * 64]
+
+
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
