@@ -43,7 +43,7 @@ class Applying:
             elif not self._has_applied:
                 self._refuse(
                     f"the recipe was made for another model, {self._recipe.model}, and this script trains {model}. "
-                    "Run `mfu-monitor tune` on it."
+                    "Their weights differ in name or shape. Run `mfu-monitor tune` on it."
                 )
 
     def _apply(self, target: Target) -> None:

@@ -106,6 +106,8 @@ def _table(tuning: Tuning) -> list[str]:
     rows = [["", "", "step time", "MFU", "peak GiB", "gain"], ["As it is", "", *cells(tuning.before), ""]]
     for trial in tuning.trials:
         status = "replaced" if trial.status == KEPT and trial not in tuning.kept else trial.status
+        if status == NO_GAIN and (trial.speedup or 1) < 0.9:
+            status = "slower"
         rows.append([trial.title, status, *cells(trial), f"{trial.speedup:.2f}x" if trial.speedup else "-"])
     return table(rows, left=2, indent="  ")
 

@@ -99,17 +99,30 @@ class _Rows:
 _ITERATORS = (dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter)
 
 
+def is_loader_iterator(value: Any) -> bool:
+    """A subclass, which may keep state of its own, is none."""
+    return type(value) in _ITERATORS
+
+
+def batches_left(iterator: Any) -> float:
+    """In its epoch."""
+    try:
+        return float(len(iterator) - iterator._num_yielded)
+    except TypeError:  # it has no length
+        return math.inf
+
+
 def source_key(iterator: Any) -> Hashable:
     """The same for the iterators of each epoch, even if each has a new loader."""
     return id(iterator._dataset), getattr(iterator._index_sampler, "batch_size", None)
 
 
 def around_fetches(patches: Patches, call: Callable[[Any, Any], Any]) -> None:
-    """`call` gets the original and the iterator. A subclass, which may keep state of its own, is left alone."""
+    """`call` gets the original and the iterator."""
 
     @torch.compiler.disable
     def fetch(original: Any, iterator: Any) -> Any:
-        return call(original, iterator) if type(iterator) in _ITERATORS else original(iterator)
+        return call(original, iterator) if is_loader_iterator(iterator) else original(iterator)
 
     patches.around(dataloader._BaseDataLoaderIter, "__next__", fetch)
 
@@ -129,7 +142,7 @@ def change_loaders(patches: Patches, is_chosen: Callable[[Any], bool], loading: 
         if is_chosen(getattr(loader, "dataset", None)):
             loader._iterator = None  # which has the persistent workers
     for iterator in instances_of(dataloader._BaseDataLoaderIter):
-        is_running = type(iterator) in _ITERATORS and not getattr(iterator, "_shutdown", False)
+        is_running = is_loader_iterator(iterator) and not getattr(iterator, "_shutdown", False)
         if is_running and is_chosen(iterator._dataset) and not isinstance(iterator._dataset, IterableDataset):
             _hand_over(iterator, loading)
 

@@ -10,14 +10,16 @@ import threading
 import time
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from mfu_monitor.torch_compat.loading import Loading, Source, around_fetches, source_key
+from mfu_monitor.torch_compat.loading import Loading, Source, around_fetches, batches_left, source_key
 from mfu_monitor.torch_compat.patching import Patches
+from mfu_monitor.tuning.cycles import Cycles
 from mfu_monitor.tuning.examples import Examples, find_examples, in_place_of
+from mfu_monitor.tuning.holdings import cached_entries
 from mfu_monitor.tuning.preserve import Saved
 
 STEPS_TO_KNOW = (
@@ -30,17 +32,25 @@ class _Use:
     """How the steps read one loader."""
 
     source: Source
+    cached: int  # the dataset's entries at first
     fetches: Counter[int] = field(default_factory=Counter)  # by step
     reopened: set[int] = field(default_factory=set)  # the steps that came with a new iterator
     iterator: Any = None  # the user's latest
+    left: float = 0  # of its epoch's batches
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
+        yield
 
 
 class Feed:
     """The batches of one copy of a loader, epoch after epoch."""
 
     def __init__(self, source: Source, loading: Loading) -> None:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of more workers than cores, which the user has been told
+        with _without_warnings():
             self._loader = source.loader(loading)
         self._ahead = source.prefetched(self._loader.num_workers)
         self._epoch: Iterator[Any] | None = None
@@ -56,7 +66,8 @@ class Feed:
                 self._epoch = None
                 if step is not None and step == self._began_in:
                     raise
-        self._epoch, self._began_in = iter(self._loader), step
+        with _without_warnings():
+            self._epoch, self._began_in = iter(self._loader), step
         return next(self._epoch)
 
     def pace_s(self) -> float:
@@ -80,6 +91,8 @@ class Feeds:
         self.latest_batch: Any = None  # of the training
         self.examples: Examples | None = None  # if the training's batches vary
         self.giving: Literal["typical", "largest", "fetched"] = "typical"
+        self.ends_epoch: Callable[[], bool] = lambda: False  # is asked when the user's own would end
+        self._cycles = Cycles()
         self._shared_size: int | None = None
         self._step = 0
         self._uses: dict[Hashable, _Use] = {}
@@ -93,11 +106,16 @@ class Feeds:
     def serving(self) -> Iterator[Feeds]:
         with self._undo, Patches() as patches:
             self._undo.callback(lambda: self._feeds.clear())  # which ends the workers
+            self._cycles.find()
+            self._undo.callback(self._cycles.forget_trials)
             around_fetches(patches, self._fetch)
             yield self
 
     def end_step(self) -> None:
         self._step += 1
+        if self._step == 1:
+            self._cycles.find(are_new=True)
+        self._cycles.forget_trials()  # now, or they would fill the memory
         if self._step == STEPS_TO_KNOW:
             for key, use in self._uses.items():
                 counts = [use.fetches[step] for step in range(1, self._step)]
@@ -113,6 +131,10 @@ class Feeds:
     def are_reopened(self) -> bool:
         """Whether each step starts a loader anew, as `next(iter(loader))` does."""
         return any(self._uses[key].reopened >= {1, 2} for key in self._training)
+
+    def fills_cache(self, source: Source) -> bool:
+        cached = cached_entries(source.dataset)
+        return any(use.source is source and use.cached < cached for use in self._uses.values())
 
     @property
     def batches_per_step(self) -> int:
@@ -164,13 +186,16 @@ class Feeds:
         if key not in self._uses:
             source = Source(iterator)
             self._undo.callback(Saved(data=[source.dataset, source.sampler]).restore)
-            self._uses[key] = _Use(source)
+            self._uses[key] = _Use(source, cached_entries(source.dataset))
         use = self._uses[key]
-        if self._step < STEPS_TO_KNOW:
-            use.fetches[self._step] += 1
-            if use.iterator is not iterator:
-                use.reopened.add(self._step)
-                use.iterator = iterator
+        if use.iterator is not iterator:
+            use.iterator, use.left = iterator, batches_left(iterator)
+            use.reopened.add(self._step)
+        if use.left == 0 and self.ends_epoch():
+            use.iterator = None  # one with persistent workers comes again
+            raise StopIteration
+        use.left -= 1
+        use.fetches[self._step] += 1
         start = time.perf_counter()
         try:
             with self._unheard():

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import io
 import types
 from collections import deque
@@ -30,6 +31,7 @@ _OF_THE_RUN = (
     argparse.Namespace,
     *_DATA,
 )
+_CACHED_FUNCTION = type(functools.cache(len))
 _DEPTH = 12  # from the nearest module; an object and its __dict__ count one each
 _MAX_ITEMS = 100_000  # the items of a longer container are not looked into
 _MAX_DATA_ITEMS = 1000  # the same in data
@@ -71,6 +73,21 @@ def _follow(value: Any, depth: int, max_items: int) -> Iterator[tuple[Any, int]]
     for _, item in held(value, links, max_items):
         if not isinstance(item, ATOMS):
             yield item, _DEPTH if isinstance(item, nn.Module) else depth - 1
+
+
+def cached_entries(dataset: Any) -> int:
+    """A number that grows if the dataset keeps what it reads, in a dict, a list with gaps or an `lru_cache`."""
+    entries = 0
+    for each in state_and_data((), [dataset])[1]:
+        if isinstance(each, Dataset) or each is dataset:
+            for value in [*getattr(each, "__dict__", {}).values(), *vars(type(each)).values()]:
+                if isinstance(value, dict):
+                    entries += len(value)
+                elif isinstance(value, list):
+                    entries -= sum(item is None for item in value)
+                elif isinstance(value, _CACHED_FUNCTION):
+                    entries += value.cache_info().currsize
+    return entries
 
 
 def is_open(value: Any) -> bool:

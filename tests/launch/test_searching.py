@@ -18,6 +18,19 @@ RECIPE = ROOT / "tests/fixtures/recipe_v1.json"
 TUNE = ["tune", "--skip", "compile,bf16", "--budget-s", "1e6"]
 APPLY = ["run", "--run-log", "run.jsonl", "--peak-tflops", "1000", "--mamf-tflops", "800", "--apply"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+PADDED_SCRIPT = """
+import torch
+from tests.support.tunable import Clock
+clock, model = Clock().install(), torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters())
+rows = [torch.ones(10 if index % 50 == 49 else 2, 4) for index in range(1000)]
+for x in torch.utils.data.DataLoader(rows, 2, collate_fn=torch.nn.utils.rnn.pad_sequence):
+    if x[..., 0].numel() > 40:
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    clock.now += 0.1 * len(x)
+    model(x).sum().backward()
+    optimizer.step()
+"""
 
 
 def command(*args):
@@ -72,6 +85,23 @@ def test_ranks_that_reduce_their_loss_agree():
 def test_a_script_that_ends_first_is_told_how_many_steps_are_needed():
     result = command(*TUNE, "--skip", "fused_optimizer", SCRIPT, "plain", "short")
     assert result.returncode == 2 and "ran out of steps before a change was tried" in result.stderr
+
+
+def test_a_loop_that_fails_in_a_longer_epoch_is_tuned_with_its_own_epochs():
+    result = command(*TUNE, SCRIPT, "plain", "indexed")
+    assert result.returncode == 0 and "2.00 times as fast" in result.stdout, result.stderr
+    assert result.stderr.count("Starting it again, with its own epochs") == 1
+
+
+def test_a_scripts_batch_size_leaves_room_for_its_longest_batch():
+    """A batch may have 40 positions, and one row in 50 has 10."""
+    Path("train.py").write_text(PADDED_SCRIPT)
+    result = command("batch-size", "--json", "--max-size", "16", "train.py")
+    assert result.returncode == 0, result.stderr
+    found = json.loads(result.stdout)
+    assert found["largest_fit"] == 4
+    for trial in (trial for trial in found["trials"] if trial["batch_size"] <= 4):
+        assert trial["samples_per_s"] == pytest.approx(trial["batch_size"] / (2 * 0.1))
 
 
 def test_a_scripts_batch_size_is_searched_past_a_size_that_ends_it():

@@ -4,6 +4,7 @@ import copy
 import itertools
 import queue
 import random
+import re
 from contextlib import ExitStack
 
 import pytest
@@ -19,6 +20,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from mfu_monitor import tune
 from mfu_monitor.tuning.tune.changes.change import apply_all
 from mfu_monitor.tuning.tune.gain import Rounds
+from tests.support import hugging_face
 from tests.support.tunable import Clock
 
 QUICK = {"skip": ("compile", "bf16"), "quiet": True, "budget_s": 1e6}
@@ -482,11 +484,22 @@ class SlowStream(SlowRows, IterableDataset):
         return (self[index] for index in range(400))
 
 
-@pytest.mark.parametrize("kind", ["IterableDataset", "Random", "anew"])
-def test_workers_that_would_repeat_data_or_start_for_each_step_are_not_tried(clock, kind):
+class CachingRows(SlowRows):
+    def __init__(self, advance):
+        self.advance, self.cache = advance, {}
+
+    def __getitem__(self, index):
+        if index not in self.cache:
+            self.cache[index] = super().__getitem__(index)
+        return self.cache[index]
+
+
+@pytest.mark.parametrize("kind", ["IterableDataset", "Random", "anew", "keeps what it has read"])
+def test_workers_that_would_repeat_data_lose_a_cache_or_start_for_each_step_are_not_tried(clock, kind):
     model = Net(costing(clock, 0.05))
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
-    rows = (SlowStream if kind == "IterableDataset" else SlowRows)(costing(clock, 0.1))
+    datasets = {"IterableDataset": SlowStream, "keeps what it has read": CachingRows}
+    rows = datasets.get(kind, SlowRows)(costing(clock, 0.1))
     rows.noise = random.Random(0) if kind == "Random" else None
     loader = DataLoader(rows, 4)
     batches = iter(loader)
@@ -506,6 +519,49 @@ def test_a_step_that_loops_over_a_whole_loader_still_ends(clock):
         optimizer.step()
 
     assert tune(step, model, optimizer, **QUICK).before.step_time_s == pytest.approx(3 * 4 * 0.1)
+
+
+@pytest.mark.parametrize("taken", [0, 2])
+def test_a_cycle_over_a_loader_does_not_keep_the_trials_batches(clock, taken):
+    model = Net(costing(clock, 0.1))
+    optimizer = torch.optim.AdamW(model.parameters())
+    batches = itertools.cycle(DataLoader(torch.arange(5.0).reshape(5, 1, 1).expand(5, 6, 8), None))
+    seen = list(itertools.islice(batches, taken))
+    tune(stepper(model, optimizer, batch=lambda: next(batches)), model, optimizer, **QUICK)
+    seen += itertools.islice(batches, 15 - taken)
+    assert [batch[0, 0] for batch in seen] == [0, 1, 2, 3, 4] * 3
+
+
+def test_the_lines_for_several_models_say_which_is_which(clock):
+    convolutions, head = Convolutions(clock), nn.Linear(64, 2)
+    models = nn.ModuleList([head, convolutions])
+    optimizer = torch.optim.AdamW(models.parameters())
+    step = stepper(models, optimizer, batch=images, loss_of=lambda x: head(convolutions(x)).square().mean())
+    result = tune(step, models, optimizer, **only("channels_last"))
+    (name,) = re.findall(r"(\w+) is your Convolutions with 260 parameters", " ".join(result.notes))
+    exec(result.kept[0].line, {name: convolutions, "torch": torch})
+    assert convolutions[0].weight.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_the_line_for_less_checkpointing_outlasts_the_trainer_turning_it_on(clock):
+    config = transformers.LlamaConfig(
+        vocab_size=50, hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2
+    )
+    model, ids = transformers.LlamaForCausalLM(config), torch.randint(50, (2, 8))
+    rows = [{"input_ids": row, "labels": row} for row in ids]
+    trainer = hugging_face.make(model=model, data=rows, gradient_checkpointing=True, max_steps=1)
+    model.gradient_checkpointing_enable()
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def checkpointed():
+        return sum(layer.gradient_checkpointing for layer in model.model.layers)
+
+    cost = costing(clock, lambda: 0.1 + 0.1 * checkpointed())
+    step = stepper(model, optimizer, cost, lambda: ids, lambda ids: model(input_ids=ids, labels=ids).loss)
+    (trial,) = tune(step, model, optimizer, **only("checkpointing")).kept
+    exec(trial.line, {"trainer": trainer, "transformers": transformers})
+    trainer.train()
+    assert checkpointed() == 0
 
 
 def varied_batches(lengths):

@@ -32,6 +32,7 @@ class _ScriptTrials(Trials):
         self._run_step = run_step
         self._feeds: Feeds = target.feeds
         self._plan, self._journal = plan, journal
+        self.batches_vary = False
         self._earlier, journal.sizes = journal.sizes, []
         for _ in range(STEPS_TO_KNOW):
             self._step()
@@ -54,8 +55,18 @@ class _ScriptTrials(Trials):
         with validating_after_each_batch(self._trainer), self._feeds.also_changing(self.size_in_script):
             self._step()
 
+    def _on_largest_batch(self) -> None:
+        self._feeds.giving = "largest"
+        self._step()
+        self._feeds.giving = "typical"
+        self._step()  # which is the one that gets it, if the script reads ahead
+
     def _steps(self, size: int) -> Steps:
-        return Steps(self._step, validation=self._validation if self.validates else None)
+        return Steps(
+            self._step,
+            worst=self._on_largest_batch if self._feeds.examples else None,
+            validation=self._validation if self.validates else None,
+        )
 
     def run(self, size: int, *, with_fragmentation: bool) -> Trial:
         if self._earlier and self._earlier[0].batch_size == size:
@@ -64,6 +75,7 @@ class _ScriptTrials(Trials):
         self._journal.save(self._plan)
         self._feeds.loading = Loading(batch_size=size)
         self._feeds.drop_unused()
+        self.batches_vary |= self._feeds.find_examples()
         self._step()  # the script may have fetched a batch ahead
         trial = super().run(size, with_fragmentation=with_fragmentation)
         batches = self._feeds.batches_per_step
@@ -124,6 +136,8 @@ def search_batch_size(
     if result.stopped_by == "max_size" and largest < settings.max_size:
         result = dataclasses.replace(result, stopped_by="dataset")
     remark = f"The script has a batch size of {trials.size_in_script}."
+    if trials.batches_vary:
+        remark += " Its batches vary in shape, so memory was read on the largest of up to 200 at each size."
     if not trials.validates:
         remark += " No validation step was tried, so give validation a batch size of its own."
     journal.text = f"{result}\n\n{remark}"

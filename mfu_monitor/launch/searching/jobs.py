@@ -32,7 +32,16 @@ def run(plan: Plan, script: Script) -> None:
     assert plan.search
     kind, arguments = plan.search
     journal = Journal.load(plan, EARLIER)
+
+    def ends_epoch() -> bool:
+        if not (journal.ends_epochs or journal.is_past_epoch):
+            journal.is_past_epoch = True
+            journal.save(plan)
+        return journal.ends_epochs
+
     with Feeds().serving() as feeds:
+        if script.trainer is None:
+            feeds.ends_epoch = ends_epoch
         target = Target(script.roots, script.optimizers, feeds)
         target.refuse_unsafe()
         if kind == TUNE:

@@ -23,6 +23,9 @@ LATEST, EARLIER = (
 @dataclass(kw_only=True)
 class Journal:
     is_done: bool = False
+    # A plain loop's epoch goes on for as long as the search does, unless that has broken the script once.
+    is_past_epoch: bool = False
+    ends_epochs: bool = False
     # Of `tune`.
     tuning: Tuning | None = None
     change_on_trial: ChangeTrial | None = None

@@ -41,9 +41,23 @@ def search_script(command: Sequence[str], kind: str, arguments: dict[str, Any]) 
             return journal, None
         error = facts.get(Fact.ERROR, [f"it {_ending(status)}"])[0]
         if -status in _INTERRUPTS or status - 128 in _INTERRUPTS or error.startswith("KeyboardInterrupt"):
-            end_with(status)
+            if journal.tuning and journal.tuning.trials:
+                print(
+                    f"\n{journal.tuning}\n\nIt was interrupted, so no recipe was saved.",
+                    file=sys.stderr,
+                    flush=True,
+                )
+            end_with(-signal.SIGINT if error.startswith("KeyboardInterrupt") else status)
         if Fact.REFUSED in facts:
             raise ValueError(facts[Fact.REFUSED][0])
+        if status and journal.is_past_epoch and not _OUT_OF_MEMORY.search(error) and starts < _MOST_STARTS:
+            journal = replace(
+                journal, is_past_epoch=False, ends_epochs=True, change_on_trial=None, size_on_trial=None
+            )
+            _say(
+                f"the script failed in an epoch that was made longer ({error}). Starting it again, with its own epochs."
+            )
+            continue
         if not (journal.tuning or journal.sizes or journal.size_on_trial):
             if Fact.STEP in facts:
                 raise ValueError(
@@ -52,10 +66,12 @@ def search_script(command: Sequence[str], kind: str, arguments: dict[str, Any]) 
             raise ValueError(why_no_step(facts, status))
         if not status or Fact.STOPPED in facts or not _blame_trial(journal, error) or starts == _MOST_STARTS:
             break
-        print(
-            printable(f"mfu-monitor: a trial ended the script ({error}). Starting it again."), file=sys.stderr
-        )
+        _say(f"a trial ended the script ({error}). Starting it again.")
     return journal, _ending(status)
+
+
+def _say(text: str) -> None:
+    print(printable(f"mfu-monitor: {text}"), file=sys.stderr)
 
 
 def _ending(status: int) -> str:

@@ -94,9 +94,12 @@ class BatchSizeResult(BatchSizes):
         return f"{trial.status} in validation" if trial.limited_by_validation else trial.status
 
     def conclusion(self) -> str:
+        nearly = (
+            "" if self.indistinguishable else f"{self.smallest_at_95_percent} reaches 95% of the best, and "
+        )
         text = (
-            f"batch size {self.batch_size}; {self.smallest_at_95_percent} reaches 95% of the best, and the largest "
-            f"that fit was {self.largest_fit}. Stopped by {self.stopped_by} after {self.seconds:.1f} s."
+            f"batch size {self.batch_size}; {nearly}the largest that fit was {self.largest_fit}. "
+            f"Stopped by {self.stopped_by} after {self.seconds:.1f} s."
         )
         if self.limited_by_validation:
             text += (

@@ -78,7 +78,9 @@ def tune(
     if not callable(run_step):
         raise TypeError(f"run_step must be a function without arguments, not {type(run_step).__name__}")
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        raise TypeError(
+            f"model must be a torch.nn.Module, not {type(model).__name__}. Put several in an nn.ModuleList."
+        )
     optimizers = _optimizers(optimizer)
     target = Target([model], optimizers, Feeds())
     target.refuse_unsafe()

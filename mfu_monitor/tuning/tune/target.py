@@ -26,11 +26,13 @@ class Target:
         self.optimizers = list(optimizers)
         self.feeds = feeds
         models = {id(model): model for root in roots for model in _unwrapped(root)}
-        self._models = sorted(models.values(), key=_layout)  # a script's are found in no fixed order
+        ordered = sorted(models.values(), key=_layout)  # a script's are found in no fixed order
+        self.models = {
+            "model" if len(ordered) == 1 else f"model{n}": each for n, each in enumerate(ordered, 1)
+        }
         # Paths that are the same with and without DDP or torch.compile.
         self.modules: dict[str, nn.Module] = {}
-        for number, model in enumerate(self._models, 1):
-            prefix = "model" if len(self._models) == 1 else f"model{number}"
+        for prefix, model in self.models.items():
             for path, module in model.named_modules(prefix=prefix):
                 self.modules[uncompiled_name(path)] = module
         devices = {weight.device for weight in self.weights()}
@@ -39,7 +41,9 @@ class Target:
         self.device = find_device(next((device for device in accelerators if device.type != "meta"), "cpu"))
 
     def weights(self) -> list[torch.Tensor]:
-        return list({id(weight): weight for model in self._models for weight in model.parameters()}.values())
+        return list(
+            {id(weight): weight for model in self.models.values() for weight in model.parameters()}.values()
+        )
 
     def path_of(self, module: nn.Module) -> str | None:
         module = unwrap_compiled(module)
@@ -51,10 +55,11 @@ class Target:
         return [self.modules[path] for path in paths]
 
     def identity(self) -> Model:
+        layouts = [_layout(model) for model in self.models.values()]
         return Model(
-            name=" and ".join(type(model).__name__ for model in self._models),
+            name=" and ".join(type(model).__name__ for model in self.models.values()),
             parameters=sum(weight.numel() for weight in self.weights()),
-            fingerprint=hashlib.sha256(repr(list(map(_layout, self._models))).encode()).hexdigest()[:16],
+            fingerprint=hashlib.sha256(repr(layouts).encode()).hexdigest()[:16],
         )
 
     def refuse_unsafe(self) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -61,14 +61,18 @@ class _Offer(NamedTuple):
     setting: Setting
 
 
-def _on_examples(target: Target) -> tuple[str, ...]:
-    if not (target.feeds and target.feeds.examples):
-        return ()
-    among = target.feeds.examples.among
-    return (
-        f"Batches vary in shape. Times are of a typical one, and memory is of the largest among {among}. A still "
-        "larger one needs more, and the first use of each shape may take longer.",
-    )
+def _notes_on(target: Target) -> Iterator[str]:
+    if len(target.models) > 1:
+        sizes = {name: sum(w.numel() for w in model.parameters()) for name, model in target.models.items()}
+        yield " ".join(
+            f"{name} is your {type(model).__name__} with {sizes[name]:,} parameters."
+            for name, model in target.models.items()
+        )
+    if target.feeds and (examples := target.feeds.examples):
+        yield (
+            f"Batches vary in shape. Times are of a typical one, and memory is of the largest among {examples.among}. "
+            "A still larger one needs more, and the first use of each shape may take longer."
+        )
 
 
 class Tuner:
@@ -110,7 +114,7 @@ class Tuner:
             model=target.identity(),
             device=str(identify(target.device)),
             before=before,
-            notes=_on_examples(target),
+            notes=tuple(_notes_on(target)),
         )
         if self._result.kept:
             self._move_to(self._timed(rig.warm_up([each.setting for each in self._result.kept])))

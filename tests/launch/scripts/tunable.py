@@ -3,6 +3,7 @@
 Its clock is its own. A block's forward pass takes 100 ms and 10 ms a sample, and far longer beyond 16.
 """
 
+import itertools
 import os
 import sys
 
@@ -54,7 +55,11 @@ if kind == "plain":
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters())
     steps = 0
-    for batch in DataLoader(rows, batch_size=4, shuffle=True):
+    loader = DataLoader(rows, batch_size=4, shuffle=True)
+    epochs = itertools.repeat(loader, 100 if "indexed" in habits else 1)
+    for index, batch in itertools.chain.from_iterable(map(enumerate, epochs)):
+        if "indexed" in habits and index >= len(loader):
+            raise IndexError("the table of losses is full")
         loss = model(**batch)["loss"]
         loss.backward()
         if "brittle" in habits and optimizer.defaults["fused"]:

@@ -6,9 +6,11 @@ Hugging Face's layers have a flag each. Any other model has its calls of `torch.
 from __future__ import annotations
 
 import itertools
+import sys
 from contextlib import ExitStack
 from typing import Any
 
+from mfu_monitor.safety.instances import instances_of
 from mfu_monitor.schema.recipe import Setting
 from mfu_monitor.torch_compat.checkpoints import bypass_checkpoints
 from mfu_monitor.torch_compat.patching import Patches
@@ -19,6 +21,13 @@ from mfu_monitor.tuning.tune.survey import Shares, Survey
 def _is_checkpointed_layer(module: Any) -> bool:
     is_layer = any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__)
     return is_layer and bool(module.gradient_checkpointing)
+
+
+def _is_turned_on_by_trainer() -> bool:
+    module = sys.modules.get("transformers.trainer")
+    trainers = instances_of(module.Trainer) if module else []
+    names = "activation_checkpointing", "gradient_checkpointing"  # it has been renamed
+    return any(getattr(trainer.args, name, False) for trainer in trainers for name in names)
 
 
 class LessCheckpointing(Change):
@@ -51,7 +60,15 @@ class LessCheckpointing(Change):
             )
             return f"x = block(x)  # in place of checkpoint(block, x){which}"
         lists = itertools.groupby(setting.places[: setting.amount], lambda path: path.rpartition(".")[0])
-        return "\n".join(
+        lines = [
             f"for layer in {as_code(path)}[:{len(list(layers))}]: layer.gradient_checkpointing = False"
             for path, layers in lists
-        )
+        ]
+        if _is_turned_on_by_trainer():
+            lines = [
+                "class LessCheckpointing(transformers.TrainerCallback):  # since train() turns it on again",
+                "    def on_train_begin(self, *args, model, **kwargs):",
+                *(f"        {line}" for line in lines),
+                "trainer.add_callback(LessCheckpointing())",
+            ]
+        return "\n".join(lines)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -20,12 +21,16 @@ _LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _WITH_LAYOUTS = nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d | nn.ConvTranspose3d
 
 
+def _weights_in(modules: Iterable[nn.Module]) -> list[Tensor]:
+    convolutions = (each for each in modules if isinstance(each, _WITH_LAYOUTS))
+    return [weight for each in convolutions for weight in each.parameters() if weight.ndim in _LAYOUTS]
+
+
 class ChannelsLast(Change):
     name, title = "channels_last", "channels_last"
 
     def _weights(self) -> list[Tensor]:
-        modules = (each for each in self.target.modules.values() if isinstance(each, _WITH_LAYOUTS))
-        return [weight for each in modules for weight in each.parameters() if weight.ndim in _LAYOUTS]
+        return _weights_in(self.target.modules.values())
 
     def offer(self, survey: Survey) -> Setting | None:
         is_done = all(weight.is_contiguous(memory_format=_LAYOUTS[weight.ndim]) for weight in self._weights())
@@ -63,13 +68,19 @@ class ChannelsLast(Change):
             self._restride(weight, weight.stride())
 
     def line(self, setting: Setting) -> str:
-        ranks = {weight.ndim for weight in self._weights()}
-        if ranks == {4}:
-            return "model.to(memory_format=torch.channels_last)  # before the optimizer's first step"
-        return "\n".join(
-            f"nn.utils.convert_conv{rank - 2}d_weight_memory_format(model, {_LAYOUTS[rank]})"
-            for rank in sorted(ranks)
-        )
+        lines = []
+        for name, model in self.target.models.items():
+            ranks = sorted({weight.ndim for weight in _weights_in(model.modules())})
+            if ranks == [4]:
+                lines.append(
+                    f"{name}.to(memory_format=torch.channels_last)  # before the optimizer's first step"
+                )
+            else:
+                lines += [
+                    f"nn.utils.convert_conv{rank - 2}d_weight_memory_format({name}, {_LAYOUTS[rank]})"
+                    for rank in ranks
+                ]
+        return "\n".join(lines)
 
 
 def _plain(tensor: Tensor) -> Tensor:
