@@ -96,7 +96,7 @@ def test_a_loop_that_fails_in_a_longer_epoch_is_tuned_with_its_own_epochs():
 def test_a_scripts_batch_size_leaves_room_for_its_longest_batch():
     """A batch may have 40 positions, and one row in 50 has 10."""
     Path("train.py").write_text(PADDED_SCRIPT)
-    result = command("batch-size", "--json", "--max-size", "16", "train.py")
+    result = command("batch-size", "--json", "--max-size", "6", "train.py")
     assert result.returncode == 0, result.stderr
     found = json.loads(result.stdout)
     assert found["largest_fit"] == 4
