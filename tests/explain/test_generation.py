@@ -175,6 +175,9 @@ def test_the_update_is_found_when_lightning_generates_inside_the_optimizer_s_ste
         made[-1].end_generation()
 
     callback = MFUCallback(explain=True, **PEAKS)
-    fit(callback, Tiny(generate), [ids(64, 32)] * 10)
+    module = Tiny(generate)
+    # The update of a few weights is so short that it counts as the host's time.
+    module.net[0] = torch.nn.Embedding(2**16, module.net[0].embedding_dim)
+    fit(callback, module, [ids(64, 32)] * 10)
     found = parts(callback.summary().explanation)
     assert found["matmul"] > 0 and found["optimizer"] > 0
