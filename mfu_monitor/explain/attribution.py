@@ -17,14 +17,13 @@ from typing import NamedTuple
 
 from mfu_monitor.explain.module_names import module_of
 from mfu_monitor.explain.profile import COMMUNICATION, DATA, Activity, Spent, Usage
-from mfu_monitor.explain.trace import Operator, Trace
+from mfu_monitor.explain.trace import NODE, Operator, Trace
 from mfu_monitor.explain.traffic import bytes_moved, input_bytes
 from mfu_monitor.schema.records import FORWARD, OPTIMIZER
 
 # In place of a module's path.
 UPDATE, OUTSIDE = "(optimizer)", "(outside modules)"
 
-_NODE = "autograd::engine::evaluate_function"
 _ACCUMULATE = "torch::autograd::AccumulateGrad"
 
 
@@ -67,16 +66,15 @@ class _Timeline:
         self.classes: dict[str, str] = {}
         self._times = [-math.inf]
         self._modules = [OUTSIDE]
-        self._open: list[
-            tuple[float, str, bool]
-        ] = []  # each span's end and module, and whether it is in a node
+        # Each span's end and module, and whether it is in a node.
+        self._open: list[tuple[float, str, bool]] = []
         events: list[tuple[float, float, str | Operator]] = []
         for event in trace.annotations:
             if found := module_of(event["name"]):
                 self.classes[found[0]] = found[1]
                 events.append((event["ts"], event["ts"] + event["dur"], found[0]))
         for operator in trace.operators:
-            if operator.name.startswith(_NODE) or _is_numbered_in_forward(operator):
+            if operator.name.startswith(NODE) or _is_numbered_in_forward(operator):
                 events.append((operator.start, operator.end, operator))
         self._sweep(sorted(events, key=lambda event: (event[0], -event[1])))
 
@@ -91,7 +89,7 @@ class _Timeline:
                 self._enter(start, end, what, in_node)
                 continue
             number = what.args.get("Sequence number", -1)
-            if not what.name.startswith(_NODE):
+            if not what.name.startswith(NODE):
                 # An operator that makes no node has the number of the next, so the last with a number made it.
                 made_by[number, in_node] = self._modules[-1]
                 continue

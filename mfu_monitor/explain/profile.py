@@ -188,9 +188,7 @@ def elapsed_s(trace: Trace) -> float:
 def _calls(trace: Trace, spent: Sequence[Spent]) -> list[Call]:
     calls: dict[Operator | int, Call] = {}
     for index, (stretch, activity, owner, weight, usage, _) in enumerate(spent):
-        if (
-            activity.kind == COMMUNICATION
-        ):  # it runs beside the others, and so does not come between two of them
+        if activity.kind == COMMUNICATION:  # it runs beside the others, and not between two of them
             continue
         if (key := owner or index) not in calls:
             is_light = activity.kind == OTHER and activity.phase != OPTIMIZER

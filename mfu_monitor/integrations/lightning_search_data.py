@@ -46,8 +46,7 @@ class TrialData:
         self._changed_on_host = internals.works_before_transfer(trainer)
         larger_loaders = self._loader(min_size + 1).flattened
         self._loaders = self._loader(min_size).flattened
-        sizes = [batch_size_of(loader) for loader in self._loaders]
-        if None not in sizes and sizes == [batch_size_of(loader) for loader in larger_loaders]:
+        if have_same_sizes(self._loaders, larger_loaders):
             raise ValueError(f"train_dataloader() does not take its batch size from `{attribute}`")
         streams = one_shot_streams(larger_loaders)
         for key, stream in one_shot_streams(self._loaders).items():
@@ -135,6 +134,12 @@ def one_shot_streams(loaders: list[Any]) -> dict[int, Any]:
     return {id(value): value for value in held if is_one_shot(value)}
 
 
-def batch_size_of(loader: Any) -> int | None:
+def have_same_sizes(loaders: list[Any], others: list[Any]) -> bool:
+    """False too if one does not tell its batch size."""
+    sizes = list(map(_batch_size_of, loaders))
+    return None not in sizes and sizes == list(map(_batch_size_of, others))
+
+
+def _batch_size_of(loader: Any) -> int | None:
     sampler = getattr(loader, "batch_sampler", None)
     return getattr(loader, "batch_size", None) or getattr(sampler, "batch_size", None)

@@ -11,7 +11,7 @@ from typing import Any
 
 from mfu_monitor.hardware.memory import is_out_of_memory
 from mfu_monitor.integrations import lightning_internals as internals
-from mfu_monitor.integrations.lightning_search_data import TrialData, batch_size_of, one_shot_streams
+from mfu_monitor.integrations.lightning_search_data import TrialData, have_same_sizes, one_shot_streams
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import describe, warn
 
@@ -37,8 +37,7 @@ class TrialValidation:
     def _shares_size(self, smallest: int, largest: int) -> bool:
         """A loader that does not tell its batch size is taken to share it."""
         large, small = self._loader(largest + 1).flattened, self._loader(smallest).flattened
-        sizes = [batch_size_of(loader) for loader in small]
-        if None not in sizes and sizes == [batch_size_of(loader) for loader in large]:
+        if have_same_sizes(small, large):
             return False
         if internals.fetches_itself(self._trainer.lightning_module, "validation_step"):
             raise ValueError("validation_step takes dataloader_iter")

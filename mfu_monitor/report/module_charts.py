@@ -52,14 +52,7 @@ def module_bars(explanation: Explanation) -> Chart:
         "barmode": "stack",
         "bargap": 0.3,
         "xaxis": axis(ticksuffix=" ms", nticks=5, tickangle=0, fixedrange=True),
-        "yaxis": axis(
-            tickvals=rows,
-            ticktext=[_tail(label, 40) for label in labels],
-            range=[len(rows) - 0.5, -0.5],
-            showgrid=False,
-            fixedrange=True,
-            tickfont={"color": plots.INK, "size": 12},
-        ),
+        "yaxis": plots.row_axis([_tail(label, 40) for label in labels], font_size=12),
         "meta": {"narrow_labels": [_tail(label, 22) for label in labels]},
     }
     return Chart(title="Time by module", data=data, layout=layout, height=40 + 31 * len(rows), key=key)

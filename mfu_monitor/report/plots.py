@@ -56,6 +56,18 @@ def x_axis(title: str, **options: Any) -> Json:
     return axis(title=label, showgrid=False, linecolor="#c9cfd8", **options)
 
 
+def row_axis(labels: list[str], font_size: int) -> Json:
+    """For horizontal bars at 0, 1, 2 and so on, from the top."""
+    return axis(
+        tickvals=list(range(len(labels))),
+        ticktext=labels,
+        range=[len(labels) - 0.5, -0.5],
+        showgrid=False,
+        fixedrange=True,
+        tickfont={"color": INK, "size": font_size},
+    )
+
+
 def y_axis(top: float, suffix: str, **options: Any) -> Json:
     return axis(ticksuffix=suffix, tickformat="~s" if top >= 1e4 else ",~g", nticks=6, **options)
 

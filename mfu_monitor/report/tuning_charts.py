@@ -76,14 +76,7 @@ def waterfall(explanation: Explanation) -> Chart | None:
     span = [min(bar.left for bar in bars), max(bar.left + bar.length for bar in bars)]
     layout = {
         "xaxis": axis(range=span, ticksuffix="%", dtick=25, tickangle=0, fixedrange=True),
-        "yaxis": axis(
-            tickvals=rows,
-            ticktext=[plain(label, 34) for label in labels],
-            range=[len(bars) - 0.5, -0.5],
-            showgrid=False,
-            fixedrange=True,
-            tickfont={"color": plots.INK, "size": 13},
-        ),
+        "yaxis": plots.row_axis([plain(label, 34) for label in labels], font_size=13),
         "meta": {"narrow_labels": [plain(label, 20) for label in labels]},
         "margin": {"l": 4, "r": 46, "t": 2, "b": 4},
         "bargap": 0.3,

@@ -213,7 +213,7 @@ def module_remarks(e: Explanation) -> list[str]:
     return remarks
 
 
-def module_phases(e: Explanation) -> dict[str, str]:
+def _module_phases(e: Explanation) -> dict[str, str]:
     """Returns the times of a module that are worth a column: each one's field, by its heading."""
     fields = {"forward": "forward_s", "backward": "backward_s", "recompute": "recompute_s", "idle": "idle_s"}
     return {
@@ -233,7 +233,7 @@ def _load(load: Load) -> tuple[str, str, str]:
 
 
 def _modules(e: Explanation) -> list[str]:
-    phases = module_phases(e)
+    phases = _module_phases(e)
     scale, unit = (1, "s") if e.step_time_s >= 10 else (1e3, "ms")
     digits = 1 if e.step_time_s * scale >= 20 else 2
     figures = [("time", *phases, *_LOAD)]

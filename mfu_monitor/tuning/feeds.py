@@ -22,9 +22,8 @@ from mfu_monitor.tuning.examples import Examples, find_examples, in_place_of
 from mfu_monitor.tuning.holdings import cached_entries
 from mfu_monitor.tuning.preserve import Saved
 
-STEPS_TO_KNOW = (
-    3  # a loader that is read in each of them is the training's. The first may have been read ahead for
-)
+# A loader that is read in each of them is the training's. The first one's batch may have been read ahead.
+STEPS_TO_KNOW = 3
 
 
 @dataclass

@@ -14,10 +14,8 @@ from mfu_monitor.schema.batch_sizes import Trial
 from mfu_monitor.schema.tuning import ChangeTrial, Tuning
 
 TUNE, BATCH_SIZE = "tune", "batch-size"
-LATEST, EARLIER = (
-    "journal",
-    "earlier",
-)  # the second is what the script starts from, and only the launcher writes it
+LATEST = "journal"
+EARLIER = "earlier"  # what the script starts from. Only the launcher writes it
 
 
 @dataclass(kw_only=True)

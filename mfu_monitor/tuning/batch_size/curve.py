@@ -13,9 +13,8 @@ from collections.abc import Sequence
 
 from mfu_monitor.schema.batch_sizes import OK, Trial
 
-_IN_THE_RUNNING = (
-    0.75  # of the best throughput. Far slower sizes wait for the host, which has noise of its own
-)
+# Of the best throughput. Far slower sizes wait for the host, which has noise of its own.
+_IN_THE_RUNNING = 0.75
 
 
 class Curve:

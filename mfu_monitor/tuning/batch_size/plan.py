@@ -144,9 +144,8 @@ class Plan:
         elif self._may_overflow and len(self.ran) == 1:  # one point cannot tell weights from activations
             return self._between(top, math.inf, wanted if wanted <= fits else 2 * top, any_size=True)
         elif wanted > fits or (self._may_overflow and fits < min(2 * wanted, self._sizes[-1])):
-            return self._fullest_size(
-                top, fits
-            )  # large trials cost the most, so none is spent just short of it
+            # Large trials cost the most, so none is spent just short of the limit.
+            return self._fullest_size(top, fits)
         return wanted if wanted == self._sizes[-1] else self._between(top, fits + 1, wanted, any_size=True)
 
     def _fullest_size(self, top: int, fits: float) -> int | None:

@@ -26,9 +26,8 @@ _OWN_RUNS = 4
 
 class Difference(NamedTuple):
     loss: float
-    gradients: (
-        float  # or that of the outputs, where the loss is computed from them elsewhere, if it is larger
-    )
+    # Or that of the outputs, where the loss is computed from them elsewhere, if it is larger.
+    gradients: float
 
     def is_within(self, tolerance: Difference) -> bool:
         return self.loss <= tolerance.loss and self.gradients <= tolerance.gradients

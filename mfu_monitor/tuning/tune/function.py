@@ -138,9 +138,8 @@ def _optimizers(given: Any) -> list[Optimizer]:
             raise TypeError(
                 f"optimizer must be a torch optimizer or a list of them, not {type(each).__name__}"
             )
-        while not is_hookable(each) and hasattr(
-            each, "optimizer"
-        ):  # the wrappers of Accelerate and Lightning
+        # Accelerate and Lightning wrap it.
+        while not is_hookable(each) and hasattr(each, "optimizer"):
             each = each.optimizer
         optimizers.append(each)
     return optimizers

@@ -62,7 +62,7 @@ class Rig:
         self.compile_s = 0.0  # in this trial
         self._users_step = step
         assert target.feeds
-        self._target, self._feeds = target, target.feeds
+        self._target, self.feeds = target, target.feeds
         self._batches_vary = False
         self._most_steps = most_steps
         self._settings: Settings = ()
@@ -73,7 +73,7 @@ class Rig:
 
     def step(self) -> None:
         self._users_step()
-        self._feeds.end_step()
+        self.feeds.end_step()
 
     def use(self, settings: Sequence[Setting]) -> None:
         if (settings := tuple(settings)) != self._settings:
@@ -144,7 +144,7 @@ class Rig:
 
     def find_examples(self) -> bool:
         """Whether batches vary in shape on any rank. From then on a step gets a typical one."""
-        self._batches_vary = any(self.on_all_ranks((), self._feeds.find_examples))
+        self._batches_vary = any(self.on_all_ranks((), self.feeds.find_examples))
         return self._batches_vary
 
     def warm_up(self, settings: Sequence[Setting]) -> Side:
@@ -168,13 +168,13 @@ class Rig:
 
         try:
             if self._batches_vary:
-                self._feeds.giving = "fetched"  # so that what is compiled is as general as in the run
+                self.feeds.giving = "fetched"  # so that what is compiled is as general as in the run
                 settle(_CALM_STEPS)
-                self._feeds.giving = "largest"
+                self.feeds.giving = "largest"
             settle(1)  # which also uses up a batch that the trainer has read ahead
             seconds, memories = zip(*self.on_all_ranks(settings, measured), strict=True)
         finally:
-            self._feeds.giving = "typical"
+            self.feeds.giving = "typical"
         if self._batches_vary:
             settle(1)
         return Side(tuple(settings), max(seconds), max(memories, key=lambda memory: memory.fraction or 0))
@@ -191,7 +191,7 @@ class Rig:
 
         def turn() -> tuple[float, bool]:
             graphs = graphs_compiled()
-            floor_s = self._feeds.floor_s()
+            floor_s = self.feeds.floor_s()
             if side.step_s < _LONG_STEP_S:
                 self.step()
             seconds = self.runner.time(self.step, self._steps_in_turn(side.step_s))

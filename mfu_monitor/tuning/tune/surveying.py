@@ -21,11 +21,9 @@ def measure_shares(rig: Rig, target: Target, side: Side) -> Shares:
     """Rank 0's, for all."""
 
     def measure() -> Shares:
-        feeds = target.feeds
-        waited_before_s = feeds.waited_s if feeds else 0.0
+        feeds = rig.feeds
+        waited_before_s = feeds.waited_s
         profile = profile_of(rig.step, target.device, side.step_s)
-        if not feeds:
-            return shares_of(profile, side.step_s, 0.0)
         waited_s = feeds.waited_s - waited_before_s
         if (floor_s := feeds.floor_s()) > 0.9 * side.step_s:  # this step has lived on prefetched batches
             waited_s = max(waited_s, floor_s / 2)
@@ -36,7 +34,7 @@ def measure_shares(rig: Rig, target: Target, side: Side) -> Shares:
 
 def take_survey(rig: Rig, target: Target, side: Side, count: Count | None) -> tuple[Survey, list[Call]]:
     shares = measure_shares(rig, target, side)
-    is_compiled = any(dynamo.is_compiled(module) for root in target.roots for module in root.modules())
+    is_compiled = target.has_compiled_parts()
     recorded = Recorded()
 
     def record(*, eagerly: bool) -> tuple[bool, int]:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from mfu_monitor.hardware.devices import find_device
 from mfu_monitor.schema.recipe import Model
-from mfu_monitor.torch_compat.dynamo import uncompiled_name, unwrap_compiled
+from mfu_monitor.torch_compat.dynamo import is_compiled, uncompiled_name, unwrap_compiled
 from mfu_monitor.tuning import distributed
 from mfu_monitor.tuning.feeds import Feeds
 
@@ -44,6 +44,9 @@ class Target:
         return list(
             {id(weight): weight for model in self.models.values() for weight in model.parameters()}.values()
         )
+
+    def has_compiled_parts(self) -> bool:
+        return any(is_compiled(module) for root in self.roots for module in root.modules())
 
     def path_of(self, module: nn.Module) -> str | None:
         module = unwrap_compiled(module)

@@ -32,7 +32,7 @@ from mfu_monitor.schema.tuning import (
 )
 from mfu_monitor.text import clock_time, percent
 from mfu_monitor.torch_compat.distributed import get_world_size
-from mfu_monitor.torch_compat.dynamo import fresh_compiler_afterwards, is_compiled
+from mfu_monitor.torch_compat.dynamo import fresh_compiler_afterwards
 from mfu_monitor.tuning import distributed
 from mfu_monitor.tuning.tune import agreement, trial
 from mfu_monitor.tuning.tune.changes.change import CHANGES, Change
@@ -51,9 +51,8 @@ class Host:
 
     # Gets the result so far, and the trial that begins now, as it is to be reported if it ends the process.
     report: Callable[[Tuning, ChangeTrial | None], None]
-    rewind: Callable[[], None] = lambda: (
-        None
-    )  # puts the weights back, since one batch is soon learnt by heart
+    # Puts the weights back, since one batch is soon learnt by heart.
+    rewind: Callable[[], None] = lambda: None
 
 
 class _Offer(NamedTuple):
@@ -89,7 +88,7 @@ class Tuner:
         """`earlier` is how far another process got."""
         rig, target = self._rig, self._target
         self._started -= earlier.seconds if earlier else 0.0
-        has_own = any(is_compiled(module) for root in target.roots for module in root.modules())
+        has_own = target.has_compiled_parts()
         with selected(target.device), fresh_compiler_afterwards(lifts_limit=has_own), ExitStack() as stack:
             stack.callback(rig.use, ())
             self._begin(earlier)
@@ -249,9 +248,8 @@ class Tuner:
         speedup = result.speedup * (new.speedup or 1.0) if new.status == KEPT else result.speedup
         self._result = replace(result, kept=kept, speedup=speedup)
         self._report(None)
-        if feeds := self._target.feeds:
-            self._rig.use(self._current.settings)
-            feeds.drop_unused()
+        self._rig.use(self._current.settings)
+        self._rig.feeds.drop_unused()
 
     def _confirm(self) -> None:
         """Times all the changes together against none, since a product of gains also multiplies their errors."""

@@ -22,9 +22,8 @@ from mfu_monitor.torch_compat.patching import Patches
 from mfu_monitor.tuning.tune.changes.change import Change, as_code, outermost
 from mfu_monitor.tuning.tune.survey import Shares, Survey
 
-_MOST_KINDS = (
-    3  # of blocks. Torch compiles a function at most 8 times, and other shapes will need some of those
-)
+# Of blocks. Torch compiles a function at most 8 times, and other shapes will need some of those.
+_MOST_KINDS = 3
 _START_S, _LAYER_S = 10.0, 0.25  # a rough cost of compiling, to keep within the budget
 _HUGGING_FACE_LOSSES = "transformers.loss.loss_utils"
 
