@@ -18,7 +18,7 @@ from mfu_monitor.safety.warn_once import WarnOnce
 from mfu_monitor.torch_compat import profiler
 from mfu_monitor.torch_compat.internals import graphs_compiled
 from mfu_monitor.workloads.gpt import GPT, GPTConfig
-from tests.support.helpers import PEAKS, Tiny, cli, fit, ids, python, read_log
+from tests.support.helpers import PEAKS, Tiny, cli, fit, ids, python, read_log, with_long_update
 
 pytestmark = pytest.mark.filterwarnings("ignore::mfu_monitor.safety.warn_once.MonitorWarning")
 
@@ -138,7 +138,7 @@ def test_a_compiled_model_is_not_compiled_again():
 
 def test_lightning_with_validation_after_every_step():
     callback = MFUCallback(explain=True, **PEAKS)
-    fit(callback, Tiny(), [ids(64, 32)] * 10, validation=[ids()], val_check_interval=1)
+    fit(callback, with_long_update(Tiny()), [ids(64, 32)] * 10, validation=[ids()], val_check_interval=1)
     explanation = callback.summary().explanation
     assert calls(explanation) == pytest.approx(
         dict.fromkeys(("2048 x 50 x 16", "2048 x 16 x 50", "50 x 16 x 2048"), 1)

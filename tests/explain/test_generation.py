@@ -16,7 +16,7 @@ from mfu_monitor.explain.profile import MATMUL, Activity, Profile, Usage
 from mfu_monitor.options import Options
 from mfu_monitor.safety.warn_once import WarnOnce
 from mfu_monitor.schema.records import FORWARD, STEADY, StepRecord, Work
-from tests.support.helpers import PEAKS, Tiny, fit, ids
+from tests.support.helpers import PEAKS, Tiny, fit, ids, with_long_update
 
 TRAINS = Work(flops=4e13, peak_s=0.4, mamf_s=0.5, seconds=1.0)
 
@@ -175,9 +175,6 @@ def test_the_update_is_found_when_lightning_generates_inside_the_optimizer_s_ste
         made[-1].end_generation()
 
     callback = MFUCallback(explain=True, **PEAKS)
-    module = Tiny(generate)
-    # The update of a few weights is so short that it counts as the host's time.
-    module.net[0] = torch.nn.Embedding(2**16, module.net[0].embedding_dim)
-    fit(callback, module, [ids(64, 32)] * 10)
+    fit(callback, with_long_update(Tiny(generate)), [ids(64, 32)] * 10)
     found = parts(callback.summary().explanation)
     assert found["matmul"] > 0 and found["optimizer"] > 0

@@ -68,12 +68,15 @@ class Net(nn.Module):
 
 
 def rows_of(model, forward=None):
-    optimizer = torch.optim.SGD(model.parameters())
     batch = torch.randn(ROWS, WIDTH, device=next(model.parameters()).device, requires_grad=True)
+    # The update of small weights alone is so short that it counts as the host's time.
+    large, its_gradient = batch.new_zeros(2**18), batch.new_zeros(2**18)
+    optimizer = torch.optim.SGD([*model.parameters(), large])
     with Monitor(model, explain=True, **PEAKS) as monitor:
         for _ in range(11):
             with monitor.step(batch):
                 (forward or model)(batch).square().mean().backward()
+                large.grad = its_gradient
                 optimizer.step()
                 optimizer.zero_grad()
     explanation = monitor.summary().explanation

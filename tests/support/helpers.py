@@ -68,6 +68,12 @@ class Tiny(TinySteps, lightning.LightningModule):
     pass
 
 
+def with_long_update(module):
+    """The update of a few weights is so short that a profile counts it as the host's time."""
+    module.net[0] = nn.Embedding(2**16, WIDTH)
+    return module
+
+
 class Rows(Logger):
     """A logger that keeps what it is given."""
 
