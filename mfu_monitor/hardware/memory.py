@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,19 +12,13 @@ import torch
 
 from mfu_monitor.hardware import cgroups
 from mfu_monitor.hardware.sampler import Sampler
-
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|not enough memory|std::bad_alloc|_ALLOC(ATION)?_FAILED"
-    r"|CUDNN_STATUS_NOT_SUPPORTED\. This error may appear if you passed in a non-contiguous"  # cuDNN's disguise
-    r"|(GET|FIND) was unable to find an engine|Unable to find a valid cuDNN algorithm",  # no room for a workspace
-    re.IGNORECASE,
-)
+from mfu_monitor.safety import out_of_memory
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
+    return isinstance(error, RuntimeError) and bool(out_of_memory.MESSAGES.search(str(error)))
 
 
 def free_host_bytes() -> int:

@@ -16,13 +16,12 @@ from mfu_monitor.launch.outcome import how_it_ended, why_no_step
 from mfu_monitor.launch.plan import Fact, Plan
 from mfu_monitor.launch.searching.journal import EARLIER, Journal
 from mfu_monitor.launch.stopping import wait_for_the_rest
+from mfu_monitor.safety import out_of_memory
 from mfu_monitor.schema import batch_sizes, tuning
 from mfu_monitor.text import printable
 
 _MOST_STARTS = 6
-_OUT_OF_MEMORY = re.compile(
-    r"out ?of ?memory|MemoryError|allocate memory|_ALLOC(ATION)?_FAILED|Killed", re.IGNORECASE
-)
+_OUT_OF_MEMORY = re.compile(f"MemoryError|Killed|{out_of_memory.MESSAGES.pattern}", re.IGNORECASE)
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
