@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from mfu_monitor.explain.advice.gain import SHORTEST_KERNEL_S, times
+from mfu_monitor.explain.advice.gain import times
 from mfu_monitor.explain.advice.rules import MIN_GAIN, Context, Suggestion, rule
 from mfu_monitor.explain.profile import ATTENTION, MATMUL, OTHER
 from mfu_monitor.schema.records import RECOMPUTE
 from mfu_monitor.text import percent
+
+_SHORTEST_KERNEL_S = 2e-6  # however little it has to do
 
 
 @rule("recompute")
@@ -38,7 +40,7 @@ def padded_batches(step: Context) -> Suggestion | None:
         return None
     # The optimizer, the collectives and the number of kernels are the same for any length.
     kernels_s = sum(map(step.seconds, (MATMUL, ATTENTION, OTHER, RECOMPUTE)))
-    shrinks_s = max(0.0, kernels_s - step.profile.launches * SHORTEST_KERNEL_S)
+    shrinks_s = max(0.0, kernels_s - step.profile.launches * _SHORTEST_KERNEL_S)
     # Packing removes all padding. Padding to the longest leaves some: that one is taken to be twice the mean
     # length, or halfway from the mean to today's length.
     to_longest = max(2 * padding - 1, padding / 2)

@@ -19,7 +19,6 @@ Cases = tuple[float, float, float]  # the worst, the likely and the best
 
 # The most that Python, autograd and the driver take for one kernel. A host that needs more is doing something else.
 LONGEST_LAUNCH_S = 100e-6
-SHORTEST_KERNEL_S = 2e-6  # however little it has to do
 AT_MOST = (0.3, 1.0, 1.0)  # for a cost that is known, where only the user knows how much of it can go
 
 

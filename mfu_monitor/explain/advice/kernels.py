@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mfu_monitor.explain.advice.gain import SHORTEST_KERNEL_S, Cases, times
+from mfu_monitor.explain.advice.gain import Cases, times
 from mfu_monitor.explain.advice.rules import Context, Suggestion, rule
 from mfu_monitor.explain.patterns.fusion import Fusable
 from mfu_monitor.schema.records import OPTIMIZER
@@ -93,10 +93,9 @@ def loop_over_experts(step: Context) -> Suggestion | None:
     if not loop.launches:
         return None
     launches = max(0.0, loop.launches - loop.passes * _GROUPED_LAUNCHES)
-    needless_s = min(loop.seconds, loop.repeated_s + launches * SHORTEST_KERNEL_S)
     # The work on each expert's own tokens stays. Grouping fills the device better, but has to sort the tokens.
-    own_s = loop.seconds - needless_s
-    worst, likely, best = (scale * (needless_s + own_s * share) for share in (-0.4, 0.0, 0.2))
+    own_s = loop.seconds - loop.repeated_s
+    worst, likely, best = (scale * (loop.repeated_s + own_s * share) for share in (0.0, 0.0, 0.55))
     gone = launches / max(step.profile.launches, launches, 1.0)
     return Suggestion(
         title="Run the experts as one grouped matmul",
@@ -104,7 +103,7 @@ def loop_over_experts(step: Context) -> Suggestion | None:
         f"of the step's {step.profile.launches:,.0f} kernels.",
         change='experts_implementation="grouped_mm" in transformers, or sort the tokens by expert and call '
         "F.grouped_mm",
-        saved_s=step.gain((worst, likely, best), (launches,) * 3, stall_share=(gone, gone, 1)),
+        saved_s=step.gain((worst, likely, best), (launches,) * 3, stall_share=(gone, 1, 1)),
     )
 
 
