@@ -19,6 +19,7 @@ from unittest import mock
 import msgspec
 import torch
 from first_drafts import CHANGES, DEVICE, DRAFTS, build, turn
+from tune import Turns
 
 from mfu_monitor import Monitor
 from mfu_monitor.explain import explainer
@@ -67,13 +68,15 @@ def step_time(draft):
     return statistics.median(rounds[1:])
 
 
+def built(name, changes=()):
+    """Even the kernels that fill the weights would hold up another process's waits for the device."""
+    with turn():
+        return build(name, changes)
+
+
 def changed_step_time(name, change):
-    draft = build(name, [change])
-    if change in COMPILING:
-        draft.step()
-        if DEVICE == "cuda":
-            torch.cuda.empty_cache()
-    return step_time(draft)
+    with Turns(name).held():
+        return step_time(build(name, [change]))
 
 
 def explained(draft):
@@ -112,7 +115,7 @@ def explained(draft):
 
 
 def measure(name, changes, folder):
-    draft = patiently(lambda: build(name))
+    draft = patiently(lambda: built(name))
     times = {"draft": patiently(lambda draft=draft: step_time(draft))}
     # The changes that need no compiler are timed before the profiler, which can leave launches slower.
     for change in changes:

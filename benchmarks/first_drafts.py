@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import transformers
+import transformers.modeling_utils  # slow, so it is not left for a turn on the device
 from filelock import FileLock
 from torch.nn import functional
 
