@@ -22,6 +22,7 @@ MAX_BYTES = 2**20
 # Each change, and its name in `skip`, `allow` and the result.
 GROUPS = {
     "attention": "attention",
+    "attention_without_cudnn": "attention",
     "experts": "experts",
     "checkpointing": "checkpointing",
     "channels_last": "channels_last",

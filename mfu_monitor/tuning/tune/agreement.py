@@ -1,9 +1,11 @@
 """Whether a change leaves the loss and the gradients of one batch as they were.
 
 Two runs are compared by the norm of their difference over the norm of the first, on an even sample of each tensor.
-Some models turn rounding into large differences, and with dropout a fused kernel drops other values. So a change that
-misses the tolerance is set beside what the unchanged model does to itself, under such rounding and other draws.
-With dropout, each side is then the mean of several draws, since one alone can be as far off as a wrong result.
+A fused kernel drops other values than plain dropout does, so dropout is off, except in compiled code.
+
+Some models turn rounding into large differences, and some draws remain. So a change that misses the tolerance is set
+beside what the unchanged model does to itself, under such rounding and other draws. Each side is then the mean of
+several draws, since one alone can be as far off as a wrong result.
 """
 
 from __future__ import annotations
@@ -11,12 +13,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from mfu_monitor.flops.watching.isolation import same_randomness
+from mfu_monitor.torch_compat.patching import Patches
 from mfu_monitor.tuning.tune.calls import Call
 from mfu_monitor.tuning.tune.target import Target
 
@@ -73,6 +77,24 @@ def _sample(tensor: Tensor) -> Tensor:
 
 def _joined(samples: list[Tensor]) -> Tensor:
     return torch.cat([sample.cpu() for sample in samples]).double() if samples else torch.zeros(0)
+
+
+@contextmanager
+def without_dropout() -> Iterator[None]:
+    """Patches, since a torch function mode would not reach what a checkpoint runs again in the backward pass."""
+
+    def dropout(original: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+        return (args[0] if args else kwargs["input"]).clone()  # what follows may write to it
+
+    def attention(original: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+        if len(args) > 4:
+            return original(*args[:4], 0.0, *args[5:], **kwargs)
+        return original(*args, **kwargs | {"dropout_p": 0.0})
+
+    with Patches() as patches:
+        patches.around(functional, "dropout", dropout)
+        patches.around(functional, "scaled_dot_product_attention", attention)
+        yield
 
 
 class Replay:

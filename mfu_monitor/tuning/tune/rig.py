@@ -60,10 +60,10 @@ class Rig:
         self.runner = Runner(target.roots, target.device)
         self.alone: Callable[[], AbstractContextManager[object]] = nullcontext
         self.compile_s = 0.0  # in this trial
+        self.batches_vary = False  # in shape, on any rank
         self._users_step = step
         assert target.feeds
         self._target, self.feeds = target, target.feeds
-        self._batches_vary = False
         self._most_steps = most_steps
         self._settings: Settings = ()
         self._undo = ExitStack()
@@ -144,8 +144,8 @@ class Rig:
 
     def find_examples(self) -> bool:
         """Whether batches vary in shape on any rank. From then on a step gets a typical one."""
-        self._batches_vary = any(self.on_all_ranks((), self.feeds.find_examples))
-        return self._batches_vary
+        self.batches_vary = any(self.on_all_ranks((), self.feeds.find_examples))
+        return self.batches_vary
 
     def warm_up(self, settings: Sequence[Setting]) -> Side:
         """Runs steps until they compile nothing, and reads the memory of the next."""
@@ -167,7 +167,7 @@ class Rig:
                     break
 
         try:
-            if self._batches_vary:
+            if self.batches_vary:
                 self.feeds.giving = "fetched"  # so that what is compiled is as general as in the run
                 settle(_CALM_STEPS)
                 self.feeds.giving = "largest"
@@ -175,7 +175,7 @@ class Rig:
             seconds, memories = zip(*self.on_all_ranks(settings, measured), strict=True)
         finally:
             self.feeds.giving = "typical"
-        if self._batches_vary:
+        if self.batches_vary:
             settle(1)
         return Side(tuple(settings), max(seconds), max(memories, key=lambda memory: memory.fraction or 0))
 

@@ -41,6 +41,7 @@ class Survey:
     checkpoints: int = 0  # the calls of `torch.utils.checkpoint` in a step
     precisions: dict[str, float] = field(default_factory=dict)  # each one's share of the FLOPs
     is_compiled: bool = False  # some of the model is, by its user
+    batches_vary: bool = False  # in shape
 
 
 def profile_of(step: Callable[[], object], device: torch.device, step_s: float) -> Profile | None:

@@ -67,6 +67,7 @@ def take_survey(rig: Rig, target: Target, side: Side, count: Count | None) -> tu
         checkpoints=0 if eagerly else min(checkpoints),
         precisions=_precisions(count, recorded.calls, target),
         is_compiled=is_compiled,
+        batches_vary=rig.batches_vary,
     )
     return rig.on_all_ranks((), lambda: survey)[0], recorded.calls
 

@@ -202,7 +202,9 @@ class Tuner:
             rig.use(())
             self._host.rewind()
             replay = self._replay_with_loss if isinstance(change, CompileLoss) else self._replay
-            remark = trial.check_agreement(rig, replay, base, settings, self._precision(settings))
+            is_compiled = self._survey.is_compiled or any(GROUPS[s.change] == "compile" for s in settings)
+            with nullcontext() if is_compiled else agreement.without_dropout():  # or it would compile again
+                remark = trial.check_agreement(rig, replay, base, settings, self._precision(settings))
         side = rig.warm_up(settings)
         trial.check_memory(base, side)
         rounds = rig.compare(base, side, lambda: self._left_s() > 0)

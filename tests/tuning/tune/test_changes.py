@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from mfu_monitor import tune
 from tests.support import hugging_face
@@ -83,20 +84,43 @@ def test_a_faster_change_stays_only_if_it_computes_the_same(clock, then, status)
     assert statuses(result) == {"channels_last": status} and model[0].weight.is_contiguous()
 
 
-@pytest.mark.parametrize(("factor", "status"), [(1.0, "kept"), (1.6, "results differ")])
-def test_a_wrong_change_does_not_hide_behind_dropout(clock, factor, status):
+def trial_behind(clock, drop, factor):
+    """Of a change that multiplies the output by `factor`."""
+
     def then(x):
         if x.is_contiguous():
-            return functional.dropout(x.flatten(1), 0.5)
+            return drop(x.flatten(1))
         torch.rand(1)  # so that other values are dropped, as by a fused kernel
-        return functional.dropout(x.flatten(1), 0.5) * factor
+        return drop(x.flatten(1)) * factor
 
     torch.manual_seed(0)
     model = Convolutions(clock, then)
     optimizer = torch.optim.AdamW(model.parameters())
+    (trial,) = tune(stepper(model, optimizer, batch=images), model, optimizer, **only("channels_last")).trials
+    return trial
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "kept"), (1.01, "results differ")])
+@pytest.mark.parametrize(
+    "drop",
+    [
+        lambda x: nn.Dropout(0.5)(x.tanh()).mul_(2),
+        lambda x: checkpoint(lambda x: functional.dropout(input=x).square(), x, use_reentrant=False),
+        lambda x: functional.scaled_dot_product_attention(x, x, x, None, 0.5),
+        lambda x: functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5),
+    ],
+)
+def test_a_slightly_wrong_change_does_not_hide_behind_dropout(clock, drop, factor, status):
+    trial = trial_behind(clock, drop, factor)
+    assert trial.status == status and "random draws" not in trial.detail
+    assert not functional.dropout(torch.ones(100)).all()
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "kept"), (1.6, "results differ")])
+def test_a_wrong_change_does_not_hide_behind_other_draws(clock, factor, status):
     # One draw is about 100% from another, and the mean of 8 from another such mean about 45%.
-    result = tune(stepper(model, optimizer, batch=images), model, optimizer, **only("channels_last"))
-    assert statuses(result) == {"channels_last": status} and "over 8 random draws" in result.trials[0].detail
+    trial = trial_behind(clock, lambda x: torch.dropout(x, 0.5, True), factor)
+    assert trial.status == status and "over 8 random draws" in trial.detail
 
 
 def test_checkpoints_go_both_ways_between_the_tuned_and_the_unchanged_run(clock, tmp_path):
@@ -136,7 +160,9 @@ def test_checkpoints_go_both_ways_between_the_tuned_and_the_unchanged_run(clock,
 def test_bf16_is_measured_and_chosen_only_if_allowed(clock, allow):
     model = Net(costing(clock, lambda: 0.05 if torch.is_autocast_enabled("cpu") else 0.1))
     optimizer = torch.optim.AdamW(model.parameters())
-    result = tune(stepper(model, optimizer), model, optimizer, allow=allow, **only("bf16"))
+    # With few rows, one ReLU that flips would move the gradients by a tenth.
+    step = stepper(model, optimizer, batch=lambda: torch.randn(64, 8))
+    result = tune(step, model, optimizer, allow=allow, **only("bf16"))
     (trial,) = result.trials
     assert trial.speedup == pytest.approx(2) and trial.status == ("kept" if allow else "not allowed")
     assert result.changes == list(allow) and result.speedup == pytest.approx(2 if allow else 1)

@@ -160,3 +160,24 @@ def test_on_a_gpu_a_batch_that_stands_in_is_pinned_as_the_loaders_are():
 
     result = tune(stepper(model, optimizer, batch=batch), model, optimizer, **only("fused_optimizer"))
     assert pinned == {True} and "vary in shape" in result.notes[0]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_attention_is_fused_without_cudnn_where_shapes_vary(device):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = transformers.BertModel(
+        transformers.BertConfig(vocab_size=50, attn_implementation="eager", **sizes)
+    ).to(device)
+    optimizer, seen = torch.optim.SGD(model.parameters()), set()
+    batches = iter(DataLoader([torch.randint(50, (2, n)) for n in range(4, 40)], None))
+
+    def loss_of(ids):
+        seen.add((model.config._attn_implementation, torch.backends.cuda.cudnn_sdp_enabled()))
+        return model(ids.to(device)).pooler_output.sum()
+
+    step = stepper(model, optimizer, batch=lambda: next(batches), loss_of=loss_of)
+    result = tune(step, model, optimizer, **only("attention"))
+    trial = next(trial for trial in result.trials if trial.name == "attention")
+    assert trial.status in ("kept", "no clear gain") and "random draws" not in trial.detail
+    assert seen == {("eager", True), ("sdpa", device == "cpu")} and torch.backends.cuda.cudnn_sdp_enabled()
+    assert ("enable_cudnn_sdp(False)" in trial.line) == (device == "cuda")

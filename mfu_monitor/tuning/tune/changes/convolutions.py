@@ -112,7 +112,7 @@ class CudnnBenchmark(Change):
         return shares.matmul
 
     def obstacle(self, survey: Survey) -> str | None:
-        if self.target.feeds and self.target.feeds.examples:
+        if survey.batches_vary:
             return "the batches vary in shape, and it would search again for each shape."
         if survey.precisions.get("bf16", 0) + survey.precisions.get("fp16", 0) > 0.99:
             return None

@@ -5,6 +5,8 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+
 from mfu_monitor.schema.recipe import Setting
 from mfu_monitor.tuning.tune.changes.change import Change, as_code, assign, outermost
 from mfu_monitor.tuning.tune.survey import Shares, Survey
@@ -29,8 +31,12 @@ def _switch(undo: ExitStack, model: Any, kind: str, implementation: str) -> None
 
 class FusedAttention(Change):
     name, title = "attention", "Fused attention"
+    avoids_cudnn = False
 
     def offer(self, survey: Survey) -> Setting | None:
+        on_cuda = self.target.device.type == "cuda"
+        if self.avoids_cudnn != (survey.batches_vary and on_cuda and torch.backends.cuda.cudnn_sdp_enabled()):
+            return None
         modules = self.target.modules.items()
         models = outermost(
             path
@@ -53,6 +59,21 @@ class FusedAttention(Change):
     def line(self, setting: Setting) -> str:
         lines = [f'{as_code(path)}.set_attn_implementation("sdpa")' for path in setting.places]
         return "\n".join(lines) or "timm.layers.set_fused_attn(True)  # before the model is made"
+
+
+class FusedAttentionWithoutCudnn(FusedAttention):
+    """cuDNN makes a plan for each new shape. That can take longer than a step, and a timing of one batch misses it."""
+
+    name, title = "attention_without_cudnn", "Fused attention"
+    avoids_cudnn = True
+
+    def apply(self, setting: Setting, undo: ExitStack) -> None:
+        super().apply(setting, undo)
+        undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+    def line(self, setting: Setting) -> str:
+        return f"{super().line(setting)}\ntorch.backends.cuda.enable_cudnn_sdp(False)  # it is slow on each new shape"
 
 
 class GroupedExperts(Change):
