@@ -98,14 +98,14 @@ def test_channels_last_is_not_advised_where_it_would_lose_is_on_or_does_not_exis
     assert not named(convolutions(**model), "channels_last")
 
 
-def mixture(rows, router="aten::topk"):
+def mixture(rows, router="aten::topk", repeated=(4096, 512)):
     def step(cuda):
         cuda.mm(4096, 512, 512, 2000)
         cuda.run(router, 100, (4096, 8))
         for count in rows:
             cuda.mm(count, 512, 512, 200)
             cuda.run("aten::silu", 50, (count, 512))
-            cuda.run("aten::add_", 1000, (4096, 512))
+            cuda.run("aten::add_", 1000, repeated)
             cuda.mm(count, 256, 512, 100)
         cuda.run("aten::gelu", 500, (4096, 512))
 
@@ -116,6 +116,10 @@ def test_grouping_the_experts_removes_what_each_does_to_all_the_tokens():
     explanation = mixture([1024, 2048, 512, 512 + 8])
     assert gains(explanation)[0] == ("experts", 4 * 1000)
     assert "8 small matmuls" in explanation.advice[0].evidence
+
+
+def test_an_expert_with_as_many_tokens_as_there_are_experts_does_not_hide_the_stacked_weights():
+    assert gains(mixture([1024, 2048, 512, 4], repeated=(4, 512, 512)))[0] == ("experts", 4 * 1000)
 
 
 def test_equal_layers_and_uneven_ones_without_a_router_are_no_experts():
@@ -134,6 +138,34 @@ def test_less_padding_gains_only_until_the_host_sets_the_pace(host_us, predicted
     (advice,) = explained(traced(step), 11504, tokens=100, real_tokens=10).advice
     assert advice.predicted_step_time_s == pytest.approx(predicted_us / 1e6, rel=0.002)
     assert ("the host sets the pace" in advice.evidence) == bool(host_us)
+
+
+def test_a_host_with_less_to_launch_catches_up_sooner_after_a_wait():
+    def step(cuda):
+        cuda.call("cudaStreamSynchronize")
+        cuda.device += 4100
+        for _ in range(100):
+            cuda.run("aten::mul", 50, HIDDEN)
+        cuda.host += 2000
+
+    # One kernel of 45 us is left, and the wait's own 100 us. With 99 of 100 launches, as much of the other 4000 goes.
+    advice = named(explained(traced(step), 9100), "compile")
+    assert advice.saved_s * 1e6 == pytest.approx(5000 - 45 + 0.99 * 4000, rel=0.001)
+    assert advice.slowest_step_time_s > 4100e-6
+
+
+def test_many_waits_are_the_advice_also_where_the_host_is_busy_all_the_time():
+    def step(cuda):
+        for _ in range(100):
+            cuda.mm(64, 64, 64, 20)
+            cuda.run("aten::_local_scalar_dense", 2, kernel="Memcpy DtoH")
+            cuda.run("aten::relu", 20, HIDDEN)
+            cuda.call("cudaStreamSynchronize")
+            cuda.host += 200
+            cuda.device += 30
+
+    names = [advice.name for advice in explained(traced(step), 7200).advice]
+    assert names[0] == "sync" and "host" not in names
 
 
 def test_the_time_that_the_host_waits_is_not_its_work():

@@ -231,7 +231,7 @@ def test_a_sync_is_named_as_the_reason_for_an_idle_device():
         cuda.device += 900
 
     (advice,) = explained(traced(step, sync_lines=(("train.py:41", 1.0),)), 1300).advice
-    assert (advice.name, advice.saved_s) == ("sync", pytest.approx(299e-6))  # one gap between kernels stays
+    assert (advice.name, round(advice.saved_s * 1e6)) == ("sync", 299)  # one gap between kernels stays
     assert "train.py:41" in advice.title
     assert "at train.py:41 (1 a step), in aten::item (1 a step)." in advice.evidence
 

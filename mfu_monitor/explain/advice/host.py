@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mfu_monitor.explain.advice.gain import AT_MOST, LONGEST_LAUNCH_S, Gain
+from mfu_monitor.explain.advice.gain import AT_MOST, LONGEST_LAUNCH_S, Gain, times
 from mfu_monitor.explain.advice.rules import MIN_GAIN, Context, Suggestion, rule
 from mfu_monitor.explain.profile import DATA
 from mfu_monitor.explain.waterfall import BETWEEN, HOST
@@ -23,7 +23,8 @@ def _without_waits(step: Context) -> Gain:
         return Gain.of(0.0)
     avoidable = max(0.0, 1 - step.profile.launches * _KERNEL_GAP_S / step.seconds(HOST))
     read_back_s = step.profile.patterns.read_back_s * step.breakdown.scale
-    return step.gain((0, 0, read_back_s), stall_share=(0.6 * avoidable, avoidable, 1))
+    launches = times(step.pace.waits, (1, 2, 2))  # the host launches a copy for each, and then the wait
+    return step.gain((0, 0, read_back_s), launches, stall_share=(0.6 * avoidable, avoidable, 1))
 
 
 @rule("sync")
@@ -47,7 +48,7 @@ def waits_for_the_device(step: Context) -> Suggestion | None:
         "together every few steps",
         saved_s=_without_waits(step),
         # Most runs wait once or twice, as for the loss, and have a little idle time for other reasons.
-        min_gain=MIN_GAIN if sum(step.profile.syncs.values()) > 2.5 else 2 * MIN_GAIN,
+        min_gain=MIN_GAIN if step.pace.waits > 2.5 else 2 * MIN_GAIN,
     )
 
 

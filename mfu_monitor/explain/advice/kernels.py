@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import operator
+
 from mfu_monitor.explain.advice.gain import Cases, times
 from mfu_monitor.explain.advice.rules import Context, Suggestion, rule
 from mfu_monitor.explain.patterns.fusion import Fusable
-from mfu_monitor.schema.records import OPTIMIZER
+from mfu_monitor.schema.records import BACKWARD, OPTIMIZER
 
 _WORTH_COMPILING = 1 - 1 / 1.1  # a speed-up of 10%
 # A joined kernel's time, over that of the heaviest one that it replaces. It may have more inputs and outputs than
 # that one had, or narrower ones, since casts go too.
-_JOINED = (1.25, 0.9, 0.65)
+_JOINED = (1.4, 0.9, 0.65)
+_CHEAPER_LAUNCH = (0.1, 0.25, 0.5)  # by this share, with no modules and no autograd around it
 _NORM_SPEED = (0.4, 0.6, 0.8)  # of memory's, for a batch norm with the channels last
 _GROUPED_LAUNCHES = 40  # to sort the tokens, multiply them and put them back, forward or backward
 
@@ -19,6 +22,17 @@ def _saved_by_fusing(step: Context, kernels: Fusable) -> Cases:
     worst, likely, best = (max(0.0, kernels.seconds - left) for left in times(kernels.fused_seconds, _JOINED))
     # A CPU's caches already hold much of what lies between two operators.
     return times(step.breakdown.scale, (0.0 if step.recording.on_cpu else worst, likely, best))
+
+
+def _launches_saved_by_compiling(step: Context) -> Cases:
+    """Those that are joined, and a share of the model's others."""
+    profile, kernels = step.profile, step.profile.patterns.elementwise
+    joined = kernels.launches - kernels.fused_launches
+    # A trace does not tell the forward pass from a script's other work. It has about half the backward's kernels.
+    in_model = 1.5 * sum(used.launches for doing, used in profile.usage.items() if doing.phase == BACKWARD)
+    others = 0.0 if profile.compiled else max(0.0, in_model - joined - profile.patterns.experts.launches)
+    worst, likely, best = map(operator.add, times(joined, (0.7, 1, 1.2)), times(others, _CHEAPER_LAUNCH))
+    return worst, likely, best
 
 
 def _saved_by_layout(step: Context) -> Cases:
@@ -36,7 +50,7 @@ def _saved_by_layout(step: Context) -> Cases:
 def unfused_kernels(step: Context) -> Suggestion | None:
     kernels, loss = step.profile.patterns.elementwise, step.profile.patterns.loss
     worst, likely, best = _saved_by_fusing(step, kernels)
-    launches = times(kernels.launches - kernels.fused_launches, (0.7, 1, 1.2))
+    launches = _launches_saved_by_compiling(step)
     # Compiled as a whole, a model may have its loss fused and its convolutions' layout changed as well.
     loss_s, layout_s = _saved_by_fusing(step, loss)[1], max(0.0, _saved_by_layout(step)[0])
     as_a_whole = step.gain((worst, likely + loss_s, best), launches)

@@ -66,6 +66,7 @@ class Context:
             idle_s=idle_s,
             host_s=(worst, likely, best),
             launches=self.profile.launches,
+            waits=sum(self.profile.syncs.values()),
             overlaps=not self.recording.on_cpu,
         )
 

@@ -38,6 +38,10 @@ def expert_loop(calls: Sequence[Call]) -> tuple[ExpertLoop, set[Call]]:
         call = calls[index]
         return call.product is not None and (call.batch, *sorted(call.product.sides)) in sides
 
+    def takes_own_tokens(call: Call) -> bool:
+        # The stacked weights have a third side, and an expert may get as many tokens as there are experts.
+        return any(len(shape) < 3 and shape[0] in uneven for shape in call.shapes)
+
     loop: list[Call] = []
     passes = 0.0
     heavy = [index for index, call in enumerate(calls) if not call.is_light]
@@ -46,7 +50,7 @@ def expert_loop(calls: Sequence[Call]) -> tuple[ExpertLoop, set[Call]]:
         if found and len(indices) >= _FEWEST_SIZES:
             loop += calls[indices[0] : indices[-1] + 1]
             passes += calls[indices[0]].weight
-    repeated = [c for c in loop if c.is_light and not any(shape[0] in uneven for shape in c.shapes)]
+    repeated = [call for call in loop if call.is_light and not takes_own_tokens(call)]
     cost = ExpertLoop(
         products=sum(call.weight for call in loop if call.product),
         launches=sum(call.launches for call in loop),
