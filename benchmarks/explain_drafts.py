@@ -40,7 +40,7 @@ ADVICE = {  # that suggests each change
     "no_item": "sync",
 }
 COMPILING = ("compile", "fused_loss")
-STEPS = 15
+STEPS = 30  # the monitor's listening slows the host in the first half
 
 
 def patiently(work):

@@ -92,6 +92,7 @@ class Meter:
             self.generation.see_batch()
             if self._estimator.begin(data, self._info, may_watch=may_watch):
                 batch.kind = WATCHED
+            batch.is_listened = self._estimator.listener.operators.is_on
         self.batch = batch
         for hook in self._hooks.start_batch:
             hook(batch)
@@ -201,6 +202,7 @@ class Meter:
             for hook in self._hooks.end_step:
                 if hook(step):
                     self.timeline.skip_gap(OTHER)
+                    self.forget_allocations()
         # A step that has been polled can no longer be marked.
         is_due = time >= self._streak.check_at or (time >= self._next_poll and self._streak.nodes >= 0)
         if is_due and (stale := self._tracker.check_streak(self._steps, time)):

@@ -29,6 +29,7 @@ class Batch(Struct, gc=False):
     samples: Any  # like `real_tokens` a number, or a host tensor that can be read once the span has ended
     real_tokens: Any = nan
     kind: str = STEADY
+    is_listened: bool = False  # which slows the host
     span: Any = None  # its `timing.timeline.Span`, once it has ended
     count: Count | None = None
     work: Work = Work()  # the count's FLOPs and ideal times

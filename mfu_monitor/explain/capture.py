@@ -56,6 +56,7 @@ class Capture:
     retimings: Retimings
     steady: tuple[Work, ...]  # of steps that were not profiled, in order
     host_s: float | None = None  # what the host needs to launch such a step, outside generation
+    is_listened: bool = False  # all of those steps were, which slows the host
     generating_share: float | None = None  # of all steps, where the steady ones may not tell
     gc_s: float = 0.0  # a steady step's mean time in Python's garbage collector
     allocator_retries: float = 0.0  # in a steady step, how often the allocator freed its cache to find room

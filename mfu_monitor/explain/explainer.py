@@ -120,6 +120,7 @@ class Explainer(Observer):
         self._digested: _Digest | None = None
         self._due = 0.0
         self._steady: deque[Work] = deque(maxlen=STEADY_STEPS)
+        self._is_listened = True  # every steady step so far was
         self._batch_began = 0.0
         self._step_host_s = 0.0
         self._host_s: deque[float] = deque(maxlen=STEADY_STEPS)
@@ -330,6 +331,10 @@ class Explainer(Observer):
         self._shortest_generation_s = min(self._shortest_generation_s, work.generation_s)
         if record.kind != STEADY:
             return
+        if self._is_listened and not any(batch.is_listened for batch in step.batches):
+            # The rest of the run has the pace of this step, and not that of the earlier ones.
+            self._is_listened = False
+            self._steady = deque((each for each in self._steady if each.generation_s > 0), STEADY_STEPS)
         self._steady.append(work)
         if self._digested and self._has_enough_steps():
             with self._guarded():
@@ -354,6 +359,7 @@ class Explainer(Observer):
                 retimings=retimings,
                 steady=tuple(self._steady),
                 host_s=host_s,
+                is_listened=self._is_listened,
                 generating_share=share_that_generates(self._generated),
                 gc_s=statistics.fmean(each.gc_s for each in stalls),
                 allocator_retries=statistics.fmean(each.allocator_retries for each in stalls),

@@ -148,9 +148,9 @@ def test_a_host_with_less_to_launch_catches_up_sooner_after_a_wait():
             cuda.run("aten::mul", 50, HIDDEN)
         cuda.host += 2000
 
-    # One kernel of 45 us is left, and the wait's own 100 us. With 99 of 100 launches, as much of the other 4000 goes.
+    # One kernel of 45 us is left, and the wait's own 100 us. Of the other 4000, half the launches' share goes.
     advice = named(explained(traced(step), 9100), "compile")
-    assert advice.saved_s * 1e6 == pytest.approx(5000 - 45 + 0.99 * 4000, rel=0.001)
+    assert advice.saved_s * 1e6 == pytest.approx(5000 - 45 + 0.99 / 2 * 4000, rel=0.001)
     assert advice.slowest_step_time_s > 4100e-6
 
 
@@ -166,6 +166,14 @@ def test_many_waits_are_the_advice_also_where_the_host_is_busy_all_the_time():
 
     names = [advice.name for advice in explained(traced(step), 7200).advice]
     assert names[0] == "sync" and "host" not in names
+
+
+def test_idle_time_in_steps_that_were_all_listened_to_may_be_the_monitors():
+    def is_noted(explanation):
+        return any("listened" in note for note in explanation.notes)
+
+    assert is_noted(stalled(4000, is_listened=True))
+    assert not is_noted(stalled(4000)) and not is_noted(stalled(100, is_listened=True))
 
 
 def test_the_time_that_the_host_waits_is_not_its_work():

@@ -18,7 +18,7 @@ from mfu_monitor.safety.warn_once import WarnOnce
 from mfu_monitor.torch_compat import profiler
 from mfu_monitor.torch_compat.internals import graphs_compiled
 from mfu_monitor.workloads.gpt import GPT, GPTConfig
-from tests.support.helpers import PEAKS, Tiny, cli, fit, ids, python, read_log, with_long_update
+from tests.support.helpers import PEAKS, Tiny, cli, fit, ids, is_heard, python, read_log, with_long_update
 
 pytestmark = pytest.mark.filterwarnings("ignore::mfu_monitor.safety.warn_once.MonitorWarning")
 
@@ -68,6 +68,21 @@ def test_it_explains_the_steps_that_it_did_not_slow():
     assert str(explanation) in str(summary)
     (record,) = [line for line in read_log("run.jsonl") if "waterfall" in line]
     assert record["waterfall"][0]["seconds"] == pytest.approx(ROWS * NARROW * (4 * WIDE + 6 * 64) / 1e15)
+
+
+def test_the_step_time_is_that_of_the_steps_after_listening_has_ended(clock, allocator, monkeypatch):
+    model, retime = net(), explainer.retime
+
+    def forward(batch):
+        clock.advance(0.3 if is_heard(model) else 0.1)
+        return model(batch)
+
+    def allocating(*args):
+        allocator.bytes += 10**6
+        return retime(*args)
+
+    monkeypatch.setattr(explainer, "retime", allocating)
+    assert train(model, 18, forward=forward).explanation.step_time_s == pytest.approx(0.1)
 
 
 def test_the_step_time_is_the_unprofiled_one(clock):

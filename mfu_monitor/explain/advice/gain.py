@@ -20,7 +20,7 @@ Cases = tuple[float, float, float]  # the worst, the likely and the best
 
 # The most that Python, autograd and the driver take for one kernel. A host that needs more is doing something else.
 LONGEST_LAUNCH_S = 100e-6
-_SOONER = (0.0, 1.0, 1.0)  # at worst the host catches up no sooner, since the device is faster too
+_SOONER = (0.0, 0.5, 0.7)  # of the share of launches that go: less than all, since the device is faster too
 AT_MOST = (0.3, 1.0, 1.0)  # for a cost that is known, where only the user knows how much of it can go
 
 

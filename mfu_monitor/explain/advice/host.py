@@ -81,6 +81,16 @@ def idle_device(step: Context) -> Suggestion | None:
     return Suggestion(title, evidence, change, Gain.of(idle_s, (0.9, 1.0, 1.0)))
 
 
+@rule("listening")
+def own_cost(step: Context) -> str | None:
+    if not step.capture.is_listened or step.recording.on_cpu or step.share(HOST) < MIN_GAIN:
+        return None
+    return (
+        "The monitor listened to the operators of all these steps, so some of the idle time may be its own. On CUDA "
+        "that usually ends after 15 steps. If the run was shorter than 30, ask again with a longer one."
+    )
+
+
 @rule("gc")
 def garbage_collection(step: Context) -> Suggestion | None:
     if not step.capture.gc_s:

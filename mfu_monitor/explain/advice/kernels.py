@@ -12,7 +12,7 @@ from mfu_monitor.schema.records import BACKWARD, OPTIMIZER
 _WORTH_COMPILING = 1 - 1 / 1.1  # a speed-up of 10%
 # A joined kernel's time, over that of the heaviest one that it replaces. It may have more inputs and outputs than
 # that one had, or narrower ones, since casts go too.
-_JOINED = (1.4, 0.9, 0.65)
+_JOINED = (1.7, 0.9, 0.65)
 _CHEAPER_LAUNCH = (0.1, 0.25, 0.5)  # by this share, with no modules and no autograd around it
 _NORM_SPEED = (0.4, 0.6, 0.8)  # of memory's, for a batch norm with the channels last
 _GROUPED_LAUNCHES = 40  # to sort the tokens, multiply them and put them back, forward or backward
@@ -109,7 +109,7 @@ def loop_over_experts(step: Context) -> Suggestion | None:
     launches = max(0.0, loop.launches - loop.passes * _GROUPED_LAUNCHES)
     # The work on each expert's own tokens stays. Grouping fills the device better, but has to sort the tokens.
     own_s = loop.seconds - loop.repeated_s
-    worst, likely, best = (scale * (loop.repeated_s + own_s * share) for share in (0.0, 0.0, 0.55))
+    worst, likely, best = (scale * (loop.repeated_s + own_s * share) for share in (-0.1, 0.0, 0.25))
     gone = launches / max(step.profile.launches, launches, 1.0)
     return Suggestion(
         title="Run the experts as one grouped matmul",
