@@ -91,7 +91,7 @@ def cases(device):
         Case("slow loader", "data", slow, replace(slow, workers=8)),
         Case(TUNED, None, tuned, None),
         Case("explicit attention", "attention", long.gpt(explicit_attention=True), long, steps=13),
-        Case("checkpointing", "recompute", tuned.gpt(checkpointing=True), tuned),
+        Case("checkpointing", "recompute", tuned.gpt(checkpointing=True), tuned, steps=30),
     ]
 
 
