@@ -116,13 +116,9 @@ def explained(draft):
 
 def measure(name, changes, folder):
     draft = patiently(lambda: built(name))
-    times = {"draft": patiently(lambda draft=draft: step_time(draft))}
-    # The changes that need no compiler are timed before the profiler, which can leave launches slower.
-    for change in changes:
-        if change not in COMPILING:
-            times[change] = patiently(lambda change=change: changed_step_time(name, change))
-    torch.backends.cudnn.benchmark = False
     explanation, trace, capture = patiently(lambda draft=draft: explained(draft))
+    # Right after the steps that were explained, since a mixture's routing, and so its step, changes as it trains.
+    times = {"draft": patiently(lambda draft=draft: step_time(draft))}
     del draft
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
@@ -130,8 +126,7 @@ def measure(name, changes, folder):
         (folder / f"{name}.capture.json").write_text(json.dumps(msgspec.to_builtins(capture)))
         (folder / f"{name}.txt").write_text(str(explanation))
     for change in changes:
-        if change in COMPILING:
-            times[change] = patiently(lambda change=change: changed_step_time(name, change))
+        times[change] = patiently(lambda change=change: changed_step_time(name, change))
     if folder:
         (folder / f"{name}.times.json").write_text(json.dumps(times))
     return explanation, times

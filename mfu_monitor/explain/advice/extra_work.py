@@ -28,7 +28,7 @@ def checkpointing(step: Context) -> Suggestion | str | None:
         change="block(x) in place of checkpoint(block, x), or model.gradient_checkpointing_disable()",
         # Checkpointing also runs a Python hook for each saved tensor, in both forward passes.
         saved_s=step.gain(
-            times(step.seconds(RECOMPUTE), (0.85, 1, 1.05)), times(launches, (1, 2, 2.5)), (0, 0, 1)
+            times(step.seconds(RECOMPUTE), (0.85, 1, 1.05)), times(launches, (1.5, 2, 2.5)), (0, 0, 1)
         ),
     )
 
