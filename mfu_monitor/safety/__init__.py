@@ -1,1 +1,1 @@
-"""What keeps our own failures from harming a run: warnings, signal handlers and atomic writes."""
+"""What keeps our own failures from harming a run: warnings, signal handlers, atomic writes and full memory."""
