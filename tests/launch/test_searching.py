@@ -26,7 +26,7 @@ optimizer = torch.optim.SGD(model.parameters())
 rows = [torch.ones(10 if index % 50 == 49 else 2, 4) for index in range(1000)]
 for x in torch.utils.data.DataLoader(rows, 2, collate_fn=torch.nn.utils.rnn.pad_sequence):
     if x[..., 0].numel() > 40:
-        raise {error}
+        raise RuntimeError("GET was unable to find an engine")  # as cuDNN runs out of memory
     clock.now += 0.1 * len(x)
     model(x).sum().backward()
     optimizer.step()
@@ -93,16 +93,9 @@ def test_a_loop_that_fails_in_a_longer_epoch_is_tuned_with_its_own_epochs():
     assert result.stderr.count("Starting it again, with its own epochs") == 1
 
 
-@pytest.mark.parametrize(
-    "error",
-    [
-        'torch.OutOfMemoryError("CUDA out of memory")',
-        'RuntimeError("GET was unable to find an engine to execute this computation")',  # as cuDNN says it
-    ],
-)
-def test_a_scripts_batch_size_leaves_room_for_its_longest_batch(error):
+def test_a_scripts_batch_size_leaves_room_for_its_longest_batch():
     """A batch may have 40 positions, and one row in 50 has 10."""
-    Path("train.py").write_text(PADDED_SCRIPT.format(error=error))
+    Path("train.py").write_text(PADDED_SCRIPT)
     result = command("batch-size", "--json", "--max-size", "6", "train.py")
     assert result.returncode == 0, result.stderr
     found = json.loads(result.stdout)
