@@ -21,7 +21,9 @@ from mfu_monitor.schema import batch_sizes, tuning
 from mfu_monitor.text import printable
 
 _MOST_STARTS = 6
-_OUT_OF_MEMORY = re.compile(f"MemoryError|Killed|{out_of_memory.MESSAGES.pattern}", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(
+    f"out ?of ?memory|MemoryError|allocate memory|Killed|{out_of_memory.MESSAGES.pattern}", re.IGNORECASE
+)
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
