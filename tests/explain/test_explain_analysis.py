@@ -231,7 +231,10 @@ def test_a_sync_is_named_as_the_reason_for_an_idle_device():
         cuda.device += 900
 
     (advice,) = explained(traced(step, sync_lines=(("train.py:41", 1.0),)), 1300).advice
-    assert (advice.name, round(advice.saved_s * 1e6)) == ("sync", 299)  # one gap between kernels stays
+    # Of 300 us idle, one gap of 1 us stays. It shrinks as the stall does: the host saves 100 us of its 300, and so
+    # half of that third of the 200 us in which it catches up.
+    stays_us = (300 - 200 / 3 / 2) / 300
+    assert (advice.name, advice.saved_s) == ("sync", pytest.approx((300 - stays_us) / 1e6))
     assert "train.py:41" in advice.title
     assert "at train.py:41 (1 a step), in aten::item (1 a step)." in advice.evidence
 
