@@ -68,10 +68,10 @@ def step_time(draft):
     return statistics.median(rounds[1:])
 
 
-def built(name, changes=()):
+def built(name):
     """Even the kernels that fill the weights would hold up another process's waits for the device."""
     with turn():
-        return build(name, changes)
+        return build(name)
 
 
 def changed_step_time(name, change):
