@@ -2,7 +2,7 @@
 
     python benchmarks/tune.py resnet50 qwen lora moe [--known] [--tuned]
 
-Each draft is tuned in a process of its own. A fresh process then times the draft as it is and with the recipe. With
+Each draft is tuned in a process of its own. One fresh process then times it with the recipe, and one as it is. With
 --known, another times it with all the known changes, and with --tuned that one is tuned too, which should find
 nothing. The processes compile side by side and take turns on the device, and the time that `tune` spends waiting for
 its turn is left out.
@@ -99,8 +99,8 @@ def step_time(step):
             step()
         return (now() - start) / steps
 
-    mean_of(2)
-    steps = max(2, round(0.4 / mean_of(1)))
+    mean_of(12)  # a loop over experts is slower in its first ten steps
+    steps = max(3, round(0.8 / mean_of(1)))
     return statistics.median(mean_of(steps) for _ in range(3))
 
 
@@ -121,15 +121,14 @@ def run_part(name, part, recipe, also_tune):
         if part == "known":
             figures = {"known_s": step_time(draft.step)}
             return figures | ({"found_in_tuned": tuned(draft, turns)[0].changes} if also_tune else {})
-        # cuDNN keeps its first choice for a shape, so the recipe goes first.
-        with apply_all(read_recipe(recipe).changes, Target([draft.model], [draft.optimizer])):
-            recipe_s = step_time(draft.step)
-        return {"recipe_s": recipe_s, "draft_s": step_time(draft.step)}
+        changes = read_recipe(recipe).changes if part == "recipe" else ()
+        with apply_all(changes, Target([draft.model], [draft.optimizer])):
+            return {f"{part}_s": step_time(draft.step)}
 
 
 def in_process(name, part, folder, *flags):
     command = [sys.executable, __file__, name, "--part", part, "--folder", folder, *flags]
-    # Only the fresh process may find what `tune` has compiled.
+    # Only the recipe's process may find what `tune` has compiled.
     cache = {"TORCHINDUCTOR_CACHE_DIR": str(Path(folder, name, "by-hand" if part == "known" else "tuned"))}
     output = subprocess.run(
         command, stdout=subprocess.PIPE, text=True, check=True, env=os.environ | cache
@@ -143,7 +142,9 @@ def compare(name, folder, args):
     with ThreadPoolExecutor() as pool:
         flags = ["--tuned"] if args.tuned else []
         known = pool.submit(in_process, name, "known", folder, *flags) if args.known or args.tuned else None
-        found = in_process(name, "tune", folder) | in_process(name, "fresh", folder)
+        found = {}
+        for part in ("tune", "recipe", "draft"):
+            found |= in_process(name, part, folder)
         found |= known.result() if known else {}
     real = found["draft_s"] / found["recipe_s"]
     line = f"{name}: stated {found['stated']:.2f}x in {found['tune_s']:.0f} s, and a fresh process gets {real:.2f}x"
