@@ -134,6 +134,7 @@ def test_logged_time_is_the_devices():
 
 @pytest.mark.parametrize("loading_s", [0.001, 0.03])
 def test_data_wait_is_what_the_device_waited(loading_s):
+    """It needs an idle device: another process's kernels delay the events that it compares with."""
     net = torch.nn.Linear(8192, 8192, device=CUDA, dtype=torch.bfloat16)
     x = torch.randn(4 * 16384, 8192, device=CUDA, dtype=torch.bfloat16)
     starts, ends = ([torch.cuda.Event(enable_timing=True) for _ in range(100)] for _ in range(2))
