@@ -136,7 +136,7 @@ class CountCache:
             _put(self._kinds, shape.kind, _Kind(), MAX_KINDS)
         kind = self._kinds[shape.kind]
         kind.latest = count
-        if not (compiled and heard.total() > _COMPILERS_OWN * _executed(count)):
+        if not (compiled and heard.total() > _COMPILERS_OWN * count.full_with_recomputation()):
             names = self._names(heard)
             if names not in kind.remainders:
                 remainder = Remainder(self._attention, rests_on_values=_UNREAD in names)
@@ -157,10 +157,6 @@ class CountCache:
         if now >= self._recheck_at:
             self._recheck_at = now + self._random.randint(*_RECHECK_GAP)
         self._no_recheck_before = time.monotonic() + _RUN_TIME_PER_REPLAY_TIME * replay_s
-
-
-def _executed(count: Count) -> float:
-    return count.total("full") + count.total("full", recomputed=True)
 
 
 def _evidence(shape: Shape, heard: Sums) -> Evidence:

@@ -108,6 +108,9 @@ class Count:
     def total(self, attention: str, *, recomputed: bool = False) -> float:
         return sum(self.by_precision(attention, recomputed=recomputed).values())
 
+    def full_with_recomputation(self) -> float:
+        return self.total("full") + self.total("full", recomputed=True)
+
     def plus(self, other: Count) -> Count:
         parts = {
             part: self.parts.get(part, 0.0) + other.parts.get(part, 0.0)

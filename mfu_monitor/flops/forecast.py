@@ -50,12 +50,13 @@ class _Model:
         self._most = np.maximum(np.max([sample.readings for sample in samples], axis=0), 1)
         self._parts = list({part for sample in samples for part in sample.heard.parts})
         # The other convention's parts may rest on masks that were not read, and need not fit.
-        self._own = np.array([part[0] == attention for part in self._parts], dtype=bool)
+        self._own = np.array([convention == attention for convention, _, _ in self._parts], dtype=bool)
         values = np.array([[s.heard.parts.get(part, 0.0) for part in self._parts] for s in samples])
         by_sizes = (sizes[:, None, self._variables] / self._largest) ** self._powers
         by_sizes = by_sizes.prod(axis=2)
         by_all = np.hstack([by_sizes, np.array([sample.readings for sample in samples]) / self._most])
-        self._spreads = _inverse_spread(by_sizes), _inverse_spread(by_all)
+        self._size_spread = _inverse_spread(by_sizes)
+        self._all_spread = _inverse_spread(by_all)
         self._size_weights = _fit(by_sizes, values)
         sizes_tell = np.isclose(by_sizes @ self._size_weights, values, rtol=1e-4)[:, self._own].all()
         # One odd sample can fit any weight of the bytes, so each half of the samples must find it alone.
@@ -71,7 +72,7 @@ class _Model:
                 dims[self._twins[i]] if i in self._twins else n for i, n in enumerate(self._latest.dims)
             )
             terms = ((np.array(dims)[self._variables] / self._largest) ** self._powers).prod(axis=1)
-            is_like = tuple(expected) == dims and terms @ self._spreads[0] @ terms <= 1
+            is_like = tuple(expected) == dims and terms @ self._size_spread @ terms <= 1
             if len(self._terms) > _MAX_SAMPLES**2:
                 self._terms.clear()
                 self._counts.clear()
@@ -82,7 +83,7 @@ class _Model:
         is_like = False
         if readings:
             all_terms = np.concatenate([terms, readings / self._most])
-            is_like = all_terms @ self._spreads[1] @ all_terms <= _MOST_LEVERAGE
+            is_like = all_terms @ self._all_spread @ all_terms <= _MOST_LEVERAGE
             if is_like and self._all_weights:
                 earlier, later = (all_terms @ weights for weights in self._all_weights)
                 if is_like := np.abs(later - earlier)[self._own].sum() <= _WITHIN * later[self._own].sum():
@@ -154,7 +155,7 @@ class Forecast:
         if foretold and not foretold.estimated:
             misses = (
                 foretold.total(self._attention) - count.total(self._attention),
-                _all(foretold) - _all(count),
+                foretold.full_with_recomputation() - count.full_with_recomputation(),
             )
             is_right = max(map(abs, misses)) <= _WITHIN * count.total(self._attention)
             self._foretold = self._foretold + 1 if is_right else 0
@@ -183,7 +184,3 @@ class Forecast:
         if self._model is None or self._terms is None:
             return None
         return self._model.count(self._dims, self._terms, readings)
-
-
-def _all(count: Count) -> float:
-    return count.total("full") + count.total("full", recomputed=True)

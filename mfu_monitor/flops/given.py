@@ -14,9 +14,8 @@ class GivenFlops:
         self._argument = options.flops_per_batch
         self._model = model if trains else nn.Module()  # the attribute includes a backward pass
         self._model_dict = vars(self._model)
-        self.is_computed = (
-            getattr(type(self._model), "flops_per_batch", None) is not None
-        )  # by a property, say
+        # The class may compute it anew for each batch, as a property does.
+        self.is_computed = getattr(type(self._model), "flops_per_batch", None) is not None
         self.look_again()
 
     def look_again(self) -> None:

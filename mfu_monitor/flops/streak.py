@@ -7,10 +7,9 @@ allocator, which are the same to the byte for equal steps. A CPU has no such all
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from math import inf
-from operator import sub
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import is_grad_enabled, nn
 
@@ -26,6 +25,23 @@ _CHECK_EVERY_S, _MOST_UNCHECKED = 0.05, 0.02
 _TOLERANCE = 0.005  # of a step's bytes, for the scalars of logging
 
 
+class Outcome(NamedTuple):
+    """All that was made of a batch that was listened to. Batches are alike only if this is equal."""
+
+    nodes: int  # in its autograd graph
+    parts: Mapping[Any, float]
+    missing: tuple[str, ...]
+    sizes: str
+
+
+class _Reading(NamedTuple):
+    """The allocator's sum, with how far the run had come when it was read."""
+
+    requested: int
+    steps: int
+    repeats: int  # the streak's length
+
+
 class Streak:
     def __init__(self, model: nn.Module, requested: Callable[[], int] | None) -> None:
         self.first_node = 0  # the number of the latest batch's first autograd node
@@ -39,10 +55,9 @@ class Streak:
         self._needed = ALIKE_STEPS
         self._calm = 0  # repeats since the last surprise
         self._alike_steps = 0
-        self._outcome: tuple[Any, ...] | None = None  # of the latest batch that was listened to
+        self._outcome: Outcome | None = None  # of the latest batch that was listened to
         self._batches = 0  # since the allocator was read, without those of a streak
-        # Its bytes, with the steps and the streak's length at that time.
-        self._read: tuple[int, int, int] | None = None
+        self._read: _Reading | None = None
         self._unchecked_after: int | None = None  # steps, if a surprise came before the next check
         self._read_at = 0.0
         self._checked_s = 0.0  # of steps
@@ -65,8 +80,8 @@ class Streak:
             return True
         return False
 
-    def note(self, outcome: tuple[Any, ...] | None) -> None:
-        """After a batch that was listened to: its graph's size and all that was made of it, if it may repeat."""
+    def note(self, outcome: Outcome | None) -> None:
+        """Call this after a batch that was listened to, with None if it may not be repeated."""
         self._batches += 1
         if outcome is None or outcome != self._outcome or self._requested is None:
             self._alike_steps = 0
@@ -83,19 +98,22 @@ class Streak:
         if self._unchecked_after is not None:
             checked, self._unchecked_after = self._unchecked_after, None
             return steps - checked
-        before, self._read = self._read, (self._requested(), steps, self._length)
+        before, self._read = self._read, _Reading(self._requested(), steps, self._length)
         batches, self._batches = self._batches, 0
-        self._checked_s += time - self._read_at if before else 0.0
+        if before is not None:
+            self._checked_s += time - self._read_at
         self._read_at = time
         if self.nodes >= 0:
             self.check_at = time + min(_CHECK_EVERY_S, _MOST_UNCHECKED * self._checked_s)
         if before is None:
             return 0
-        grown, steps, repeats = map(sub, self._read, before)
+        grown = self._read.requested - before.requested
+        new_steps = steps - before.steps
+        repeats = self._length - before.repeats
         usual_batches, usual = self._usual
-        is_usual = abs(grown - steps * usual) <= _TOLERANCE * usual
+        is_usual = abs(grown - new_steps * usual) <= _TOLERANCE * usual
         if self.nodes >= 0:  # an epoch's last step may have fewer batches, and tells nothing
-            return steps if repeats == steps * usual_batches and not is_usual else 0
+            return new_steps if repeats == new_steps * usual_batches and not is_usual else 0
         self._alike_steps = self._alike_steps + 1 if is_usual and batches == usual_batches and grown else 0
         self._usual = batches, grown
         return 0
@@ -108,7 +126,7 @@ class Streak:
         if self._alike_steps < (1 if (self._usual, self._outcome) == self._proven else self._needed):
             return False
         self._proven = self._usual, self._outcome
-        self.nodes = self._outcome[0]
+        self.nodes = self._outcome.nodes
         self._limit = limit
         return True
 
@@ -122,12 +140,13 @@ class Streak:
         if self.nodes >= 0:
             self._length = self._limit = 0
             self.nodes = -1
-            if surprised and self._read and self._read[2] < length:
-                self._unchecked_after = self._read[1]
+            if surprised and self._read and self._read.repeats < length:
+                self._unchecked_after = self._read.steps
             self.note(None)
             self._calm += length
             if surprised:
-                self._needed *= _MORE_AFTER_A_SURPRISE if self._calm < _RARE else 1
+                if self._calm < _RARE:
+                    self._needed *= _MORE_AFTER_A_SURPRISE
                 self._calm = 0
                 self._proven = None
         return length

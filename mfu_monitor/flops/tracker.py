@@ -23,7 +23,7 @@ from mfu_monitor.flops.listening.generation import Generation
 from mfu_monitor.flops.listening.inputs import Sizes
 from mfu_monitor.flops.listening.listener import Heard, Listener
 from mfu_monitor.flops.listening.sums import GRAPH
-from mfu_monitor.flops.streak import Streak
+from mfu_monitor.flops.streak import Outcome, Streak
 from mfu_monitor.flops.watching.step import WatchedBatch
 from mfu_monitor.timing.clock import Clock
 from mfu_monitor.torch_compat import allocations
@@ -35,9 +35,8 @@ class Extras(NamedTuple):
 
     sizes: Sizes | None = None
     generations: Sequence[Generation] = ()
-    late_count: Callable[[], Count] | None = (
-        None  # for when the device has finished. The other is provisional
-    )
+    # Call it once the device has finished. The batch's count is provisional until then.
+    late_count: Callable[[], Count] | None = None
 
 
 class Tracker:
@@ -130,7 +129,7 @@ class Tracker:
         if graphs_compiled() != self._graphs:  # and the compiler may have timed products of its own
             self.count = _estimated(self.count)
         count = self.count if heard.may_repeat and self.count and not self.count.estimated else None
-        outcome = (self._nodes, count.parts, count.missing, str(heard.sizes)) if count else None
+        outcome = Outcome(self._nodes, count.parts, count.missing, str(heard.sizes)) if count else None
         self.streak.note(outcome if may_repeat else None)
         if count is None or heard.sizes:
             self._forecast.doubt()
@@ -142,10 +141,8 @@ class Tracker:
         """From a batch that was watched. Returns its count."""
         before = self.cache.latest(shape)
         is_hidden = GapKind.COMPILED in count.gap_kinds and heard.sums.has(GRAPH)
-        if (
-            is_hidden and before and before.total("full") > count.total("full")
-        ):  # it was seen before the graph
-            count = before
+        if is_hidden and before and before.total("full") > count.total("full"):
+            count = before  # the work was seen before a CUDA graph hid it
         if heard.sums.late:
             self._clock.wait(self._clock.mark())
         compiled = graphs_compiled() != self._graphs

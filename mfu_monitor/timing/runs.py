@@ -41,11 +41,11 @@ def time_runs(
         # A launch that the device was too busy to notice costs the sample nothing.
         launches.append(launch_s if clock.is_ready(start) else 0.0)
     _, last_end = marks[-1]
-    while while_busy:
+    if while_busy:
         while_busy()
-        if clock.is_ready(last_end):
-            break
-        time.sleep(_POLL_S)
+        while not clock.is_ready(last_end):
+            time.sleep(_POLL_S)
+            while_busy()
     clock.wait(last_end)
     seconds = [clock.seconds(start, end) for start, end in marks[warmup:]]
     waited = statistics.median(launches[warmup:]) > 0.25 * statistics.median(seconds)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +44,12 @@ def running_node() -> Any:
 def function_of(node: Any) -> Any:
     """The `autograd.Function` that made this node."""
     return node._forward_cls
+
+
+def given_to_apply(node: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The arguments of a function's `forward`, without the class and the context that may come first."""
+    function = function_of(node)
+    return tuple(dropwhile(lambda arg: arg is node or arg is function, args))
 
 
 def works_for(thread: int) -> bool:

@@ -104,10 +104,9 @@ def is_control_flow(module_name: str) -> bool:
 
 def bind(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The given arguments by their names in the schema."""
-    schema = getattr(operator, "_schema", None)
-    return (
-        {**dict(zip((a.name for a in schema.arguments), args, strict=False)), **kwargs} if schema else kwargs
-    )
+    if getattr(operator, "_schema", None) is None:
+        return kwargs
+    return dict(zip(parameter_names(operator), args, strict=False)) | kwargs
 
 
 def written_tensors(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:

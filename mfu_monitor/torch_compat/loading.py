@@ -55,8 +55,10 @@ class Source:
         try:
             if type(self.sampler) is BatchSampler and not self.sampler.drop_last:
                 return len(self.sampler.sampler)  # type: ignore[arg-type]
-            is_whole = getattr(self.sampler, "drop_last", False)
-            return max(len(self.sampler) - (not is_whole), 1) * (self.batch_size or 1)
+            full_batches = len(self.sampler)
+            if not getattr(self.sampler, "drop_last", False):
+                full_batches -= 1
+            return max(full_batches, 1) * (self.batch_size or 1)
         except TypeError:  # it has no length
             return math.inf
 

@@ -175,7 +175,12 @@ class Patches:
 
     def add(self, owner: type, name: str, value: Any) -> None:
         """For an attribute that the class does not have, and that only one patch may give it."""
-        self.on_remove(lambda: name in vars(owner) and delattr(owner, name))  # type: ignore[func-returns-value]
+
+        def undo() -> None:
+            if name in vars(owner):
+                delattr(owner, name)
+
+        self.on_remove(undo)
         setattr(owner, name, value)
 
     def on_read(self, owner: type, name: str, notify: Callable[[Any], None]) -> None:

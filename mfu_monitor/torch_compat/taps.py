@@ -34,9 +34,8 @@ class Hearer(Protocol):
 
 
 class _PerThread(threading.local):
-    is_deaf = (
-        False  # inside a tapped operator, whose formula covers those that it calls, or inside the compiler
-    )
+    # True inside a tapped operator, whose formula covers those that it calls, and inside the compiler.
+    is_deaf = False
 
 
 _this_thread = _PerThread()

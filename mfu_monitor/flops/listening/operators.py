@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Collection
 from functools import lru_cache, partial
-from itertools import dropwhile
 from typing import Any, Protocol
 
 import torch
@@ -48,6 +47,7 @@ class Operators:
     def __init__(self, device: torch.device, passes: Passes) -> None:
         self.sums: Sums | None = None
         self.traffic: Traffic | None = None
+        self.is_on = False
         self.is_paused = False
         self.after_backward = True  # set by each product of a backward pass, for `passes` to clear
         self.error: Exception | None = None
@@ -60,14 +60,10 @@ class Operators:
         self._costs = Costs()
         self._sites: dict[tuple[Any, ...], Site] = {}
         self._functions: dict[type, Signature | None] = {}
-        self._is_on = self._is_capturing = False
+        self._is_capturing = False
         self._is_skipping = False
         self._needless: set[Tap] = set()  # which have been called in a stretch that was skipped
         self._muted: set[Tap] = set()  # which are detached for now
-
-    @property
-    def is_on(self) -> bool:
-        return self._is_on
 
     def start(self) -> None:
         self.thread = threading.get_ident()
@@ -78,7 +74,7 @@ class Operators:
         patches.on_remove(weakly(self._detach))
         if not self._handlers:
             self.find_operators()
-        self._is_on = True
+        self.is_on = True
         for tap in self._handlers:
             tap.attach(self)
         dynamo.around_compiling(patches, taps.unheard)
@@ -94,7 +90,7 @@ class Operators:
         for tap in taps.taps_of((*registry.operators_with_formulas(), _LOOKUP, *_CHOICES)):
             if tap not in self._handlers:
                 self._handlers[tap] = self._handler_of(tap)
-                if self._is_on:
+                if self.is_on:
                     tap.attach(self)
 
     def _handler_of(self, tap: Tap) -> Callable[..., None]:
@@ -116,7 +112,7 @@ class Operators:
         self._needless.clear()
         self._muted.clear()
         self._is_skipping = False
-        self._is_on = False
+        self.is_on = False
         self.sums = None
         for tap in self._handlers:
             tap.detach(self)
@@ -131,7 +127,9 @@ class Operators:
 
     def hear_choices(self, is_wanted: bool) -> None:
         """Sampling makes several for each token. Not from inside a choice."""
-        for tap in self._handlers if self._is_on else ():
+        if not self.is_on:
+            return
+        for tap in self._handlers:
             if tap.name in _CHOICES and is_wanted:
                 tap.attach(self)
             elif tap.name in _CHOICES:
@@ -143,11 +141,14 @@ class Operators:
         self._is_skipping = False
         while self._muted:
             self._muted.pop().attach(self)
-        for tap in self._handlers if without and self._is_on else ():
-            if tap.name in without:
-                self._muted.add(tap)
-                tap.detach(self)
-        if self._is_on and sums and sums.counts_bytes and self.traffic and self.traffic.has_experts:
+        if not self.is_on:
+            return
+        if without:
+            for tap in self._handlers:
+                if tap.name in without:
+                    self._muted.add(tap)
+                    tap.detach(self)
+        if sums and sums.counts_bytes and self.traffic and self.traffic.has_experts:
             for tap in taps.taps_of(GATHERS):
                 self._handlers[tap] = self._see_gather
                 tap.attach(self)
@@ -262,8 +263,7 @@ class Operators:
 
     def _see_forward(self, work: Unheard, signature: Signature, node: Any, args: Any, kwargs: Any) -> None:
         self._next_forward.remove()  # before Dynamo or the function itself can meet the patch
-        function = autograd.function_of(node)
-        args = tuple(dropwhile(lambda arg: arg is node or arg is function, args))
+        args = autograd.given_to_apply(node, args)
         if self.sums and not internals.has_fakes((args, kwargs)):
             call = Call(args, kwargs, {}, None, may_read=False, read_masks=False)
             quietly(self._costs.add, self.sums, work, signature, call, lambda _: partial(_add_unheard, work))

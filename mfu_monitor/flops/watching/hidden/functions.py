@@ -12,7 +12,6 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import dropwhile
 from typing import Any
 
 import torch
@@ -96,7 +95,7 @@ class Functions:
 
     def _begin_forward(self, node: Any, grad_enabled: bool, args: Any, kwargs: Any) -> _Running:
         function = autograd.function_of(node)
-        args = tuple(dropwhile(lambda arg: arg is node or arg is function, args))
+        args = autograd.given_to_apply(node, args)
         if function not in self._formulas:
             self._formulas[function] = registry.find_for_function(function)
         formulas = self._formulas[function]
