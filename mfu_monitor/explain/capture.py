@@ -63,3 +63,4 @@ class Capture:
     peaks: tuple[DevicePeak, ...] = ()  # of the dtypes that the step runs in
     peak_gb_per_s: float | None = None
     peak_gb_per_s_source: str = ""  # or why there is no figure
+    loader_workers: int | None = None  # that suit the process's cores, which a saved trace does not tell

@@ -27,6 +27,7 @@ from mfu_monitor.explain import window
 from mfu_monitor.explain.analysis import analyse
 from mfu_monitor.explain.attribution import Attribution, attribute
 from mfu_monitor.explain.capture import BATCH_END, BATCH_START, STEP_END, Capture, Recording, Retimings
+from mfu_monitor.explain.loader_workers import suitable_workers
 from mfu_monitor.explain.mean_step import busy_s, share_that_generates, trains
 from mfu_monitor.explain.profile import Profile, profile_of, time_spent
 from mfu_monitor.explain.recorder import Recorder, another_is_active
@@ -366,6 +367,7 @@ class Explainer(Observer):
                 peaks=tuple(self._peaks.values()),
                 peak_gb_per_s=bandwidth.gb_per_s,
                 peak_gb_per_s_source=bandwidth.source,
+                loader_workers=suitable_workers(),
             )
             self._explanation = analyse(profile, capture, attribution)
             self._deliver(self._explanation)

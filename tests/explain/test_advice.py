@@ -190,7 +190,7 @@ def test_the_time_that_the_host_waits_is_not_its_work():
     ("loader", "change"),
     [
         (None, "another thread"),
-        ("_SingleProcess", "num_workers=8"),
+        ("_SingleProcess", "num_workers=N, pin_memory=True, persistent_workers=True), with N about"),
         ("_MultiProcessing", "a higher num_workers"),
     ],
 )

@@ -1,6 +1,7 @@
 """`explain=True` in real runs."""
 
 import json
+import math
 import signal
 import time
 from contextlib import nullcontext
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from mfu_monitor import MFUCallback, Monitor
 from mfu_monitor.core.protocols import Batch, Step
 from mfu_monitor.explain import explainer
+from mfu_monitor.hardware import cgroups, cpu
 from mfu_monitor.options import Options
 from mfu_monitor.safety.warn_once import WarnOnce
 from mfu_monitor.torch_compat import profiler
@@ -68,6 +70,26 @@ def test_it_explains_the_steps_that_it_did_not_slow():
     assert str(explanation) in str(summary)
     (record,) = [line for line in read_log("run.jsonl") if "waterfall" in line]
     assert record["waterfall"][0]["seconds"] == pytest.approx(ROWS * NARROW * (4 * WIDE + 6 * 64) / 1e15)
+
+
+@pytest.mark.parametrize(
+    ("cores", "quota", "ranks", "workers"),
+    [
+        (12, math.inf, 1, 11),
+        (64, 6.5, 1, 5),
+        (56, math.inf, 4, 13),
+        (2, math.inf, 1, 4),
+        (64, math.inf, 1, 16),
+    ],
+)
+def test_the_advised_workers_suit_the_cores_of_the_process(clock, monkeypatch, cores, quota, ranks, workers):
+    chip = cpu.Processor(name="x", cores=cores, ghz=2.0, flags=frozenset())
+    monkeypatch.setattr(cpu, "processor", lambda: chip)
+    monkeypatch.setattr(cgroups, "cpu_quota", lambda: quota)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    fetches = iter(torch.utils.data.DataLoader(range(100), collate_fn=lambda _: clock.advance(10.0)))
+    advice = train(net(), 14, between=lambda *_: next(fetches)).explanation.advice[0]
+    assert advice.name == "data" and f"num_workers={workers}," in advice.change
 
 
 def test_the_step_time_is_that_of_the_steps_after_listening_has_ended(clock, allocator, monkeypatch):

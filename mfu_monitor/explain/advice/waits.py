@@ -36,7 +36,10 @@ def slow_loader(step: Context) -> Suggestion | None:
             saved_s=gain,
             measured=True,
         )
-    change = "DataLoader(..., num_workers=8, pin_memory=True, persistent_workers=True)"
+    workers = step.capture.loader_workers
+    change = f"DataLoader(..., num_workers={workers or 'N'}, pin_memory=True, persistent_workers=True)"
+    if not workers:
+        change += ", with N about the number of cores that each rank has"
     if step.profile.host.loader_has_workers:
         change = "a higher num_workers if there are cores to spare, or less work for each sample"
     return Suggestion(

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import io
-import os
 import random
 from contextlib import ExitStack
 
 import numpy as np
 import torch
 
-from mfu_monitor.hardware import cgroups, cpu
+from mfu_monitor.explain.loader_workers import suitable_workers
 from mfu_monitor.schema.recipe import Setting
 from mfu_monitor.torch_compat.loading import Loading, Source, change_loaders
 from mfu_monitor.torch_compat.patching import Patches
@@ -18,7 +17,6 @@ from mfu_monitor.tuning.holdings import is_one_shot, state_and_data
 from mfu_monitor.tuning.tune.changes.change import Change, assign
 from mfu_monitor.tuning.tune.survey import Shares, Survey
 
-_FEWEST_WORKERS, _MOST_WORKERS = 4, 16  # even few cores gain from several, as workers also wait for disks
 _LEAST_WAIT = 0.02  # of the step
 # Each worker would have a copy of these, and repeat the others' draws or move their place in the file.
 _UNSHAREABLE = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator, io.IOBase)
@@ -45,8 +43,7 @@ class Workers(_LoaderChange):
     name, title = "loader_workers", "Loader workers"
 
     def offer(self, survey: Survey) -> Setting | None:
-        cores = min(cpu.processor().cores, cgroups.cpu_quota()) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        workers = int(min(max(cores - 1, _FEWEST_WORKERS), _MOST_WORKERS))
+        workers = suitable_workers()
         has_fewer = any(source.workers < workers for source in self._sources())
         return self._setting(workers) if has_fewer and survey.shares.data >= _LEAST_WAIT else None
 
