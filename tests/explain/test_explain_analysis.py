@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from unittest import mock
 
 import pytest
@@ -291,6 +292,25 @@ def test_checkpointing_that_memory_needs_and_second_derivatives_get_no_advice():
     full = explained(traced(whole_step, peak_memory_bytes=70, memory_bytes=80), 2400)
     assert full.advice == () and any("little room" in note for note in full.notes)
     assert "recompute" not in parts(explained(traced(whole_step, recomputed_flops=0.0), 2400))
+
+
+@pytest.mark.filterwarnings("error:.*checkpointing.*deprecated")
+@pytest.mark.parametrize("with_lora", [False, True])
+def test_the_advised_call_turns_checkpointing_off_and_is_not_deprecated(with_lora):
+    import peft
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=50, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2
+    )
+    inner = transformers.LlamaForCausalLM(config)
+    model = peft.get_peft_model(inner, peft.LoraConfig(target_modules=["q_proj"])) if with_lora else inner
+    (layer,) = inner.model.layers
+    layer.gradient_checkpointing = True
+    (advice,) = [each for each in explained(traced(whole_step), 2400).advice if each.name == "recompute"]
+    named = re.findall(r"(\w+_disable)\(\)", advice.change)
+    next(getattr(model, name) for name in named if hasattr(model, name))()
+    assert not layer.gradient_checkpointing
 
 
 def test_a_plain_optimizer_and_exposed_collectives_get_advice():

@@ -25,7 +25,8 @@ def checkpointing(step: Context) -> Suggestion | str | None:
     return Suggestion(
         title="Turn off activation checkpointing, for as many layers as memory allows",
         evidence=f"{seen}.",
-        change="block(x) in place of checkpoint(block, x), or model.gradient_checkpointing_disable()",
+        change="block(x) in place of checkpoint(block, x), or model.activation_checkpointing_disable(), which "
+        "older transformers call gradient_checkpointing_disable()",
         # Checkpointing also runs a Python hook for each saved tensor, in both forward passes.
         saved_s=step.gain(
             times(step.seconds(RECOMPUTE), (0.85, 1, 1.05)), times(launches, (1.5, 2, 2.5)), (0, 0, 1)
