@@ -92,11 +92,11 @@ class CountCache:
         return max(self._recheck_at - self._batches - 1, 0)
 
     def skip(self, batches: int) -> None:
-        """So many repeats have run."""
+        """Notes that so many batches have run as repeats, without a call of `should_watch`."""
         self._batches += batches
 
     def count(self, shape: Shape, heard: Sums) -> Count:
-        """Of a batch that was not watched."""
+        """Returns the count of a batch that was not watched."""
         kind = self._kinds.get(shape.kind)
         if kind is None or kind.latest is None:
             return dataclasses.replace(count_of(heard.trace(), SOURCE), estimated=True)
@@ -131,7 +131,7 @@ class CountCache:
         generated: bool = False,
         replay_s: float = 0.0,
     ) -> None:
-        """`compiled` says that the batch made a graph, and so the compiler may have run products of its own."""
+        """Takes a watched batch's count. If it `compiled` a graph, the compiler may have run products of its own."""
         if shape.kind not in self._kinds:
             _put(self._kinds, shape.kind, _Kind(), MAX_KINDS)
         kind = self._kinds[shape.kind]

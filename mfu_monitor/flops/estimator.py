@@ -92,7 +92,7 @@ class Estimator:
         self._info = info_of(None)
 
     def begin(self, batch: Any, info: BatchInfo, *, may_watch: bool = True) -> bool:
-        """For a batch that does not continue the streak. Returns whether it is watched, which makes it slower."""
+        """Begins a batch that does not continue the streak. Returns whether it is watched, which makes it slower."""
         if self._probe:
             self.abort()
         self._batch = batch

@@ -53,7 +53,7 @@ class Proportion(NamedTuple):
     amounts: dict[Hashable, float]  # that sample's, of each feature which it may be a multiple of
 
     def predict(self, witness: Witness) -> Parts | None:
-        """None if those features disagree."""
+        """Returns this batch's rest, or None if the features that it may be a multiple of disagree."""
         features = dict(witness.features)
         first, *others = (features.get(name, 0.0) / amount for name, amount in self.amounts.items())
         if not all(isclose(other, first, rel_tol=_CONFIRMED_WITHIN) for other in others):
@@ -102,7 +102,7 @@ class Fit:
         return is_on_the_grid and bool((sizes == sizes[self.twins]).all())
 
     def predict(self, witness: Witness) -> Parts | None:
-        """None where the watched batches do not settle it."""
+        """Returns this batch's rest, or None where the watched batches do not settle it."""
         sizes, features = np.array(witness.dims, dtype=float), dict(witness.features)
         if not (self.covers(witness.dims) and features.keys() <= self.scales.keys()):
             return None

@@ -66,7 +66,7 @@ class _Model:
         self._counts: dict[tuple[int, ...], Count] = {}  # by the sizes alone
 
     def terms(self, dims: tuple[int, ...]) -> np.ndarray | None:
-        """None if the samples say nothing of these sizes."""
+        """Returns the polynomial's terms at these sizes, or None if the samples say nothing of them."""
         if dims not in self._terms:
             expected = (
                 dims[self._twins[i]] if i in self._twins else n for i, n in enumerate(self._latest.dims)
@@ -137,14 +137,14 @@ class Forecast:
         return self._foretold >= self._needed and self._terms is not None
 
     def count(self, nodes: int, updated: bool) -> Count | None:
-        """Of a batch that it covers."""
+        """Returns the count of a batch for which `covers` was true."""
         count = self._foretell(self._read(updated) if nodes == self._nodes and not self._is_mixed else None)
         if count is None or count.estimated:
             self.doubt(surprised=True)
         return count
 
     def learn(self, nodes: int, updated: bool, count: Count) -> None:
-        """From a batch that was listened to."""
+        """Takes the count of a batch that was listened to as a sample."""
         if self._requested is None or self._is_mixed:
             return
         if nodes != self._nodes:
@@ -163,7 +163,7 @@ class Forecast:
         self._model = _Model(list(self._samples), self._attention)
 
     def doubt(self, *, surprised: bool = False) -> None:
-        """After a batch that gave no sample. Those that follow are listened to for a while."""
+        """Call this after a batch that gave no sample. Those that follow are listened to for a while."""
         self._foretold = 0
         if surprised:
             self._needed *= _MORE_AFTER_A_SURPRISE

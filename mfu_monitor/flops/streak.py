@@ -92,7 +92,7 @@ class Streak:
         self._outcome = outcome
 
     def check(self, steps: int, time: float) -> int:
-        """After so many steps. Returns how many of the latest were not like the others, if a streak has missed that."""
+        """Reads the allocator after `steps` steps. Returns how many of the latest a streak wrongly took for repeats."""
         if self._requested is None:
             return 0
         if self._unchecked_after is not None:

@@ -58,7 +58,7 @@ class Tracker:
         self._nodes = 0  # in the latest one's autograd graph
 
     def choose(self, shape: Shape | None, *, may_watch: bool) -> bool:
-        """For a batch that does not continue a streak. Returns whether it should be watched."""
+        """Call this as a batch begins that does not continue a streak. Returns whether it should be watched."""
         self._end_streak()
         self.shape = shape
         is_watched = shape is not None and may_watch and self.cache.should_watch(shape)
@@ -101,7 +101,7 @@ class Tracker:
         self._forecast.forget_allocations()
 
     def end_repeat(self, nodes: int) -> Count | None:
-        """Of a batch that began as a repeat, and then made another graph or generated."""
+        """Returns the count of a batch that began as a repeat, and then made another graph or generated."""
         heard = self.listener.end(trained=nodes > 0)
         self._end_streak(surprised=True)
         self.extras = Extras(self.extras and self.extras.sizes, heard.generations)
@@ -116,7 +116,7 @@ class Tracker:
         return heard
 
     def unwatched(self, shape: Shape, heard: Heard, *, updated: bool, may_repeat: bool) -> Count | None:
-        """`updated` says that the optimizer's step was in the batch."""
+        """Returns the count of a batch that was not watched. `updated` says that the optimizer's step was in it."""
         cache, sums = self.cache, heard.sums
         if self.listener.operators.error:
             self.count = _estimated(cache.latest(shape))
@@ -138,7 +138,7 @@ class Tracker:
         return self.count
 
     def learn(self, shape: Shape, heard: Heard, count: Count, replay_s: float) -> Count:
-        """From a batch that was watched. Returns its count."""
+        """Passes a watched batch's count to the cache. Returns the count to use for that batch."""
         before = self.cache.latest(shape)
         is_hidden = GapKind.COMPILED in count.gap_kinds and heard.sums.has(GRAPH)
         if is_hidden and before and before.total("full") > count.total("full"):
@@ -161,7 +161,7 @@ class Tracker:
         return count
 
     def check_streak(self, steps: int, time: float) -> int:
-        """After a step, from `streak.check_at` on. Returns how many of the latest steps got a stale count."""
+        """Call this after a step, from `streak.check_at` on. Returns how many of the latest steps got a stale count."""
         if stale := self.streak.check(steps, time):
             self._end_streak(surprised=True)
         elif self.shape and self.streak.start(self.cache.repeats_allowed(self.shape)):

@@ -132,7 +132,7 @@ def card(name: str) -> Row | None:
 
 
 def match(name: str, sm_count: int | None = None) -> Match:
-    """Whole names only: "L4" is inside "L40S", and a laptop part inside its desktop namesake."""
+    """Finds a device's row by its whole name: "L4" is inside "L40S", and a desktop part's name inside a laptop's."""
     words = _card_words(name)
     is_slice = is_mig_slice(name)
     row = card(name)

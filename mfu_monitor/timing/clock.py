@@ -74,7 +74,7 @@ class EventClock(Clock):
 
 
 class CudaClock(EventClock):
-    """The same with one driver call a step, since each costs tens of microseconds from cold CPU caches.
+    """An event clock with one driver call a step, since each costs tens of microseconds from cold CPU caches.
 
     Events are reused, and an arrival is a host time. An anchor, which is an event on an idle stream together
     with the host time of its completion, relates the two clocks.

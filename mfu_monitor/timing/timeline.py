@@ -66,7 +66,7 @@ class Timeline:
             self._fetch_s = (self._fetch_s or 0.0) + seconds
 
     def fetched_in_batch(self, began: Any) -> None:
-        """The same in the middle of a batch. From that mark to one taken now, the device has nothing to do."""
+        """Notes a fetch in the middle of a batch. From `began` to a mark taken now, the device has nothing to do."""
         self._waits += ((began, self.clock.mark()),)
 
     def start_batch(self) -> None:

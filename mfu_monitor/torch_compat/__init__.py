@@ -1,1 +1,1 @@
-"""How we attach to torch without changing what it does."""
+"""Holds the patches of torch and the uses of its private APIs, which let us follow a run without changing it."""

@@ -40,7 +40,7 @@ def as_engine(wrapper: Any) -> Any:
 
 
 def is_accumulating(engine: Any) -> bool:
-    """After `engine.step()`: whether gradients wait for more micro-batches."""
+    """Whether gradients wait for more micro-batches. Ask after `engine.step()`."""
     return engine.micro_steps % engine.gradient_accumulation_steps() != 0
 
 

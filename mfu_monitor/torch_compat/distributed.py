@@ -55,7 +55,7 @@ def collectives_issued(device: torch.device) -> tuple[int, int]:
 
 
 def on_join(patches: Patches, listener: Callable[[bool], None]) -> None:
-    """Under DDP's `join()`: False after each batch that this rank sits out, and True once all are done."""
+    """Under DDP's `join()`, `listener` gets False after each batch that this rank sits out, and True at the end."""
 
     def hook(everyone: bool, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
@@ -150,5 +150,5 @@ def _is_collective(function: str) -> bool:
 
 
 def after_backward(action: Callable[[], None]) -> None:
-    """From inside a backward pass: run this at its end, after whatever was queued earlier."""
+    """Runs `action` at the end of the backward pass that is running, after whatever was queued earlier."""
     torch.autograd.Variable._execution_engine.queue_callback(action)

@@ -14,6 +14,6 @@ FETCHING_METHODS: tuple[tuple[type, str], ...] = (
 
 
 def skipped_by_dynamo(function: F) -> F:
-    """As the methods themselves are. `torch.compiler.disable` would do this with a wrapper, which costs each call."""
+    """Makes Dynamo skip a patch, as it skips the methods. `torch.compiler.disable` would add a call each time."""
     vars(function)["_torchdynamo_disable"] = True
     return untraced(function)

@@ -107,7 +107,7 @@ def is_loader_iterator(value: Any) -> bool:
 
 
 def batches_left(iterator: Any) -> float:
-    """In its epoch."""
+    """Returns how many batches its epoch still has, or infinity if it has no length."""
     try:
         return float(len(iterator) - iterator._num_yielded)
     except TypeError:  # it has no length
@@ -130,7 +130,7 @@ def around_fetches(patches: Patches, call: Callable[[Any, Any], Any]) -> None:
 
 
 def change_loaders(patches: Patches, is_chosen: Callable[[Any], bool], loading: Loading) -> None:
-    """From now on, for the datasets that are chosen. An epoch that has begun goes on in the same order."""
+    """Changes the loaders of the chosen datasets from now on. An epoch that has begun goes on in the same order."""
 
     def new_iterator(original: Any, loader: Any) -> Any:
         if is_chosen(loader.dataset):

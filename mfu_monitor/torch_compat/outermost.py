@@ -50,7 +50,7 @@ class OutermostCalls:
         dynamo.on_compiled_call(patches, self._enter_compiled)
 
     def listen(self, thread: int | None) -> None:
-        """To that thread's calls, or to those of all."""
+        """Begins to hear that thread's calls, or with None those of all threads."""
         self._thread = thread
         self._is_listening = True
         self._set_code()

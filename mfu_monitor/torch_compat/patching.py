@@ -140,7 +140,7 @@ class Patches:
         self._undo.append(undo)
 
     def remove_with(self, owner: object) -> None:
-        """For the patches of a monitor that nobody may close."""
+        """Removes these patches once the owner is collected, since a monitor may never be closed."""
         self.on_remove(weakref.finalize(owner, self.remove).detach)
 
     def remove(self) -> None:
@@ -170,11 +170,11 @@ class Patches:
         self.install(owner, name, call, _function if isinstance(owner, type | types.ModuleType) else Method)
 
     def replace(self, owner: type, name: str, value: Any) -> None:
-        """For a class attribute whose replacement needs nothing of the patches below it."""
+        """Sets a class attribute whose replacement needs nothing of the patches below it."""
         self.install(owner, name, None, lambda _: value)
 
     def add(self, owner: type, name: str, value: Any) -> None:
-        """For an attribute that the class does not have, and that only one patch may give it."""
+        """Sets an attribute that the class does not have, and that only one patch may give it."""
 
         def undo() -> None:
             if name in vars(owner):

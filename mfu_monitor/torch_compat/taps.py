@@ -2,9 +2,9 @@
 
 A dispatch mode slows every operator, and a step has ten light ones for each heavy one.
 
-A tap is a kernel for one operator under `BackendSelect`, the
-dispatcher's last stop before the device's own kernel. Autocast, autograd, modes and tensor subclasses have all had
-their turn by then, so it sees what really runs. It changes no module, and no state that torch.compile guards on.
+A tap is a kernel for one operator under `BackendSelect`, the dispatcher's last stop before the device's own kernel.
+Autocast, autograd, modes and tensor subclasses have all had their turn by then, so it sees what really runs. It
+changes no module, and no state that torch.compile guards on.
 """
 
 from __future__ import annotations
@@ -102,7 +102,7 @@ class Tap:
 
 
 def release_unused(thread: int) -> None:
-    """For a hearer of that thread which was collected. On another thread its kernels have to stay."""
+    """Removes the kernels of a hearer that was collected. That is safe only on the hearer's own thread."""
     if threading.get_ident() == thread:
         for tap in list(_taps.values()):
             tap.detach(None)
@@ -113,7 +113,7 @@ def is_tapped(operator: Any) -> bool:
 
 
 def taps_of(names: Iterable[str]) -> Iterator[Tap]:
-    """For all overloads of operators such as "aten::mm", as far as they are defined and have kernels of their own."""
+    """Yields a tap for each overload of operators such as "aten::mm", if it is defined and has its own kernels."""
     for name in names:
         for schema in _C._jit_get_schemas_for_operator(name):
             namespace, _, short = name.partition("::")

@@ -27,7 +27,7 @@ Add = Callable[[Cost, Sums, float], None]  # puts a call's cost into the sums, s
 
 
 class Signature(NamedTuple):
-    """An operator or an autograd function."""
+    """The formula of an operator or an autograd function, with the names of its parameters."""
 
     formula: Formula
     parameters: Sequence[str]
@@ -129,7 +129,7 @@ def _add(known: _Known, cost: Cost | None, sums: Sums, times: float) -> None:
 
 
 def _cost(formula: Formula, call: Call) -> Cost | None:
-    """None if the formula fails, as it does when it reads a stand-in."""
+    """Applies the formula. Returns None if it fails, as it does when it reads a stand-in."""
     try:
         cost = formula(call)
     except ours():

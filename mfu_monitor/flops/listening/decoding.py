@@ -44,7 +44,7 @@ class Pass:
 
 
 def is_one_token(shape: torch.Size) -> bool:
-    """For each sequence."""
+    """Whether token ids of this shape hold one token for each sequence."""
     return shape[1:] in ((), (1,))
 
 

@@ -37,7 +37,7 @@ _MOST_HELD = 5  # passes. Any loop has shown by then that it decodes
 
 @dataclass
 class Completion:
-    """Of one batch of prompts. The times are marks on the device's timeline."""
+    """The generation that follows one batch of prompts. The times are marks on the device's timeline."""
 
     start: Any
     first_token: Any
@@ -63,7 +63,7 @@ class Generation:
 
     @property
     def sequences(self) -> float:
-        """Infinite if that is not known."""
+        """How many sequences were generated, or infinity if that is not known."""
         return sum(round(each.tokens / (each.later_tokens + 1)) for each in self.completions) or inf
 
     @property

@@ -26,7 +26,7 @@ _OTHER_TABLES = re.compile(r"pos|wpe|type|segment|time|bias|rel|class|label|y_em
 
 
 def token_tables(model: nn.Module) -> set[torch.Size]:
-    """By shape, which a reference model's table has too, and a sharded one's once it is gathered."""
+    """Returns the shapes of the token embeddings. A reference model's have them too, as do gathered shards."""
     named = []
     for module in model.modules():
         if callable(getattr(type(module), "get_input_embeddings", None)):  # Hugging Face's
@@ -113,7 +113,7 @@ class Inputs:
         return False
 
     def see_first_product(self) -> None:
-        """For a model that has taken no tokens."""
+        """Takes the samples from the running modules' arguments, for a model that has taken no tokens."""
         self.knows_nothing = False
         for module, args, kwargs in call_stack.module_calls():
             if self.see_call(module, args, kwargs):
@@ -148,7 +148,7 @@ class Inputs:
         return self._seen.has(data, torch.is_grad_enabled())
 
     def sizes(self, *, generated: float, trained: bool) -> Sizes | None:
-        """None where the batch's own sizes hold. `generated` is the number of sequences that it made."""
+        """Returns what the model was given, or None where the batch's own sizes hold. `generated` counts sequences."""
         info = self._info
         training = [each for each in self._passes if each.trains and trained]
         passes = training or (_last(self._passes, generated) if generated else self._passes)
@@ -188,7 +188,7 @@ def _sum(parts: tuple[Any, ...]) -> Any:
 
 
 class _Sum:
-    """Of numbers that may still be on their way from the device."""
+    """A sum of numbers that may still be on their way from the device."""
 
     def __init__(self, parts: tuple[Any, ...]) -> None:
         self._parts = parts

@@ -101,7 +101,7 @@ class Listener:
         self.generations.abandon()
 
     def see_generator(self, model: nn.Module) -> None:
-        """It need not be a part of the model that is trained."""
+        """Notes the model whose `generate()` was called, which need not be a part of the one that is trained."""
         if self._generator is None or self._generator() is not model:
             self._generator = weakref.ref(model)
             self._add_tables(model)
@@ -127,7 +127,7 @@ class Listener:
             self.generations.see_other_model()
 
     def see_compiled(self, call: dynamo.CompiledCall) -> None:
-        """The compiler makes its own kernel for a lookup."""
+        """Takes a compiled call for the start of a pass, since the compiler makes its own kernel for a lookup."""
         if self._in_compiled_pass:
             return
         if not self.tables:

@@ -36,7 +36,7 @@ class Passes(Protocol):
     def see_compiled(self, call: dynamo.CompiledCall) -> None: ...
 
     def see_early_product(self) -> None:
-        """One of a forward pass, while `after_backward` is set."""
+        """Hears of each product of a forward pass while `after_backward` is set."""
 
     def see_choice(self, scores: torch.Tensor) -> None: ...
 
@@ -126,7 +126,7 @@ class Operators:
             tap.detach(self)
 
     def hear_choices(self, is_wanted: bool) -> None:
-        """Sampling makes several for each token. Not from inside a choice."""
+        """Turns the taps of choices on or off, as sampling makes several a token. Do not call it inside a choice."""
         if not self.is_on:
             return
         for tap in self._handlers:
@@ -136,7 +136,7 @@ class Operators:
                 tap.detach(self)
 
     def listen(self, sums: Sums | None, *, without: Collection[str] = ()) -> None:
-        """`without` are operators whose work the sums have already."""
+        """Adds what is heard from now on to `sums`. `without` are operators whose work they have already."""
         self.sums = sums
         self._is_skipping = False
         while self._muted:

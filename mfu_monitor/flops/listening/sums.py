@@ -45,7 +45,7 @@ class Sums:
         self._copies: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
 
     def host_copy(self, values: torch.Tensor) -> torch.Tensor:
-        """It can be read once the device has passed its next mark. All layers that get one tensor share the copy."""
+        """Starts a copy, which can be read once the device has passed its next mark. Layers share a tensor's copy."""
         key = id(values), 0 if values.is_inference() else values._version
         if key not in self._copies:
             self._copies[key] = values, values.to("cpu", non_blocking=True, copy=True)
@@ -67,7 +67,7 @@ class Sums:
         return self
 
     def add(self, other: Sums, times: float = 1.0) -> None:
-        """The FLOPs of another stretch. Its bytes are not added."""
+        """Adds the FLOPs of another stretch, but not its bytes."""
         for site, flops in other.flops.items():
             self.flops[site] += times * flops
         for work, amount in other.unheard.items():

@@ -99,7 +99,7 @@ def _sides(matrix: torch.Tensor) -> Sides:
 
 
 def _bytes(tensor: torch.Tensor) -> int:
-    """With the scales that bitsandbytes and torchao keep inside a weight."""
+    """Returns its stored size, with the scales that bitsandbytes and torchao keep inside a weight."""
     if inner := internals.inner_tensors(tensor):
         return sum(map(_bytes, inner))
     scales = getattr(getattr(tensor, "quant_state", None), "absmax", getattr(tensor, "SCB", None))

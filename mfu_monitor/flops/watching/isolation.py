@@ -87,7 +87,7 @@ def same_randomness(devices: set[torch.device]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def unnoticed() -> Iterator[None]:
-    """For running the user's code a second time: their signal handlers, modes, profiler and compiler miss it."""
+    """Hides a second run of the user's code from their signal handlers, modes, profiler and compiler."""
     with (
         handlers_deferred(),
         others_set_aside(),

@@ -112,7 +112,7 @@ class WatchedBatch:
         return Place(len(self._tally.trace.entries), len(self._regions))
 
     def flops_since(self, place: Place) -> float:
-        """Outside compiled code."""
+        """Returns the FLOPs that were seen outside compiled code since that place."""
         return sum(entry.flops for entry in self._tally.trace.entries[place.entries :])
 
     def leave_out(self, start: Place, end: Place) -> None:
