@@ -59,6 +59,12 @@ class Attribution:
         )
 
 
+class _Span(NamedTuple):
+    end: float
+    module: str
+    in_node: bool  # of the backward pass
+
+
 class _Timeline:
     """The module that the host works for at each moment. Forward and backward take turns, so one serves all threads."""
 
@@ -66,13 +72,13 @@ class _Timeline:
         self.classes: dict[str, str] = {}
         self._times = [-math.inf]
         self._modules = [OUTSIDE]
-        # Each span's end and module, and whether it is in a node.
-        self._open: list[tuple[float, str, bool]] = []
+        self._open: list[_Span] = []
         events: list[tuple[float, float, str | Operator]] = []
         for event in trace.annotations:
-            if found := module_of(event["name"]):
-                self.classes[found[0]] = found[1]
-                events.append((event["ts"], event["ts"] + event["dur"], found[0]))
+            if named := module_of(event["name"]):
+                module, kind = named
+                self.classes[module] = kind
+                events.append((event["ts"], event["ts"] + event["dur"], module))
         for operator in trace.operators:
             if operator.name.startswith(NODE) or _is_numbered_in_forward(operator):
                 events.append((operator.start, operator.end, operator))
@@ -84,7 +90,7 @@ class _Timeline:
         of_last_node = OUTSIDE
         for start, end, what in events:
             self._close(start)
-            in_node = bool(self._open) and self._open[-1][2]
+            in_node = bool(self._open) and self._open[-1].in_node
             if isinstance(what, str):
                 self._enter(start, end, what, in_node)
                 continue
@@ -99,13 +105,13 @@ class _Timeline:
         self._close(math.inf)
 
     def _enter(self, start: float, end: float, module: str, in_node: bool) -> None:
-        self._open.append((end, module, in_node))
+        self._open.append(_Span(end, module, in_node))
         self._change(start, module)
 
     def _close(self, until: float) -> None:
-        while self._open and self._open[-1][0] <= until:
-            end = self._open.pop()[0]
-            self._change(end, self._open[-1][1] if self._open else OUTSIDE)
+        while self._open and self._open[-1].end <= until:
+            end = self._open.pop().end
+            self._change(end, self._open[-1].module if self._open else OUTSIDE)
 
     def _change(self, moment: float, module: str) -> None:
         self._times.append(max(moment, self._times[-1]))  # times are rounded

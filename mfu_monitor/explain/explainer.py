@@ -48,9 +48,7 @@ from mfu_monitor.torch_compat.patching import Patches
 
 FIRST_STEP = 5  # after the warm-up, and a few steady steps in case the run ends soon
 STEADY_STEPS, PATIENCE_S = 50, 60.0  # the explanation comes after either, or at the end of the run
-_LONG_PATIENCE_S = (
-    600.0  # how much longer it waits for a steady step that generates, or for one that does not
-)
+_LONG_PATIENCE_S = 600.0  # the further wait for a steady step that generates, or for one that does not
 _SHORT_GENERATION_S = 1.0  # a step's: the trace of a longer one may be too large to read
 _CYCLE_STEPS = 1000  # from which the share of steps that generate is taken
 _ATTEMPTS = 4

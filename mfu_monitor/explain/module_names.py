@@ -50,7 +50,7 @@ class ModuleNames:
 
 
 def _is_several_models(model: nn.Module) -> bool:
-    """Such as a generator and a discriminator, which are no repeats of one block."""
+    """Whether it lists different models, such as a generator and a discriminator, and not repeats of one block."""
     if type(model) is not nn.ModuleList:
         return False
     return len({tuple(weight.shape for weight in each.parameters()) for each in model}) > 1

@@ -129,7 +129,7 @@ def read_profile(text: str, recording: Recording) -> Profile:
 def time_spent(trace: Trace) -> Iterator[Spent]:
     """Yields the stretches that count toward a step, in the order in which they began."""
     recording = trace.recording
-    classifier = _Classifier(trace, recording)
+    classifier = _Classifier(trace)
     stretches = sorted(trace.stretches, key=lambda stretch: stretch.start)
     counted: set[Operator] = set()
     for stretch, exposed in zip(stretches, _exposed(stretches), strict=True):
@@ -225,8 +225,8 @@ def _exposed(stretches: list[Stretch]) -> list[float]:
 
 
 class _Classifier:
-    def __init__(self, trace: Trace, recording: Recording) -> None:
-        self._signatures = Signatures(recording)
+    def __init__(self, trace: Trace) -> None:
+        self._signatures = Signatures(trace.recording)
         # By the batch and the sorted sides: three for a product, and two for other work on the scores.
         self._scores: dict[tuple[int, ...], Scores] = {}
         for scores, value_size in self._find_scores(trace.operators):

@@ -27,7 +27,12 @@ class StallMeter:
         self._starts: deque[float] = deque()
         self._stops: deque[float] = deque()
         callback = _time_stamper(start=self._starts, stop=self._stops)
-        patches.on_remove(lambda: callback in gc.callbacks and gc.callbacks.remove(callback))  # type: ignore[func-returns-value]
+
+        def stop_listening() -> None:
+            if callback in gc.callbacks:
+                gc.callbacks.remove(callback)
+
+        patches.on_remove(stop_listening)
         gc.callbacks.append(callback)
 
     def _retries_so_far(self) -> int:

@@ -26,6 +26,7 @@ BETWEEN = "between"
 GENERATION = "generation"
 SCORING = "scoring"  # what steps that generate take longer than the others, apart from the generation itself
 UNSEEN = "unseen"  # in place of the profiled parts, where the profiler shows no kernels, as on MPS
+NO_PEAK_NOTE = "The FLOP count or the device's peak is not known, so the waterfall does not start at it."
 
 _LABELS = {
     IDEAL: "Model FLOPs at the peak",
@@ -196,9 +197,7 @@ def waterfall(breakdown: Breakdown, profile: Profile, capture: Capture) -> tuple
     if math.isnan(at_peak):
         at_peak = 0.0 if math.isnan(at_mamf) else at_mamf
         labels[IDEAL] = "Model FLOPs at MAMF" if at_peak else "Model FLOPs (not known)"
-        notes.append(
-            "The FLOP count or the device's peak is not known, so the waterfall does not start at it."
-        )
+        notes.append(NO_PEAK_NOTE)
     if math.isnan(at_mamf):
         labels |= {MATMUL: "Matmuls below the peak", ATTENTION: "Attention below the peak"}
         at_mamf = at_peak

@@ -25,7 +25,7 @@ def _saved_by_fusing(step: Context, kernels: Fusable) -> Cases:
 
 
 def _launches_saved_by_compiling(step: Context) -> Cases:
-    """Those that are joined, and a share of the model's others."""
+    """Compiling saves the launches of the kernels that it joins, and a share of the model's others."""
     profile, kernels = step.profile, step.profile.patterns.elementwise
     joined = kernels.launches - kernels.fused_launches
     # A trace does not tell the forward pass from a script's other work. It has about half the backward's kernels.
@@ -52,7 +52,9 @@ def unfused_kernels(step: Context) -> Suggestion | None:
     worst, likely, best = _saved_by_fusing(step, kernels)
     launches = _launches_saved_by_compiling(step)
     # Compiled as a whole, a model may have its loss fused and its convolutions' layout changed as well.
-    loss_s, layout_s = _saved_by_fusing(step, loss)[1], max(0.0, _saved_by_layout(step)[0])
+    _, loss_s, _ = _saved_by_fusing(step, loss)
+    worst_layout_s, _, _ = _saved_by_layout(step)
+    layout_s = max(0.0, worst_layout_s)
     as_a_whole = step.gain((worst, likely + loss_s, best), launches)
     if not kernels.seconds or step.breakdown.share(as_a_whole.likely_s) < _WORTH_COMPILING:
         return None

@@ -53,7 +53,7 @@ from mfu_monitor.explain.saved.notes import (
     what_was_not_recorded,
 )
 from mfu_monitor.explain.trace import ON_DEVICE, Event, Trace
-from mfu_monitor.explain.waterfall import BETWEEN, HOST, UNSEEN
+from mfu_monitor.explain.waterfall import BETWEEN, HOST, NO_PEAK_NOTE, UNSEEN
 from mfu_monitor.schema.explanation import IDEAL, MAMF_GAP, Advice, Explanation, Part
 from mfu_monitor.schema.records import Work
 
@@ -126,7 +126,7 @@ def explain_events(events: list[Event]) -> Explained:
         without_flops &= set(uncounted)
         notes += on_uncounted(uncounted)
     if not only_launches:
-        notes += [note for note in found.notes if "waterfall does not start" not in note]
+        notes += [note for note in found.notes if note != NO_PEAK_NOTE]
     notes.append(
         "The profiler slows the host, so a step without it has less idle time. A trace cannot show that step, the "
         "MFU or padding. For those, use `mfu-monitor run --explain`."

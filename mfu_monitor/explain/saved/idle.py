@@ -9,13 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from mfu_monitor.explain.profile import (
-    Spent,
-)
-from mfu_monitor.explain.saved.events import (
-    end_of,
-    is_driver_call,
-)
+from mfu_monitor.explain.profile import Spent
+from mfu_monitor.explain.saved.events import end_of, is_driver_call
 from mfu_monitor.explain.trace import Event, Trace
 
 _LONGEST_PAUSE = 100.0  # a device that has a kernel in its queue starts it well within this

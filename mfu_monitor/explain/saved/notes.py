@@ -7,19 +7,9 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from mfu_monitor.explain.mean_step import STALL
-from mfu_monitor.explain.profile import (
-    COMMUNICATION,
-    Profile,
-    Spent,
-)
-from mfu_monitor.explain.saved.events import (
-    device_of,
-)
-from mfu_monitor.explain.saved.idle import (
-    gaps_between,
-    spans_of,
-    weight_at,
-)
+from mfu_monitor.explain.profile import COMMUNICATION, Profile, Spent
+from mfu_monitor.explain.saved.events import device_of
+from mfu_monitor.explain.saved.idle import gaps_between, spans_of, weight_at
 from mfu_monitor.explain.trace import ON_DEVICE, Event, Trace
 from mfu_monitor.text import duration, percent
 
