@@ -25,25 +25,31 @@ class Examples(NamedTuple):
     among: int
 
 
+class _Sized(NamedTuple):
+    size: int
+    batch: Any
+
+
 def find_examples(fetch: Callable[[], Any]) -> Examples | None:
-    """None if the batches are alike."""
+    """Fetches some batches, and picks from them. Returns None if they are alike."""
     deadline = time.perf_counter() + _LOOK_S
     shapes: set[object] = set()
     sizes: list[int] = []
-    typical = largest = (0, None)
+    typical = largest = _Sized(0, None)
     while len(sizes) < _FEWEST or (len(shapes) > 1 and len(sizes) < _MOST and time.perf_counter() < deadline):
         batch = fetch()
         tensors = tensors_within(batch)
         shapes.add(tuple(tensor.shape for tensor in tensors if not tensor.is_nested))
         sizes.append(sum(tensor.numel() for tensor in tensors))
         mean = sum(sizes) / len(sizes)
-        typical = min((sizes[-1], batch), typical, key=lambda each: abs(each[0] - mean))
-        largest = max((sizes[-1], batch), largest, key=lambda each: each[0])
-    return Examples(typical[1], largest[1], len(sizes)) if len(shapes) >= _VARIED else None
+        latest = _Sized(sizes[-1], batch)
+        typical = min(latest, typical, key=lambda each: abs(each.size - mean))
+        largest = max(latest, largest, key=lambda each: each.size)
+    return Examples(typical.batch, largest.batch, len(sizes)) if len(shapes) >= _VARIED else None
 
 
 def in_place_of(fetched: Any, example: Any) -> Any:
-    """A copy, since a step may write to its batch. It is pinned if the fetched one is."""
+    """Copies the example, since a step may write to its batch. The copy is pinned if the fetched batch is."""
     is_pinned = any(tensor.is_pinned() for tensor in tensors_within(fetched)[:1])
     return map_leaves(
         example, Tensor, lambda tensor: tensor.clone().pin_memory() if is_pinned else tensor.clone()

@@ -123,7 +123,7 @@ class Feeds:
 
     @property
     def sources(self) -> list[Source]:
-        """Those of the training."""
+        """The loaders that the training reads in every step."""
         return [self._uses[key].source for key in self._training]
 
     @property
@@ -149,7 +149,7 @@ class Feeds:
             self._shared_size = None
 
     def find_examples(self) -> bool:
-        """Whether there are any. A step then still waits for its fetches, and gets an example in their place."""
+        """Returns whether batches vary. A step then still waits for its fetches, and gets an example in their place."""
         if len(self._training) == 1:  # the batches of several loaders may belong together
             with self._unheard():
                 self.examples = find_examples(self._feed(*self._training).fetch)

@@ -12,7 +12,7 @@ import io
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -38,7 +38,12 @@ _MAX_DATA_ITEMS = 1000  # the same in data
 _MAX_DATA_OBJECTS = 3000  # nor, in data, those of any sequence once this many objects are found
 
 
-def state_and_data(objects: Iterable[Any], data: Iterable[Any] = ()) -> tuple[list[Any], list[Any]]:
+class Holdings(NamedTuple):
+    state: list[Any]
+    data: list[Any]
+
+
+def state_and_data(objects: Iterable[Any], data: Iterable[Any] = ()) -> Holdings:
     """What the objects hold, and what is held only by `data` or by their loaders, datasets and samplers."""
 
     def follow_state(value: Any, depth: int) -> Iterable[tuple[Any, int]]:
@@ -57,7 +62,7 @@ def state_and_data(objects: Iterable[Any], data: Iterable[Any] = ()) -> tuple[li
     in_data: list[Any] = []
     for value in Walk(follow_data).over(filter(is_data, [*everything, *data]), _DEPTH):
         in_data.append(value)  # one by one, since `follow_data` counts them
-    return list(state.values()), in_data
+    return Holdings(list(state.values()), in_data)
 
 
 def _follow(value: Any, depth: int, max_items: int) -> Iterator[tuple[Any, int]]:
@@ -78,7 +83,7 @@ def _follow(value: Any, depth: int, max_items: int) -> Iterator[tuple[Any, int]]
 def cached_entries(dataset: Any) -> int:
     """A number that grows if the dataset keeps what it reads, in a dict, a list with gaps or an `lru_cache`."""
     entries = 0
-    for each in state_and_data((), [dataset])[1]:
+    for each in state_and_data((), [dataset]).data:
         if isinstance(each, Dataset) or each is dataset:
             for value in [*getattr(each, "__dict__", {}).values(), *vars(type(each)).values()]:
                 if isinstance(value, dict):

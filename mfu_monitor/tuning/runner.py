@@ -36,12 +36,11 @@ MOST_COMPILING_STEPS = 8  # which is also how often torch compiles one function 
 class Counted(NamedTuple):
     flops: Count | None  # None if it is incomplete
     trained: bool  # whether a backward pass ran
-    seconds: float
 
 
 @dataclass
 class Memory:
-    """What is not known is None."""
+    """The peak memory of a step. A figure that is not known is None."""
 
     peak_gib: float | None = None
     fraction: float | None = None  # of what this process can have
@@ -72,13 +71,13 @@ class Runner:
             finally:
                 watch.stop()
 
-        seconds = self.wall_time(watched)
+        self.wall_time(watched)
         try:
             trace = watch.result()
             count = count_of(trace, "")
-            return Counted(None if count.missing else count, trace.flops(BACKWARD) > 0, seconds)
+            return Counted(None if count.missing else count, trace.flops(BACKWARD) > 0)
         except ours() as error:  # MFU is an extra here
-            return Counted(None, isinstance(error, UnseenError) and error.trained, seconds)
+            return Counted(None, isinstance(error, UnseenError) and error.trained)
 
     def time(self, step: Step, steps: int) -> list[float] | None:
         """The seconds of each of so many steps, which are queued as in training. None if one of them compiled."""
@@ -102,6 +101,6 @@ class Runner:
         return rates(replace(self._ideal_time.work_of(count), seconds=seconds, **sizes))
 
     def release_memory(self) -> None:
-        """After a failed step, once its traceback has let go of the tensors."""
+        """Frees what a failed step held. Call it once the traceback has let go of the tensors."""
         gc.collect()
         release_cached_memory(self.device)

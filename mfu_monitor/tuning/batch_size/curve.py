@@ -79,7 +79,7 @@ class Curve:
         return 1 / inverse if inverse > 0 else math.inf
 
     def _fixed_seconds(self, one: int, other: int) -> float:
-        """From 1 / throughput = fixed / size + time for each sample, at both sizes."""
+        """Solves 1 / throughput = fixed / size + time for each sample, at both sizes."""
         return (1 / self.speed(one) - 1 / self.speed(other)) / (1 / one - 1 / other)
 
 

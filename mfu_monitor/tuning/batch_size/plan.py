@@ -197,7 +197,7 @@ class Plan:
         return self._between(top, beyond, ceiling, any_size=top < 2 * _SMALL)
 
     def _again(self, repeats: int) -> int | None:
-        """Until there have been so many repeats: the cheapest size that works the device much as the best does."""
+        """Picks a size to time again, up to so many repeats: the cheapest that works the device as the best does."""
         sizes = self.eligible
         if len(sizes) == 1 or self._curve.repeats(sizes) >= repeats:
             return None

@@ -205,6 +205,6 @@ class Trials:
 
 
 def _standard_error(times: list[float]) -> float | None:
-    """Of the mean, and relative to it."""
+    """Returns the standard error of the mean, as a share of the mean."""
     mean = statistics.fmean(times)
     return statistics.stdev(times) / mean / math.sqrt(len(times)) if mean > 0 else None

@@ -68,7 +68,7 @@ def _relative_distance(reference: Tensor, other: Tensor) -> float:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """Values whose norm is about the tensor's."""
+    """Returns an even sample, scaled so that its norm is about the tensor's."""
     values = (tensor.to_dense() if tensor.is_sparse else tensor).detach().flatten()
     values = torch.view_as_real(values).flatten() if values.is_complex() else values
     stride = (len(values) // _SAMPLE) | 1  # odd, so that it does not keep to one column
@@ -81,7 +81,7 @@ def _joined(samples: list[Tensor]) -> Tensor:
 
 @contextmanager
 def without_dropout() -> Iterator[None]:
-    """Patches, since a torch function mode would not reach what a checkpoint runs again in the backward pass."""
+    """Turns dropout off by patches: a torch function mode would not reach what a checkpoint runs again."""
 
     def dropout(original: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         return (args[0] if args else kwargs["input"]).clone()  # what follows may write to it
@@ -103,7 +103,7 @@ class Replay:
         self._target = target
 
     def outcome(self, draws: int = 1) -> Outcome:
-        """With the same random draws each time, until a step is run."""
+        """Runs the calls again. The random draws are the same each time, until a step is run."""
         with same_randomness({self._target.device}):
             return self._mean_of(draws)
 
@@ -156,7 +156,7 @@ class Replay:
                     buffer.data.copy_(values)
 
     def own_tolerance(self, reference: Outcome, precision: Precision, draws: int) -> Difference:
-        """From how far the model moves with its weights off by a rounding error, and with other random draws."""
+        """Widens the tolerance to how far the model moves with rounding errors in its weights, and other draws."""
         weights = [each for each in self._target.weights() if each.is_floating_point()]
         originals = [weight.detach().to("cpu", copy=True) for weight in weights]
         differences = []

@@ -149,12 +149,9 @@ class _Recorder:
 
 def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
     """DDP would communicate when it is run again, and what compiled code calls cannot be heard."""
-    is_wrapper = isinstance(module, nn.parallel.DistributedDataParallel) or "_FabricModule" in str(
-        type(module)
-    )
     has_weights = next(module.parameters(), None) is not None
     if has_weights and not any(isinstance(m, nn.parallel.DistributedDataParallel) for m in module.modules()):
-        if not is_wrapper:
+        if "_FabricModule" not in str(type(module)):
             yield module
         if dynamo.is_compiled(module):
             return

@@ -33,7 +33,7 @@ Settings = tuple[Setting, ...]
 
 _TURN_S = 0.25  # for which one side of a round is timed
 _LONG_STEP_S = 1.0  # beside which the start from an empty queue does not show
-_MOST_COMPILING_STEPS = 5  # changing shapes need two or three
+_MOST_TIMES_COMPILING = 5  # in one trial. Changing shapes need two or three
 _CALM_STEPS = 3  # in a row that compile nothing, where shapes change
 
 
@@ -43,6 +43,11 @@ class RejectedError(Exception):
     def __init__(self, status: str, detail: str) -> None:
         super().__init__(status, detail)
         self.status, self.detail = status, detail
+
+
+class _Failure(NamedTuple):
+    status: str | None  # None for an error of the user's, which is no fault of the change
+    detail: str
 
 
 class Side(NamedTuple):
@@ -110,30 +115,32 @@ class Rig:
             with self.alone():
                 result = action()
         except RejectedError as error:
-            failure = error.status, error.detail
+            failure = _Failure(error.status, error.detail)
         except ours() as error:
             if not on_trial:
-                distributed.from_all_ranks((None, (None, describe(error))))  # they wait for this rank's word
+                # The others wait for this rank's word.
+                distributed.from_all_ranks((None, _Failure(None, describe(error))))
                 raise
-            failure = OUT_OF_MEMORY if is_out_of_memory(error) else FAILED, describe(error)
+            failure = _Failure(OUT_OF_MEMORY if is_out_of_memory(error) else FAILED, describe(error))
         if on_trial and graphs != graphs_compiled():
             self.compile_s += time.perf_counter() - start
             self._compiling_steps += 1
         if on_trial:
             failure = failure or self._too_many_compilations()
         results, failures = zip(*distributed.from_all_ranks((result, failure)), strict=True)
-        for rank, failure in enumerate(failures):
-            if failure and failure[0] is None:
-                raise RuntimeError(f"tuning failed on rank {rank} ({failure[1]})")
-        if failure := next(filter(None, failures), None):
+        for rank, told in enumerate(failures):
+            if told and told.status is None:
+                raise RuntimeError(f"tuning failed on rank {rank} ({told.detail})")
+        if first := next(filter(None, failures), None):
             self._clean_up()
-            raise RejectedError(*failure)
+            raise RejectedError(first.status, first.detail)
         return list(results)
 
-    def _too_many_compilations(self) -> tuple[str, str] | None:
+    def _too_many_compilations(self) -> _Failure | None:
         times = max(self._compilations.values(), default=0)
-        if times > MOST_COMPILING_STEPS or self._compiling_steps > _MOST_COMPILING_STEPS:
-            return RECOMPILES, f"one function was compiled {times} times. TORCH_LOGS=recompiles shows why."
+        if times > MOST_COMPILING_STEPS or self._compiling_steps > _MOST_TIMES_COMPILING:
+            detail = f"one function was compiled {times} times. TORCH_LOGS=recompiles shows why."
+            return _Failure(RECOMPILES, detail)
         return None
 
     def _clean_up(self) -> None:
@@ -184,10 +191,11 @@ class Rig:
 
     def comparing_s(self, step_s: float) -> float:
         """About how long a comparison takes at the least."""
-        return 2 * FEWEST_ROUNDS * (self._steps_in_turn(step_s) + (step_s < _LONG_STEP_S)) * step_s
+        untimed = 1 if step_s < _LONG_STEP_S else 0  # the step that fills the queue
+        return 2 * FEWEST_ROUNDS * (self._steps_in_turn(step_s) + untimed) * step_s
 
     def time(self, side: Side) -> float:
-        """One turn: the slowest rank's mean step."""
+        """Times one turn, and returns the slowest rank's mean step."""
 
         def turn() -> tuple[float, bool]:
             graphs = graphs_compiled()

@@ -18,7 +18,7 @@ from mfu_monitor.tuning.tune.target import Target
 
 
 def measure_shares(rig: Rig, target: Target, side: Side) -> Shares:
-    """Rank 0's, for all."""
+    """Profiles one step. Every rank gets rank 0's shares, so that all choose the same trials."""
 
     def measure() -> Shares:
         feeds = rig.feeds
@@ -40,12 +40,17 @@ def take_survey(rig: Rig, target: Target, side: Side, count: Count | None) -> tu
     def record(*, eagerly: bool) -> tuple[bool, int]:
         nonlocal recorded
         checkpoints = itertools.count()
+
+        def only_count() -> bool:
+            next(checkpoints)
+            return False
+
         with (
             dynamo.uncompiled() if eagerly else nullcontext(),
             recording(target, with_loss=shares.loss > 0 and not eagerly) as recorded,
             Patches() as patches,
         ):
-            bypass_checkpoints(patches, lambda: next(checkpoints) < 0)
+            bypass_checkpoints(patches, only_count)
             rig.step()
         return any(call.module is not None for call in recorded.calls), next(checkpoints)
 

@@ -265,7 +265,8 @@ class Tuner:
             result = replace(
                 result, notes=(*result.notes, f"{note}{', unless noted' if has_remarks else ''}.")
             )
-        is_needed = sum(each.status == KEPT for each in result.trials) > (get_world_size() == 1)
+        fewest = 2 if get_world_size() == 1 else 1  # trials may have left out what ranks exchange
+        is_needed = sum(each.status == KEPT for each in result.trials) >= fewest
         if is_needed and self._left_s() > self._rig.comparing_s(self._unchanged.step_s):
             rounds = self._rig.compare(self._unchanged, self._current, lambda: self._left_s() > 0)
             result = replace(result, speedup=rounds.speedup)

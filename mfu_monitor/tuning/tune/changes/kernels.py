@@ -13,7 +13,7 @@ from mfu_monitor.tuning.tune.survey import Shares, Survey
 
 
 def _implementation(module: Any, kind: str) -> str | None:
-    """That of a Hugging Face model itself. A wrapper such as PEFT's passes attributes on, but has another class."""
+    """Reads a Hugging Face model's own setting. A wrapper such as PEFT's passes attributes on, and gives None."""
     if hasattr(type(module), f"set_{kind}_implementation"):
         return getattr(module.config, f"_{kind}_implementation", None)
     return None

@@ -60,7 +60,7 @@ class Workers(_LoaderChange):
                 )
             if self.target.feeds and self.target.feeds.fills_cache(source):
                 return "the dataset keeps what it has read, and workers would lose that at the end of each epoch."
-            held = [] if source.workers else state_and_data((), [source.dataset])[1]
+            held = [] if source.workers else state_and_data((), [source.dataset]).data
             if shared := [each for each in held if isinstance(each, _UNSHAREABLE) or is_one_shot(each)]:
                 return f"the dataset holds a {type(shared[0]).__name__}, which each worker would repeat."
         return None
