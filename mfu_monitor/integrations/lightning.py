@@ -323,7 +323,7 @@ def _log(logger: Any, metrics: dict[str, float], step: int) -> None:
 
 
 def _total_steps(trainer: Any, module: Any) -> int | None:
-    """On the loggers' axis. None where the end is not known."""
+    """Returns the run's length in the loggers' steps, or None where the end is not known."""
     if any(type(callback).__name__ == "Timer" for callback in trainer.callbacks):
         return None
     if trainer.max_steps != -1 and not module.automatic_optimization and len(trainer.optimizers) > 1:

@@ -30,7 +30,7 @@ def validation_batch_sizes(trainer: Any) -> set[int | None]:
 
 @contextmanager
 def validating_after_each_batch(trainer: Any) -> Iterator[None]:
-    """On one batch of each loader."""
+    """Inside this block, each training batch is followed by a validation on one batch of each loader."""
     loop = trainer.fit_loop.epoch_loop.val_loop
     loop._max_batches = [1] * len(loop._max_batches)
     trainer.val_check_batch = trainer.check_val_every_n_epoch = 1

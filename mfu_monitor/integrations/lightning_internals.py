@@ -97,7 +97,7 @@ def time_training_fetches(trainer: Any, patches: Patches, fetched: Fetched) -> N
 
 
 def time_evaluation_fetches(trainer: Any, patches: Patches, fetched: Fetched) -> None:
-    """Likewise, for the validation, test or prediction that has just started."""
+    """Times the fetches of the validation, test or prediction that has just started."""
     fetcher = trainer._active_loop._data_fetcher
     time_between(patches, (fetcher, "_start_profiler"), (trainer.strategy, "batch_to_device"), fetched)
 
@@ -108,12 +108,12 @@ def _package(instance: Any) -> str:
 
 
 def _from(instance: Any, module: str, name: str) -> Any:
-    """From the Lightning package that the trainer or module belongs to."""
+    """Imports a name from the Lightning package that the trainer or module belongs to."""
     return getattr(importlib.import_module(f"{_package(instance)}.{module}"), name)
 
 
 def has_setting(module: Any, name: str) -> bool:
-    """On the module, its hparams or the datamodule: where Lightning's own tuner looks."""
+    """Looks on the module, its hparams and the datamodule, as Lightning's own tuner does."""
     return _from(module, "utilities.parsing", "lightning_hasattr")(module, name)
 
 
@@ -126,7 +126,7 @@ def set_setting(module: Any, name: str, value: Any) -> None:
 
 
 def adopt_setting(trainer: Any, name: str, value: Any) -> None:
-    """For good: also in the hyperparameters that loggers get, and in a loader that was already made."""
+    """Sets it for good: also in the hyperparameters that loggers get, and in a loader that was already made."""
     set_setting(trainer.lightning_module, name, value)
     for owner in (trainer.lightning_module, trainer.datamodule):
         if name in getattr(owner, "_hparams_initial", ()):
@@ -139,7 +139,7 @@ def loads_data_itself(trainer: Any) -> bool:
 
 
 def train_loader(trainer: Any) -> Any:
-    """A new one, as a CombinedLoader."""
+    """Makes a new training loader, as a CombinedLoader."""
     loader = trainer.fit_loop._data_source.dataloader()
     combined = _from(trainer, "utilities", "CombinedLoader")
     return loader if isinstance(loader, combined) else combined(loader, "max_size_cycle")
@@ -151,7 +151,7 @@ def validates_own_data(trainer: Any) -> bool:
 
 
 def validation_loader(trainer: Any) -> Any:
-    """A new one, as a CombinedLoader."""
+    """Makes a new validation loader, as a CombinedLoader."""
     loader = trainer.fit_loop.epoch_loop.val_loop._data_source.dataloader()
     combined = _from(trainer, "utilities", "CombinedLoader")
     return loader if isinstance(loader, combined) else combined(loader, "sequential")

@@ -126,7 +126,7 @@ class TrialData:
 
 def one_shot_streams(loaders: list[Any]) -> dict[int, Any]:
     """Returns the one-shot iterators that the loaders hold, or that a dataset's `__iter__` names."""
-    _, held = state_and_data((), loaders)
+    held = state_and_data((), loaders).data
     for dataset in [value for value in held if isinstance(value, IterableDataset)]:
         with suppress(TypeError, ValueError):  # not written in Python, or a variable is still unset
             named = inspect.getclosurevars(type(dataset).__iter__)
@@ -135,7 +135,7 @@ def one_shot_streams(loaders: list[Any]) -> dict[int, Any]:
 
 
 def have_same_sizes(loaders: list[Any], others: list[Any]) -> bool:
-    """False too if one does not tell its batch size."""
+    """Whether the loaders have the others' batch sizes. It is False if one does not tell its size."""
     sizes = list(map(_batch_size_of, loaders))
     return None not in sizes and sizes == list(map(_batch_size_of, others))
 

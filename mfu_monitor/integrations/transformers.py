@@ -292,7 +292,7 @@ class MFUTrainerCallback(Adapter, internals.TrainerCallback):
 
 @contextmanager
 def _evaluating(trainer: Any, stage: str) -> Iterator[None]:
-    """Around the evaluations of every Trainer, also of one without our callback."""
+    """Tells our callbacks of an evaluation. It wraps those of every Trainer, also of one without our callback."""
     with ExitStack() as stack:
         for callback in getattr(getattr(trainer, "callback_handler", None), "callbacks", ()):
             if isinstance(callback, MFUTrainerCallback):

@@ -81,7 +81,7 @@ class Attachment:
 
     @contextmanager
     def under(self, trainer: Any) -> Iterator[None]:
-        """Around the run of a Lightning or Hugging Face trainer."""
+        """Wraps the run of a Lightning or Hugging Face trainer, and adds our callback unless it is measured."""
         self.follower.stand_aside()
         self._tell_once(Fact.TRAINER)
         with ExitStack() as stack:
@@ -164,7 +164,7 @@ class Attachment:
                 meter.close()
 
     def _withdraw(self) -> None:
-        """Also in a forked child, which must not close its parent's meters."""
+        """This also runs in a forked child, which must not close its parent's meters."""
         atexit.unregister(self._close_meters)
         if self in monitor.launchers:
             monitor.launchers.remove(self)

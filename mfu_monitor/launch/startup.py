@@ -52,8 +52,12 @@ def _prepare_for_search(plan: Plan) -> None:
         plan.tell(Fact.ERROR, lines[-1][:200] if is_childs else f"{kind.__name__}: {lines[0][:200]}")
         original(kind, error, traceback)
 
+    def wrap_wandb(wandb: Any) -> None:
+        if hasattr(wandb, "init"):
+            _wrap(wandb, "init", init)
+
     os.environ["WANDB_MODE"] = "disabled"
-    Imports().when_imported("wandb", lambda wandb: hasattr(wandb, "init") and _wrap(wandb, "init", init))
+    Imports().when_imported("wandb", wrap_wandb)
     _wrap(sys, "excepthook", report)
 
 

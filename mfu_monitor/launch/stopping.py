@@ -19,7 +19,7 @@ _PATIENCE_S = 60  # for the processes that a shell leaves behind, as they close 
 
 
 def exit_when_told(plan: Plan) -> None:
-    """For every Python below the launcher. The signal is one that is ignored by default, and that nothing uses."""
+    """Makes this process exit on its child's SIGURG, a signal that is ignored by default and that nothing uses."""
 
     def end(*_: Any) -> None:
         if Fact.STOPPED in plan.facts():
@@ -56,7 +56,7 @@ def end_those_above(plan: Plan) -> None:
 
 
 def wait_for_the_rest(plan: Plan, status: int) -> int:
-    """For the launcher, whose child may be such a shell. Returns the status to end with."""
+    """If the launcher's child was such a shell, waits for what it left. Returns the status to end with."""
     import psutil
 
     pids = set(map(int, plan.facts().get(Fact.ENDING, ())))

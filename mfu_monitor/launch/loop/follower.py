@@ -78,7 +78,7 @@ class Follower:
         self._calls.listen(self._events.thread if self._events else None)
 
     def stand_aside(self) -> None:
-        """Until there is a new optimizer."""
+        """Closes the meter, and follows nothing until there is a new optimizer."""
         self._expected_on = None
         self.finish()
 

@@ -108,7 +108,7 @@ class Passes:
         return modes not in self._training_modes and not all(modes)
 
     def _is_announced(self, callee: Callee) -> bool:
-        """For a call without gradients while the model is out of its training mode."""
+        """Whether a call without gradients, while the model is out of its training mode, is surely evaluation."""
         batch = self._open
         if batch and (batch.trains or batch.is_step_work):  # it may make a target, or score the rollout
             return batch.calls.get(callee, 0) >= max(self._usual(callee), _FEW)
@@ -128,7 +128,8 @@ class Passes:
         if batch.has_fetched and not self._habits:
             return True
         counts = Counter(batch.calls)
-        counts[callee] += not callee.trains
+        if not callee.trains:
+            counts[callee] += 1
         # The last of the trained model's many calls is no less a part of them.
         counts |= Counter({each: self._since_backward[each] for each in batch.calls if each.is_trained})
         is_in_place = batch.follows_fetch or batch.opener in self._training_openers
@@ -174,7 +175,7 @@ class Passes:
             self._open.has_fetched = True
 
     def see_gradient(self) -> None:
-        """One that goes to no weight's `.grad`."""
+        """Notes a backward pass that goes to no weight's `.grad`."""
         if self._open:
             self._open.is_step_work = True
 

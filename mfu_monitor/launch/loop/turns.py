@@ -29,7 +29,7 @@ class _Hook:
 
 
 def _name_of(optimizer: Optimizer) -> int:
-    """The same for an optimizer and for one that wraps it."""
+    """Names it by its first weight, so that an optimizer that wraps it has the same name."""
     return id(next(weights_of(optimizer), None))
 
 
@@ -58,7 +58,7 @@ class Turns:
             hook.has_run |= optimizer is None or hook.name == _name_of(optimizer)
 
     def take(self, *, is_due: bool) -> set[Hashable]:
-        """Those since the last call. `is_due` says that a gradient should be waiting, unless there was an update."""
+        """Returns who has stepped since the last call. With `is_due`, a gradient is waiting unless one has."""
         if self.by_weights:
             return {self.by_weights} if is_due and self.by_weights.happened(after_batch=True) else set()
         taken: set[Hashable] = set()

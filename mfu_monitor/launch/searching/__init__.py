@@ -8,5 +8,6 @@ the launcher starts the script again without it.
     journal.py      how far the search has come, as a file
     takeover.py     in the script: finds its steps, and takes turns with it
     endless.py      keeps a trainer from ending, validating and saving
-    jobs.py         the two searches
+    jobs.py         runs the search that was asked for
+    batch_size.py   the batch-size search, through the script's DataLoader
 """

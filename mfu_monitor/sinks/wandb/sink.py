@@ -111,7 +111,7 @@ class WandbSink(BufferedSink):
         self._run = self._history = None  # any later rows are for the script's next run
 
     def _save_dashboard(self, *, generates: bool) -> None:
-        """With the first row, and once more if only a later one generates."""
+        """Saves it with the first row, and once more if only a later one generates."""
         name = self._dashboard
         if not name or (self._saving and not generates):
             return
