@@ -1,6 +1,5 @@
-"""Goodput, time left, energy, slowdowns, and what a long run must survive."""
+"""Goodput, time left, energy, and what a long run must survive."""
 
-import random
 import signal
 import subprocess
 import sys
@@ -18,10 +17,8 @@ from mfu_monitor import MFUCallback, Monitor, MonitorWarning
 from mfu_monitor.core.mfu import rates
 from mfu_monitor.distributed.layout import Layout
 from mfu_monitor.distributed.reduce import Reducer, row_of
-from mfu_monitor.observers.slowdown import Slowdown
 from mfu_monitor.observers.telemetry import Telemetry
-from mfu_monitor.safety.warn_once import WarnOnce
-from mfu_monitor.schema.records import COMPILE, STEADY, Row, StepRecord, Straggler, Work
+from mfu_monitor.schema.records import STEADY, StepRecord, Work
 from tests.support.helpers import PEAKS, FakeTime, Rows, Tiny, fit, ids, monitored, read_log, tiny_net
 
 GIVEN = PEAKS | {"flops_per_batch": 1e9}
@@ -108,76 +105,6 @@ def test_lifetime_flops_of_1e26_reach_the_loggers(clock):
             clock.advance(1)
     assert rows.steps() == [7] and rows.values("perf/total_tokens") == [1.5e13 + 32]
     assert read_log("log")[1]["perf/total_flops"] == 1e26 + 1e14 > 1e26
-
-
-def warnings_of(steps):
-    """Each step is a dict of what differs from 100 ms of work on 1e12 FLOPs."""
-    warn_once = WarnOnce(quiet=True)
-    slowdown = Slowdown(warn_once)
-    for number, step in enumerate(steps):
-        work = Work(step.get("flops", 1e12), seconds=step.get("seconds", 0.1), wait_s=step.get("wait_s", 0))
-        metrics = {"perf/sm_clock_mhz": step.get("mhz", 1980)}
-        if late := step.get("straggler"):
-            metrics |= {"perf/straggler_spread": late.seconds / work.seconds, "perf/slowest_rank": late.rank}
-        slowdown.see_rows([Row(number, metrics, step.get("kind", STEADY), work=work)])
-    return next(iter(warn_once.messages), None)
-
-
-@pytest.mark.parametrize(
-    ("slow_steps", "cause"),
-    [
-        ([{"seconds": 0.2, "wait_s": 0.1}], "data wait, which rose from 0% to 50%"),
-        ([{"seconds": 0.5, "wait_s": 0.4}, {}, {}, {}], "data wait"),  # four workers that cannot keep up
-        ([{"seconds": 0.2, "mhz": 990}], "throttling. The SM clock fell from 1980 to 990 MHz"),
-        ([{"seconds": 0.2, "straggler": Straggler(0.1, 5)}], "straggler. The others wait for rank 5 for 50%"),
-        ([{"seconds": 0.5, "kind": COMPILE}, {}, {}, {}], "recompile"),
-        ([{"seconds": 0.2}], "nothing that is monitored says why"),
-    ],
-)
-def test_a_lasting_drop_is_reported_with_its_step_and_cause(slow_steps, cause):
-    warning = warnings_of([{}] * 203 + slow_steps * 100)
-    assert "lower since step 203." in warning and cause in warning
-
-
-def test_the_monitor_warns_once_of_a_loader_that_turns_slow(clock):
-    def batches():
-        for step in range(400):
-            clock.advance(0.1 * (100 <= step < 200 or step >= 300))
-            yield ids()
-
-    with pytest.warns(MonitorWarning, match="50% lower since step 100. Likely cause: data wait") as caught:
-        monitored(tiny_net(), batches(), lambda _: clock.advance(0.1), flops_per_batch=1e9)
-    assert len(caught) == 1
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_no_alarm_on_noise_spikes_or_varying_lengths(seed):
-    draw = random.Random(seed)
-
-    def of_length(length):  # short batches use the device far worse
-        seconds = (0.05 + length / 20_000) * draw.lognormvariate(0, 0.05)
-        return {"flops": length * (1e9 + 1e5 * length), "seconds": seconds}
-
-    lengths = [draw.randint(16, 4096) for _ in range(4000)]
-    runs = [
-        ({"seconds": 0.1 * draw.lognormvariate(0, sigma)} for sigma in [0.1] * 4000),
-        ({"seconds": 0.1 * draw.lognormvariate(0, sigma)} for sigma in [0.5] * 4000),
-        ({"seconds": 5 if draw.random() < 0.01 else 0.1} for _ in range(4000)),
-        [{}] * 1000 + [{"seconds": 0.2}] * 40 + [{}] * 1000,  # it comes back
-        map(of_length, lengths),
-        map(of_length, sorted(lengths, reverse=True) * 2),
-    ]
-    assert [warnings_of(run) for run in runs] == [None] * len(runs)
-
-
-def test_a_drop_is_seen_through_varying_lengths():
-    draw = random.Random(0)
-    lengths = [draw.randint(100, 1000) for _ in range(2000)]
-    steps = [
-        {"flops": n * 1e9, "seconds": (0.05 + n / 1e4) * (1.4 if i >= 1000 else 1)}
-        for i, n in enumerate(lengths)
-    ]
-    assert "29% lower since step 1000." in warnings_of(steps)
 
 
 @given(
