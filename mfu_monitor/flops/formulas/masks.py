@@ -59,13 +59,19 @@ def share_allowed(mask: torch.Tensor, causal: tuple[int, int, int] | None = None
         kept.append(torch.count_nonzero(part))
     if not seen.all() and torch.equal(seen_by_all, seen):  # nothing but padding
         return 1.0
-    if seen.all() or queries != keys:
+    # A real token sees itself. Where one does not, keys are picked by score, and an unseen one is no padding.
+    if seen.all() or queries != keys or (seen & ~_sees_itself(mask)).any():
         return int(torch.stack(kept).sum()) / (sequences * queries * keys)
     real = seen.any(dim=0)  # the positions of the longest sequence
     kept = [
         torch.count_nonzero(p.any(dim=0) & real & real[first : first + rows, None]) for first, p in chunks()
     ]
     return int(torch.stack(kept).sum()) / int(real.sum()) ** 2
+
+
+def _sees_itself(mask: torch.Tensor) -> torch.Tensor:
+    diagonal = mask.diagonal(dim1=-2, dim2=-1)
+    return allowed(diagonal).expand(diagonal.shape).reshape(-1, mask.shape[-1])
 
 
 def share_allowed_by(rule: Callable[..., torch.Tensor], shape: Sequence[int], device: torch.device) -> float:
