@@ -24,20 +24,28 @@ def known_peaks(device: str | None, dtype: str, peak_tflops: float | None) -> di
 
 
 def project(
-    known: dict[str, Any], devices: int, tokens_per_s: float | None, mfu: float | None, tokens: float | None
+    known: dict[str, Any],
+    devices: int,
+    unit: str,
+    rate: float | None,
+    mfu: float | None,
+    budget: float | None,
 ) -> dict[str, Any]:
-    """Solves for the MFU or the throughput, and the time. `known` has `flops_per_token` and `known_peaks`."""
-    per_token = known["flops_per_token"]
+    """Solves for the MFU or the throughput, and the time. `known` has the count and `known_peaks`.
+
+    `rate` and `budget` are in the `unit`, which is "token" or "sample".
+    """
+    per_unit = known[f"flops_per_{unit}"]
     if mfu is not None:
-        tokens_per_s = mfu * known["peak_tflops"] * 1e12 * devices / per_token
-    if tokens_per_s is None:
+        rate = mfu * known["peak_tflops"] * 1e12 * devices / per_unit
+    if rate is None:
         return {}
-    result = {"tokens_per_s": tokens_per_s}
+    result = {f"{unit}s_per_s": rate}
     if "peak_tflops" in known:
-        tflops = tokens_per_s * per_token / devices / 1e12
+        tflops = rate * per_unit / devices / 1e12
         result |= {"device_count": devices, "tflops": tflops, "mfu": mfu or tflops / known["peak_tflops"]}
         if "mamf_tflops" in known:
             result["mamfu"] = tflops / known["mamf_tflops"]
-    if tokens is not None:
-        result |= {"tokens": tokens, "total_flops": tokens * per_token, "time_s": tokens / tokens_per_s}
+    if budget is not None:
+        result |= {f"{unit}s": budget, "total_flops": budget * per_unit, "time_s": budget / rate}
     return result

@@ -8,7 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from mfu_monitor.flops.config.formula import config_flops
+from mfu_monitor.flops.config.architectures import ARCHITECTURES
+from mfu_monitor.flops.config.closed import by_formula
+from mfu_monitor.flops.config.result import Request
+from mfu_monitor.flops.config.sources import read_config
 from mfu_monitor.flops.count import Count, Method, Part
 from mfu_monitor.options import CONVENTIONS
 
@@ -40,28 +43,32 @@ class ConfigCounter:
     def count(self, token_shapes: tuple[tuple[int, ...], ...], *, none_frozen: bool = False) -> Count:
         if not none_frozen and not all(weight.requires_grad for weight in self._weights):
             raise ValueError("the formula assumes that every weight is trained, and some are frozen")
-        if not token_shapes:
+        if not token_shapes or not all(shape[-1] for shape in token_shapes):
             raise ValueError("the batch has no token ids")
         return self._by_shapes(token_shapes)
 
     def _count(self, token_shapes: tuple[tuple[int, ...], ...]) -> Count:
+        config = read_config(self._owner.config)
+        if (
+            str(config.get("model_type")).lower() not in ARCHITECTURES
+        ):  # a subclass of a known class may differ
+            raise ValueError(f"no formula for model_type {config.get('model_type')!r}")
         if not self._size_is_checked:
             self._check_size()
             self._size_is_checked = True
-        config = self._owner.config
         parts = {
             Part(attention, False, ""): sum(
-                math.prod(shape)
-                * config_flops(
-                    config, shape[-1], attention=attention, model_class=self._class
-                ).flops_per_token
+                math.prod(shape[:-1])
+                * by_formula(
+                    config, Request(seq_len=shape[-1], attention=attention, model_class=self._class)
+                ).flops_per_sample
                 for shape in token_shapes
             )
             for attention in CONVENTIONS
         }
         return Count(
             parts,
-            f"formula from the {config.to_dict()['model_type']} config",
+            f"formula from the {config['model_type']} config",
             self._outside,
             method=Method.FORMULA,
         )
@@ -73,7 +80,7 @@ class ConfigCounter:
             return  # FSDP1 and ZeRO leave each rank flat pieces
         # Tying weights changes no work, so each use counts.
         untied = self._owner.config.to_dict() | {"tie_word_embeddings": False}
-        described = config_flops(untied, 1, model_class=self._class).parameters
+        described = by_formula(untied, Request(seq_len=1, model_class=self._class)).parameters
         size = sum(p.numel() for _, p in self._owner.named_parameters(remove_duplicate=False))
         if not math.isclose(size, described, rel_tol=_SIZE_TOLERANCE):
             raise ValueError(f"the config describes {described:,} parameters, but the model has {size:,}")

@@ -1,1 +1,1 @@
-"""Parameters and training FLOPs from a model's config. Imports neither torch nor transformers."""
+"""Parameters and training FLOPs from a model's config. Only meta/ imports torch and transformers."""

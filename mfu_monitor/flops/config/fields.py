@@ -73,3 +73,9 @@ class Fields:
     @property
     def layers(self) -> int:
         return self.size("num_hidden_layers", most=100_000)
+
+
+def named_class(values: Mapping[str, Any]) -> str | None:
+    """The first entry of the config's `architectures`."""
+    names = Fields(values, {}, {}).items("architectures", str)
+    return names[0] if names else None

@@ -1,106 +1,99 @@
-"""A transformer's parameters and training FLOPs per token, from its config: 6N + 12LHQT (PaLM paper, appendix B).
-
-A multiply-add is 2 FLOPs, and in training it happens three times: forward, and for the gradient of each operand. Each
-of the N weights of the matrices that a token passes through does one multiply-add for it, which gives 6N. In each of L
-layers and H heads of size Q, the token also meets T keys, at Q multiply-adds for the score and Q for the value. That
-gives 6 x 2LHQT.
-
-So N leaves out lookups, norms, biases and the experts that the token is not routed to, and has the output head even
-if it is tied. Under the "masked" convention, T is the mean number of keys that the mask keeps.
-"""
+"""`config_flops`: by the closed formula where there is one, and otherwise from the model built on the meta device."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from fractions import Fraction
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mfu_monitor.flops.config import heads, pairs, weights
-from mfu_monitor.flops.config.architectures import ARCHITECTURES
-from mfu_monitor.flops.config.fields import Fields
+from mfu_monitor.flops.config.closed import by_formula
+from mfu_monitor.flops.config.result import ConfigFlops, NoFormulaError, Request, UncountableError
 from mfu_monitor.flops.config.sources import read_config
 from mfu_monitor.options import CONVENTIONS, check_choice, check_positive
 
-_TRAINING_FLOPS = 6  # of one multiply-add
-
-# Field -> the value that the formulas assume, and what any other value means.
-_ASSUMED: Mapping[str, tuple[Any, str]] = {
-    "is_encoder_decoder": (False, "an encoder-decoder model"),
-    "add_cross_attention": (False, "cross-attention"),
-    "text_config": (None, "a multimodal wrapper"),
-    "vision_config": (None, "a multimodal wrapper"),
-    "audio_config": (None, "a multimodal wrapper"),
-    "per_layer_config": (None, "layers of different sizes"),
-    "pruned_heads": (None, "pruned attention heads"),
-    "layerdrop": (0, "layers that are skipped at random"),
-    "moe_layer_freq": (1, "this spacing of expert layers"),
-    "position_embedding_type": ("absolute", "relative position scores"),
-}
-
-
-@dataclass(frozen=True, kw_only=True)
-class ConfigFlops:
-    """FLOPs are for forward and backward with every weight trained, at 2 per multiply-add."""
-
-    model_type: str
-    model_class: str
-    parameters: int
-    active_parameters: int
-    flops_per_token: float
-    by_part: dict[str, float]
+_INSTEAD = "You can also build the model yourself, and count a step of it with mfu_monitor.count_flops"
 
 
 def config_flops(
-    config: Any, seq_len: int, *, attention: str = "full", model_class: str | None = None
+    config: Any,
+    seq_len: int | None = None,
+    *,
+    attention: str = "full",
+    model_class: str | None = None,
+    decoder_seq_len: int | None = None,
+    image_size: int | None = None,
+    lora_rank: int | None = None,
+    lora_targets: str | Sequence[str] | None = None,
 ) -> ConfigFlops:
-    """Count a transformer from its config. Raises ValueError for one that cannot be counted rightly.
+    """Count a model from its config. Raises ValueError for one that cannot be counted rightly.
 
     Args:
         config: A config.json or its folder, a preset, a hub name, a mapping or a transformers config.
-        seq_len: Tokens in one sequence.
+        seq_len: Tokens in one sequence, with those of its image. A vision model needs none.
         attention: "full" counts every query-key pair; "masked" only those that each layer's mask keeps.
         model_class: Picks the head, as in "BertForMaskedLM". By default the config's first `architectures`
-            entry, or else the language-modelling head.
+            entry, or else the language-modelling head, or none if the model has no such head.
+        decoder_seq_len: Tokens in the target of an encoder-decoder. By default as many as `seq_len`.
+        image_size: The side of one square image, in pixels. Without it a multimodal model is counted on text
+            alone, and a vision model at the size in its config.
+        lora_rank: Freezes the model, and trains LoRA adapters of this rank.
+        lora_targets: The layers that get adapters: their names, "all-linear" or a regular expression, as for
+            peft's `target_modules`. By default those that peft chooses.
     """
-    check_positive("seq_len", seq_len, whole=True)
     check_choice("attention", attention, CONVENTIONS)
     if not isinstance(model_class, str | None):
         raise TypeError(f"model_class must be the name of a class, not {model_class!r}")
-    seq_len = int(seq_len)  # a NumPy integer would overflow
-    values = read_config(config)
-    model_type = _model_type(values)
-    a = ARCHITECTURES[model_type]
-    c = Fields(values, a.defaults, a.spellings)
-    model_class, head = heads.choose_class(a, c, model_class)
-    pairs.layer_types(c)  # a layer of another kind is refused under either convention
-
-    tally = weights.Tally(a, c)
-    weights.add_embeddings(tally, a, c)
-    per_pair = weights.add_attention(tally, a, c)
-    counted = pairs.kept_pairs(a, c, seq_len) if attention == "masked" else c.layers * seq_len**2
-    tally.multiply_adds["attention"] = Fraction(per_pair * counted, seq_len)
-    weights.add_feed_forward(tally, a, c)
-    heads.add_head(tally, a, c, head, seq_len)
-    return ConfigFlops(
-        model_type=model_type,
+    if lora_targets is not None and lora_rank is None:
+        raise ValueError("lora_targets needs lora_rank")
+    request = Request(
+        seq_len=_size("seq_len", seq_len),
+        attention=attention,
         model_class=model_class,
-        parameters=tally.parameters,
-        active_parameters=tally.parameters - tally.unrouted,
-        flops_per_token=float(_TRAINING_FLOPS * sum(tally.multiply_adds.values())),
-        by_part={part: float(_TRAINING_FLOPS * count) for part, count in tally.multiply_adds.items()},
+        decoder_seq_len=_size("decoder_seq_len", decoder_seq_len),
+        image_size=_size("image_size", image_size),
+        lora_rank=_size("lora_rank", lora_rank),
+        lora_targets=_targets(lora_targets),
     )
+    values = read_config(config)
+    try:
+        return _count(values, request)
+    except UncountableError as error:
+        raise ValueError(f"{error}. {_INSTEAD}") from error
 
 
-def _model_type(values: Mapping[str, Any]) -> str:
-    given = values.get("model_type")
-    known = ", ".join(sorted(ARCHITECTURES))
-    if not given or not isinstance(given, str):
-        raise ValueError(f"the config names no model_type; there are formulas for {known}")
-    for key, (assumed, meaning) in _ASSUMED.items():
-        if values.get(key) and values[key] != assumed:
-            raise ValueError(f"no formula for {meaning}: this {given!r} config sets {key}")
-    model_type = given.strip().lower()
-    if model_type not in ARCHITECTURES:
-        raise ValueError(f"no formula for model_type {given!r}; there are formulas for {known}")
-    return model_type
+def _count(values: Mapping[str, Any], request: Request) -> ConfigFlops:
+    try:
+        count = by_formula(values, request)  # which also finds the mistakes in a config that it knows
+    except NoFormulaError as error:
+        reason = str(error)
+    else:
+        if request.image_size or request.decoder_seq_len:
+            raise ValueError(f"{count.model_class} takes neither an image nor a decoder's sequence")
+        if request.lora_rank is None:
+            return count
+        reason = "no formula for LoRA"
+    try:
+        import transformers  # noqa: F401
+    except ImportError:
+        extra = "pip install 'mfu-monitor[transformers]'"
+        raise UncountableError(f"{reason}, and to count it on the meta device needs `{extra}`") from None
+    from mfu_monitor.flops.config.meta.count import on_meta_device
+
+    return on_meta_device(values, request)
+
+
+def _size(name: str, value: int | None) -> int | None:
+    if value is None:
+        return None
+    check_positive(name, value, whole=True)
+    return int(value)  # a NumPy integer would overflow
+
+
+def _targets(given: str | Sequence[str] | None) -> str | tuple[str, ...] | None:
+    """Returns a tuple of names, or as a string "all-linear" or a regular expression."""
+    if given is None or (isinstance(given, str) and re.search(r"[*+?|(\[\\^$]", given)):
+        return given
+    names = given.replace(",", " ").split() if isinstance(given, str) else list(given)
+    if not names or not all(name and isinstance(name, str) for name in names):
+        raise ValueError(f'lora_targets must be names of layers or "all-linear", not {given!r}')
+    return "all-linear" if names == ["all-linear"] else tuple(names)

@@ -7,7 +7,8 @@ from enum import Flag, auto
 from fractions import Fraction
 
 from mfu_monitor.flops.config.architectures import Architecture
-from mfu_monitor.flops.config.fields import Fields
+from mfu_monitor.flops.config.fields import Fields, named_class
+from mfu_monitor.flops.config.result import NoFormulaError, UncountableError
 from mfu_monitor.flops.config.weights import Tally, embedding_width
 
 
@@ -59,16 +60,22 @@ _HEADS: Mapping[str, Mapping[str, Head]] = {
 }
 
 
+def classes(a: Architecture) -> dict[str, Head]:
+    heads = _HEADS.get(a.prefix, _ENCODER if a.encoder else _DECODER)
+    return {a.prefix + suffix: head for suffix, head in heads.items()}
+
+
 def choose_class(a: Architecture, c: Fields, model_class: str | None) -> tuple[str, Head]:
     """Returns the class's name as transformers spells it, and its head."""
-    heads = _HEADS.get(a.prefix, _ENCODER if a.encoder else _DECODER)
-    classes = {a.prefix + suffix: head for suffix, head in heads.items()}
+    known = classes(a)
     if model_class is None:
-        model_class = (c.items("architectures", str) or list(classes))[0]
-    for name, head in classes.items():
+        model_class = named_class(c.values) or next(iter(known))
+    for name, head in known.items():
         if name.lower() == model_class.strip().lower():
             return name, head
-    raise ValueError(f"no formula for the model class {model_class!r}; this config fits {', '.join(classes)}")
+    raise NoFormulaError(
+        f"no formula for the model class {model_class!r}; this config fits {', '.join(known)}"
+    )
 
 
 def add_head(tally: Tally, a: Architecture, c: Fields, head: Head, seq_len: int) -> None:
@@ -96,7 +103,7 @@ def add_head(tally: Tally, a: Architecture, c: Fields, head: Head, seq_len: int)
 
 def _add_vocabulary(tally: Tally, a: Architecture, c: Fields) -> None:
     if c.on("sparse_prediction"):
-        raise ValueError("with sparse_prediction the head's FLOPs depend on each batch's labels")
+        raise UncountableError("with sparse_prediction the head's FLOPs depend on each batch's labels")
     width, vocabulary = embedding_width(c), c.size("vocab_size")
     tally.linear("head", width, vocabulary, c.on(a.lm_head_bias))
     if c.on("tie_word_embeddings"):

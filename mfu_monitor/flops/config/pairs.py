@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from mfu_monitor.flops.config.architectures import Architecture
 from mfu_monitor.flops.config.fields import Fields
+from mfu_monitor.flops.config.result import UncountableError
 from mfu_monitor.flops.formulas.bands import band_pairs
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
@@ -12,7 +13,7 @@ _FULL, _SLIDING = "full_attention", "sliding_attention"
 def layer_types(c: Fields) -> list[str] | None:
     kinds = c.items("layer_types", str, length=c.layers)
     if unknown := set(kinds or ()) - {_FULL, _SLIDING}:
-        raise ValueError(f"no formula for the layer type {min(unknown)!r} in the config's layer_types")
+        raise UncountableError(f"no formula for the layer type {min(unknown)!r} in the config's layer_types")
     return kinds
 
 
@@ -37,7 +38,7 @@ def _is_causal(a: Architecture, c: Fields) -> bool:
     both_ways = c.on("use_bidirectional_attention")
     if c.get("is_causal") is False or (both_ways and not a.has_two_sided_mask):
         cause = "use_bidirectional_attention" if both_ways else "is_causal=false"
-        raise ValueError(f'with {cause} the mask depends on the attention kernel: use attention="full"')
+        raise UncountableError(f'with {cause} the mask depends on the attention kernel: use attention="full"')
     return not both_ways
 
 
@@ -49,5 +50,7 @@ def _windowed_layers(a: Architecture, c: Fields) -> int:
         return given.count(_SLIDING)
     windowed = sum(a.windowed(c, layer) for layer in range(c.layers)) if c.on(a.window_switch) else 0
     if given and given.count(_SLIDING) != windowed:
-        raise ValueError(f'{a.prefix} models do not follow the config\'s layer_types: use attention="full"')
+        raise UncountableError(
+            f'{a.prefix} models do not follow the config\'s layer_types: use attention="full"'
+        )
     return windowed

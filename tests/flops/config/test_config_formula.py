@@ -234,12 +234,10 @@ def test_presets_have_their_published_size_and_are_packaged():
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "mamba"}, "'mamba'"),
+        ({"model_type": "abacus"}, "'abacus'.*count_flops"),
         ({"model_type": None}, "no model_type"),
-        ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder.*'t5'"),
-        ({"model_type": "llava", "text_config": LLAMA}, "multimodal.*'llava'"),
-        ({"add_cross_attention": True}, "cross-attention"),
-        ({"architectures": ["LlavaLlamaForCausalLM"]}, "LlavaLlamaForCausalLM"),
+        ({"pruned_heads": {0: [1]}}, "pruned.*count_flops"),
+        ({"architectures": ["LlavaLlamaForCausalLM"]}, "LlavaLlamaForCausalLM.*count_flops"),
         ({"hidden_size": None}, "no hidden_size"),
         *(({"vocab_size": bad}, "vocab_size must") for bad in (0, -1, 2.5, "53", True, float("nan"))),
         ({"num_hidden_layers": 10**12}, "limit"),
