@@ -204,6 +204,10 @@ def test_lora_by_hand():
     assert count.trainable_parameters == 4 * (40 + 32)
 
 
+def test_whole_numbers_may_be_written_with_a_point():
+    assert config_flops(MAMBA | {"vocab_size": 64.0, "num_hidden_layers": 2.0}, T) == config_flops(MAMBA, T)
+
+
 def test_a_known_class_under_another_model_type():
     for values, name in ((LLAMA, "LlamaForCausalLM"), (MAMBA, "MambaForCausalLM")):
         count = config_flops(values | {"model_type": "mine", "architectures": [name]}, T)
@@ -245,6 +249,8 @@ def test_no_code_of_the_config_runs_and_no_trace_is_left(tmp_path, monkeypatch, 
     ):
         with pytest.raises(ValueError, match="count_flops"):
             config_flops(unknown, T)
+    with pytest.raises(ValueError, match="for timm to load"):
+        config_flops({"model_type": "gemma3n", "vision_config": {"architecture": "hf-hub:a/planted"}}, T)
     assert not (tmp_path / "ran").exists()
 
 
@@ -254,6 +260,7 @@ def test_no_code_of_the_config_runs_and_no_trace_is_left(tmp_path, monkeypatch, 
         (GEMMA3 | {"text_config": {"num_hidden_layers": 10**9}}, "--seq-len 8", "limit of 1,000"),
         (MAMBA, "--seq-len 1e9", "limit of 4,194,304"),
         (MAMBA | {"hidden_size": "wide"}, "--seq-len 8", "hidden_size"),
+        (MAMBA | {"num_hidden_layers": -3}, "--seq-len 8", "1 or more"),
         (MAMBA, "", "--seq-len"),
         (MAMBA, "--seq-len 8 --decoder-seq-len 8", "no encoder-decoder"),
         (LLAMA, "--seq-len 8 --image-size 16", "an image"),

@@ -8,17 +8,20 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 import transformers
+from huggingface_hub import constants as hub_settings
+from transformers.integrations import hub_kernels
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from mfu_monitor.flops.config.fields import named_class
 from mfu_monitor.flops.config.result import UncountableError
+from mfu_monitor.torch_compat.patching import Patches
 
 # Fields that name code, kernels or files to load, or that change how a step runs and not what it computes.
 _DROPPED = re.compile(
@@ -27,9 +30,12 @@ _DROPPED = re.compile(
     r"|output_(attentions|hidden_states)"
 )
 _LIMITS = {  # transformers loops over these while it reads a config
-    re.compile(r"(.*_)?(layers|n_layer|depths?|blocks|stages)"): 1_000,
-    re.compile(r"(.*_)?(num|n)_(.*_)?(labels|classes|experts|heads?|codebooks|groups)"): 2**18,
+    re.compile(r"(.*_)?(layers|n_layer|depths?|blocks|stages|attention_types)"): 1_000,
+    re.compile(
+        r"(.*_)?(num|n)_(.*_)?(labels|classes|experts|heads?|codebooks|groups)|first_k_dense_replace"
+    ): 2**18,
 }
+_WHOLE = re.compile(r"(num|n|d)_.*|(.*_)?(sizes?|dim|layers|depths?|heads|rank|window|embeddings|token_id)")
 _DEEPEST = 16
 # A config that names no class gets the first of these heads that its model has.
 _TASKS = ["IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM"]
@@ -40,28 +46,29 @@ _TABLES += ["MODEL_MAPPING_NAMES"]
 @contextmanager
 def sealed() -> Iterator[None]:
     """Nothing inside reaches the hub, loads a kernel from it, logs, or moves a random generator."""
-    states = random.getstate(), np.random.get_state()
-    quiet_up_to = logging.root.manager.disable
-    refusal = RuntimeError("no kernel is loaded to count a config")
-    try:
+    with (
+        Patches() as patches,
+        warnings.catch_warnings(),
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+    ):
+        patches.on_remove(partial(random.setstate, random.getstate()))
+        patches.on_remove(partial(np.random.set_state, np.random.get_state()))
+        patches.on_remove(partial(logging.disable, logging.root.manager.disable))
+        patches.on_remove(partial(setattr, hub_settings, "HF_HUB_OFFLINE", hub_settings.HF_HUB_OFFLINE))
+        hub_settings.HF_HUB_OFFLINE = True
+        patches.around(hub_kernels, "get_kernel", _refuse_kernel)
+        # A warning that is given only once must still be there for the user's own run.
+        patches.around(logging.Logger, "warning_once", lambda *args, **kwargs: None)
         logging.disable(logging.CRITICAL)
-        with (
-            warnings.catch_warnings(),
-            torch.random.fork_rng(devices=[]),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autocast("cpu", enabled=False),
-            mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
-            mock.patch("transformers.integrations.hub_kernels.get_kernel", side_effect=refusal, create=True),
-            # A warning that is given only once must still be there for the user's own run.
-            mock.patch.object(logging.Logger, "warning_once", create=True),
-        ):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(quiet_up_to)
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _refuse_kernel(*args: Any, **kwargs: Any) -> None:
+    raise RuntimeError("no kernel is loaded to count a config")
 
 
 def _cleaned(value: Any, key: str = "", depth: int = 0) -> Any:
@@ -78,6 +85,10 @@ def _cleaned(value: Any, key: str = "", depth: int = 0) -> Any:
         return {name: _cleaned(value[name], str(name), depth + 1) for name in kept}
     if isinstance(value, list | tuple):
         return type(value)(_cleaned(item, key, depth + 1) for item in value)
+    if isinstance(value, float) and value.is_integer() and _WHOLE.fullmatch(key):
+        value = int(value)
+    if key == "num_hidden_layers" and isinstance(value, int) and value < (1 if depth == 1 else 0):
+        raise ValueError(f"the config's {key} must be 1 or more")
     for pattern, most in _LIMITS.items():
         if isinstance(value, int | float) and value > most and pattern.fullmatch(key):
             raise UncountableError(f"the config's {key} is over the limit of {most:,} for the meta device")
@@ -136,7 +147,9 @@ def class_and_config(values: Mapping[str, Any], model_class: str | None) -> tupl
         raise UncountableError(
             f"the model class {kind.__name__!r} does not fit this config, which fits {fits}"
         )
-    if any(part.model_type.startswith("timm") for part in configs_within(config)):
+    if any(
+        name.startswith("Timm") for part in configs_within(config) for name in _class_names(part.model_type)
+    ):
         raise UncountableError(
             "a part of this model is only named, for timm to load, and that is never done"
             " (--model-class can pick a language model out of it)"

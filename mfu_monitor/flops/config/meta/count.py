@@ -144,7 +144,9 @@ def _left_out(
     values: Mapping[str, Any], config: Any, idle: dict[str, int], sample: inputs.Sample
 ) -> Iterator[str]:
     for path, size in idle.items():
-        is_vision = sample.image_size is None and ("vis" in path or "multi_modal" in path)
+        is_vision = sample.image_size is None and (
+            "vis" in path or "multi_modal" in path or "mm_proj" in path
+        )
         why = "the vision tower needs an image size" if is_vision else "it does not run on this sample"
         yield f"{path} ({size:,} parameters): {why}"
     for key in ("vision_config", "audio_config"):
@@ -153,4 +155,4 @@ def _left_out(
             and key not in config.sub_configs
             and not config.model_type.endswith(key[:-7] + "_model")
         ):
-            yield f"{key}, also from the parameters: this class does not build it"
+            yield f"{key}: this class does not build it, so its parameters are not counted either"
