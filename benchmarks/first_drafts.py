@@ -1,11 +1,13 @@
 """Six training runs as people first write them, each with the changes that an expert would make by hand.
 
-The benchmarks of `tune` and `explain` share them. On a CPU they are tiny, which is only good for trying a script.
+The benchmarks of `tune` and `explain` share them, and `python benchmarks/first_drafts.py NAME` trains one. On a CPU
+they are tiny, which is only good for trying a script.
 """
 
 import contextlib
 import gc
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -182,3 +184,9 @@ def build(name, on=()):
         optimizer.zero_grad()
 
     return Draft(model, optimizer, batch, step)
+
+
+if __name__ == "__main__":
+    draft = build(sys.argv[1])
+    for _ in range(2000):
+        draft.step()

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from mfu_monitor.integrations.lightning_search import BatchSizeSearch
     from mfu_monitor.launch.notebook import attach
     from mfu_monitor.monitor import Monitor
+    from mfu_monitor.report.compare.comparison import compare
     from mfu_monitor.safety.warn_once import MonitorWarning
     from mfu_monitor.tuning.batch_size.search import find_batch_size
     from mfu_monitor.tuning.tune.function import tune
@@ -30,6 +31,7 @@ __all__ = [
     "__version__",
     "attach",
     "benchmark",
+    "compare",
     "config_flops",
     "count_flops",
     "device_peak",
@@ -47,6 +49,7 @@ _HOMES = {
     "MonitorWarning": "safety.warn_once",
     "attach": "launch.notebook",
     "benchmark": "hardware.benchmark",
+    "compare": "report.compare.comparison",
     "config_flops": "flops.config.formula",
     "count_flops": "flops.one_step",
     "device_peak": "hardware.peaks",

@@ -67,6 +67,7 @@ class BatchInfo:
     first_tokens: int | None  # which leaf
     structure: str  # all that must be equal for two batches to be the same kind
     dims: tuple[int, ...]  # every size of every array
+    leaves: tuple[Leaf, ...]
     is_not_text: bool  # its main input is integers under a name such as "categories"
     elements: int  # of the largest array, or 1
     opaque: bool  # it has no array whose shape would tell the work, only text, say
@@ -199,6 +200,7 @@ def _understand(found: tuple[tuple[Any, ...], ...]) -> BatchInfo:
         first_tokens=leaves.index(tokens[0]) if tokens else None,
         structure=str([(leaf.path, leaf.dtype, len(leaf.shape)) for leaf in leaves]),
         dims=tuple(int(size) for leaf in leaves for size in leaf.shape),
+        leaves=leaves,
         is_not_text=bool(main and not tokens and _is_ids(main) and _NOT_TEXT.search(main.name)),
         elements=max((leaf.elements for leaf in leaves), default=1) or 1,
         opaque=bool(leaves) and all(leaf.dtype is None for leaf in leaves),

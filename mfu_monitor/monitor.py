@@ -27,6 +27,7 @@ from mfu_monitor.core.ideal_time import IdealTime, KnownPeaks
 from mfu_monitor.core.job import Job
 from mfu_monitor.core.late_work import LateWork
 from mfu_monitor.core.meter import Meter
+from mfu_monitor.core.origin import find_origin
 from mfu_monitor.core.protocols import Hooks, Observer, Sink
 from mfu_monitor.core.provenance import Provenance
 from mfu_monitor.core.publisher import Publisher
@@ -35,6 +36,7 @@ from mfu_monitor.core.steady import SteadyState
 from mfu_monitor.core.totals import Totals
 from mfu_monitor.core.updates import Updates
 from mfu_monitor.core.wall_time import WallTime
+from mfu_monitor.core.workload import workload_of
 from mfu_monitor.distributed.job import DistributedJob
 from mfu_monitor.distributed.rank_state import RankState
 from mfu_monitor.distributed.stragglers import StragglerProbe
@@ -121,7 +123,8 @@ def build_meter(
         # A pipeline's stages are meant to run at different times.
         if rank_state.layout and rank_state.layout.pipeline == 1:
             observers.append(StragglerProbe(model, device, clock))
-    provenance = Provenance(options, warn_once, ideal_time, job, evaluation.stage if evaluation else TRAINING)
+    stage = evaluation.stage if evaluation else TRAINING
+    provenance = Provenance(options, warn_once, ideal_time, job, stage, workload_of(model, device))
 
     sinks: list[Sink] = []
     if run_log:
@@ -133,6 +136,8 @@ def build_meter(
     sinks += [LoggerSink(name, log, options, warn_once) for name, log in loggers.items()]
     guests = [] if evaluation else [each.additions(run_log, totals, warn_once) for each in launchers]
     sinks += [sink for sink, _ in guests]
+    if job.rank == 0 and (run_log or guests):
+        provenance.origin = find_origin()  # now, since asking git inside a step would slow it
     publisher = Publisher(sinks if job.rank == 0 else [], provenance.header, warn_once)
     if not evaluation and (search := recall(model)):
         publisher.note(search)
@@ -142,7 +147,7 @@ def build_meter(
         observers.append(Telemetry(device, warn_once, is_whole_job=world_size == 1))
     observers.append(AbovePeak(options, warn_once, provenance))
     if not evaluation:  # whose loaders may well differ in speed
-        observers.append(Slowdown(warn_once))
+        observers.append(Slowdown(warn_once, publisher.note))
     if reads_hardware and get_rank() == 0 and HardwareCheck.applies(device, ideal_time.identity):
         observers.append(HardwareCheck(device, ideal_time.identity, warn_once))
     if options.nvtx and device.type == "cuda":

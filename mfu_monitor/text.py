@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import unicodedata
 from collections.abc import Iterable, Sequence
 
@@ -15,11 +16,18 @@ def printable(text: str, *, keep: str = "") -> str:
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+    return f"{value:,.0f}" if value >= 999.95 else f"{value:.4g}"
 
 
 def percent(fraction: float) -> str:
     return f"{fraction:.1%}" if fraction >= 0.01 else f"{fraction * 100:.2g}%"
+
+
+def money(value: float) -> str:
+    """Writes an amount in no currency: cents, or three digits of what is less than 1."""
+    if value >= 1000 or value < 1e-12:
+        return f"{value:,.0f}"
+    return f"{value:.{2 if value >= 1 else 2 - math.floor(math.log10(value))}f}"
 
 
 def duration(seconds: float) -> str:

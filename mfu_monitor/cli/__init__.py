@@ -10,6 +10,7 @@ import typer
 from mfu_monitor.cli import (
     batch_size,
     bench,
+    compare,
     dashboard,
     demo,
     devices,
@@ -42,6 +43,7 @@ app.command()(mamf.mamf)
 app.command("batch-size")(batch_size.batch_size)
 app.command()(explain.explain)
 app.command()(report.report)
+app.command()(compare.compare)
 app.command()(dashboard.dashboard)
 for _command in (*app.registered_commands, *bench.app.registered_commands):
     _command.short_help = _command.callback.__doc__  # or else it is cut to one line

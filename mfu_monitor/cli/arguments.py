@@ -25,6 +25,10 @@ Layers = Annotated[int | None, size("A custom GPT's layers.")]
 Width = Annotated[int | None, size("A custom GPT's width.")]
 Heads = Annotated[int | None, size("A custom GPT's heads; width / 64 by default.")]
 
+Price = Annotated[
+    float | None, typer.Option(metavar="AMOUNT", help="What one device costs for an hour, in any currency.")
+]
+
 # These mirror the fields of `Options`, which has their defaults and checks their values.
 Attention = Annotated[
     str, typer.Option(help="full counts every query-key pair; masked only those that the mask keeps.")

@@ -149,11 +149,13 @@ def _header(device: str, precision: str, notes: str) -> str:
     from mfu_monitor.hardware.environment import environment
 
     versions = environment()
+    cpu = versions.pop("cpu")
     rows = [
         ("command", shlex.join(["mfu-monitor", *sys.argv[1:]])),
         ("platform", versions.pop("platform")),
         ("device", device),
         ("versions", ", ".join(f"{name} {version}" for name, version in versions.items())),
+        ("cpu", cpu),
         ("dtype", precision),
         ("started", datetime.datetime.now().astimezone().isoformat(timespec="seconds")),
         ("TunableOp", os.environ.get("PYTORCH_TUNABLEOP_ENABLED", "")),

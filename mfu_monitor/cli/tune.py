@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from mfu_monitor.cli.arguments import expand_home
+from mfu_monitor.cli.arguments import Price, expand_home
 from mfu_monitor.cli.output import print_lines
 from mfu_monitor.cli.script import Command, Module, is_verbatim, resolved
 
@@ -35,14 +35,17 @@ def tune(
     budget_s: Annotated[
         float, typer.Option(help="Start no trial that would end after this many seconds.")
     ] = 300,
+    price: Price = None,
 ) -> None:
     """Try speed-ups on a training script as it is, and save those that work as a recipe for `run --apply`."""
     from mfu_monitor.launch.searching.journal import TUNE
     from mfu_monitor.launch.searching.supervisor import search_script
     from mfu_monitor.options import check_positive
+    from mfu_monitor.report.cost import check_price, tuning_cost_lines
     from mfu_monitor.schema.tuning import NEEDS_CONSENT, SKIPPABLE, Request, names_in
 
     check_positive("--budget-s", budget_s)
+    check_price(price)
     request = Request(
         skip=names_in("--skip", _split(skip), SKIPPABLE),
         allow=names_in("--allow", _split(allow), NEEDS_CONSENT),
@@ -67,6 +70,8 @@ def tune(
         )
     else:
         print_lines(f"The recipe {path} has no changes.")
+    if price:
+        print_lines("", *tuning_cost_lines(tuning, price))
 
 
 def _split(values: list[str] | None) -> list[str]:

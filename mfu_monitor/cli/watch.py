@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mfu_monitor.cli.arguments import expand_home
+from mfu_monitor.cli.arguments import Price, expand_home
 from mfu_monitor.options import require_extra
 from mfu_monitor.text import printable
 
@@ -41,11 +41,14 @@ def watch(
             help="The silence that is a stall. By default it follows the run's pace.",
         ),
     ] = None,
+    price: Price = None,
 ) -> None:
     """Follow a run from another terminal: its MFU and speed, where the time goes, and whether it has stalled."""
+    from mfu_monitor.report.cost import check_price
     from mfu_monitor.report.live.follower import Follower
     from mfu_monitor.report.live.screen import Screen
 
+    check_price(price)
     if prometheus is None and listen != _LOCAL:
         raise ValueError("--listen is the address for --prometheus PORT, which is not given")
     if prometheus is not None:
@@ -57,7 +60,7 @@ def watch(
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a name may have characters that the terminal lacks
     path = expand_home(run_log)
-    follower = Follower(path, stall_after)
+    follower = Follower(path, stall_after, price)
     screen = Screen(is_terminal=sys.stdout is not None and sys.stdout.isatty())
     if once or (prometheus is None and not screen.can_redraw):
         if not path.exists():

@@ -182,6 +182,7 @@ class Meter:
             self._first_step = self._aggregator.totals.steps  # a checkpoint's, which may be loaded late
             if ended:
                 self._job.meet(self._aggregator.totals)
+                self._aggregator.provenance.see_first_step(self._info, 1 if batch_by_batch else len(ended))
         if batch_by_batch:
             self._queue([[batch] for batch in ended], are_old=True)
         elif ended:  # a trainer that numbers its steps sees each one end, also after an error

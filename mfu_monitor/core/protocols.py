@@ -16,10 +16,10 @@ from mfu_monitor.flops.count import Count
 from mfu_monitor.flops.listening.generation import Generation
 from mfu_monitor.schema.batch_sizes import BatchSizes
 from mfu_monitor.schema.explanation import Explanation
-from mfu_monitor.schema.records import STEADY, Header, Position, Row, RunWarning, StepRecord, Work
+from mfu_monitor.schema.records import STEADY, Drop, Header, Position, Row, RunWarning, StepRecord, Work
 from mfu_monitor.schema.summary import Summary
 
-Note = Header | BatchSizes | Explanation | RunWarning | Summary
+Note = Header | BatchSizes | Explanation | RunWarning | Drop | Summary
 
 
 class Batch(Struct, gc=False):

@@ -1,25 +1,35 @@
-"""What a run's figures rest on: the device, its peaks and the sources of the FLOP counts."""
+"""What a run's figures rest on: the workload, the device, its peaks and the sources of the FLOP counts."""
 
 from __future__ import annotations
 
 import datetime
 from dataclasses import replace
 
+from mfu_monitor.batches import BatchInfo
 from mfu_monitor.core.ideal_time import IdealTime
 from mfu_monitor.core.job import Job
+from mfu_monitor.core.workload import with_first_step
 from mfu_monitor.flops.count import Count
 from mfu_monitor.hardware.environment import environment
 from mfu_monitor.options import Options
 from mfu_monitor.safety.warn_once import WarnOnce
-from mfu_monitor.schema.records import Header
+from mfu_monitor.schema.records import Header, Origin, Workload
 from mfu_monitor.schema.summary import Summary
 
 
 class Provenance:
     def __init__(
-        self, options: Options, warn_once: WarnOnce, ideal_time: IdealTime, job: Job, stage: str
+        self,
+        options: Options,
+        warn_once: WarnOnce,
+        ideal_time: IdealTime,
+        job: Job,
+        stage: str,
+        workload: Workload,
     ) -> None:
         self.stage = stage
+        self.origin = Origin()
+        self._workload = workload
         self.latest_count: Count | None = None
         self._options = options
         self._warn_once = warn_once
@@ -33,6 +43,9 @@ class Provenance:
             self.latest_count = count
             self._missing.update(count.missing)
             self._sources[count.source] = None
+
+    def see_first_step(self, batch: BatchInfo, batches: int) -> None:
+        self._workload = with_first_step(self._workload, batch, batches, self.latest_count)
 
     def header(self) -> Header:
         count, attention = self.latest_count, self._options.attention
@@ -48,6 +61,8 @@ class Provenance:
             flops_source=count.source if count else None,
             batch_flops_by_dtype=count.by_precision(attention) if count else {},
             peaks=tuple(self._ideal_time.used.values()),
+            workload=self._workload,
+            origin=self.origin,
         )
 
     def summarise(self, summary: Summary) -> Summary:
@@ -60,5 +75,6 @@ class Provenance:
             flops_source="; ".join(self._sources),
             missing=tuple(sorted(self._missing)),
             peaks=tuple(self._ideal_time.used.values()),
+            workload=self._workload,
             warnings=self._warn_once.messages,
         )

@@ -15,10 +15,8 @@ from mfu_monitor.explain.modules import module_times
 from mfu_monitor.explain.profile import DATA, MATMUL, Activity, Profile, Usage
 from mfu_monitor.explain.roofline import Load, Roof, roofline
 from mfu_monitor.explain.waterfall import Breakdown, break_down, waterfall
-from mfu_monitor.schema.explanation import Explanation, Kernel, Matmul
+from mfu_monitor.schema.explanation import MOST_KERNELS, Explanation, Kernel, Matmul
 from mfu_monitor.text import percent
-
-MAX_ROWS = 10
 
 Key = TypeVar("Key", bound=Hashable)
 _LoadOf = Callable[[Callable[[Activity], Hashable], Hashable], Load]  # of the activities with this key
@@ -78,7 +76,7 @@ def _heaviest(profile: Profile, key: Callable[[Activity], Key | None]) -> list[t
     for activity, used in profile.usage.items():
         if (group := key(activity)) is not None and used.seconds > 0:
             groups[group].add(used)
-    return sorted(groups.items(), key=lambda item: -item[1].seconds)[:MAX_ROWS]
+    return sorted(groups.items(), key=lambda item: -item[1].seconds)[:MOST_KERNELS]
 
 
 def _is_listed_matmul(activity: Activity) -> bool:

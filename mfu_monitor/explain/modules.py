@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from mfu_monitor.explain.attribution import OUTSIDE, UPDATE, Attribution, Piece
 from mfu_monitor.explain.roofline import Roof
-from mfu_monitor.schema.explanation import ITSELF, ModuleTime
+from mfu_monitor.schema.explanation import ITSELF, THE_REST, ModuleTime
 from mfu_monitor.schema.records import BACKWARD, FORWARD, OPTIMIZER, RECOMPUTE
 
 MAX_ROWS = 10  # and one for the rest
@@ -185,7 +185,7 @@ class _Table:
             if row not in rest
         ]
         if rest:
-            found.append(self._figures("(the rest)", (m for row in rest for m in row.modules), 1, None))
+            found.append(self._figures(THE_REST, (m for row in rest for m in row.modules), 1, None))
         return found
 
 

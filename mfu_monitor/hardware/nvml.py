@@ -132,6 +132,18 @@ class Sensors:
             self._nvml.nvmlShutdown()
 
 
+def driver_version() -> str | None:
+    with ignored():
+        import pynvml
+
+        pynvml.nvmlInit()
+        try:
+            return pynvml.nvmlSystemGetDriverVersion()
+        finally:
+            pynvml.nvmlShutdown()
+    return None
+
+
 def has_nvml(device: torch.device) -> bool:
     return device.type == "cuda" and torch.version.hip is None
 

@@ -14,14 +14,14 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate
 
 from mfu_monitor.core.protocols import Observer
 from mfu_monitor.safety.warn_once import WarnOnce
-from mfu_monitor.schema.records import COMPILE, STEADY, Row, Work
+from mfu_monitor.schema.records import COMPILE, STEADY, Drop, Row, Work
 
 BLOCK = 10  # steps that are judged together
 # Margins, as shares of the usual time.
@@ -145,8 +145,11 @@ def _since_the_change(known: _Known, halfway: float) -> _Known:
 
 
 class Slowdown(Observer):
-    def __init__(self, warn_once: WarnOnce) -> None:
+    """`note` is given the warning's figures, for the run log."""
+
+    def __init__(self, warn_once: WarnOnce, note: Callable[[Drop], None] = lambda drop: None) -> None:
         self._warn_once = warn_once
+        self._note = note
         self._has_warned = False
         self._usual: defaultdict[int, _Sums] = defaultdict(_Sums)  # by size
         self._usual_generating: defaultdict[int, _Sums] = defaultdict(_Sums)
@@ -208,6 +211,7 @@ class Slowdown(Observer):
             elif is_slow and self._is_lasting(drop):
                 self._has_warned = True
                 lost = (drop.sums.seconds - drop.usual_s) / drop.sums.whole_s
+                self._note(Drop(since=drop.since, lost=lost))
                 message = f"throughput has been {lost:.0%} lower since step {drop.since}."
                 self._warn_once("slowdown", f"{message} {self._cause(drop, lost)}")
         # The latest block waits if it was judged, since a drop may have begun in its last steps.

@@ -19,12 +19,12 @@ def check_output(path: Path) -> None:
         raise ValueError(f"{path} is a run log or named like one, so the page is not written to it")
 
 
-def write_report(runs: Sequence[Run], path: Path) -> None:
+def write_report(runs: Sequence[Run], path: Path, price: float | None = None) -> None:
     from mfu_monitor.report.page import render
 
     if path.exists() and any(run.path.exists() and path.samefile(run.path) for run in runs):
         raise ValueError(f"{path} is one of the run logs, so the page is not written to it")
-    page = render(runs).encode(errors="replace")
+    page = render(runs, price).encode(errors="replace")
     try:
         if path.exists() and not path.is_file():  # a pipe or a device is not to be replaced
             path.write_bytes(page)

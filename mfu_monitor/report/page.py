@@ -11,19 +11,21 @@ import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from mfu_monitor.report import headlines, module_charts, plots, tuning_charts
+from mfu_monitor.report import cost, headlines, module_charts, plots, tuning_charts
+from mfu_monitor.report.compare.comparison import against_first
+from mfu_monitor.report.compare.result import headline, sections
 from mfu_monitor.report.runs import Run
 from mfu_monitor.report.step_charts import step_charts
 from mfu_monitor.schema import explanation
 from mfu_monitor.schema.records import TRAINING
-from mfu_monitor.schema.summary import bounded, brief_text, generates_without_training
+from mfu_monitor.schema.summary import bounded, brief_text, ceiling_mfu, generates_without_training, standing
 from mfu_monitor.schema.version import __version__
-from mfu_monitor.text import duration, number, percent
+from mfu_monitor.text import duration, money, number, percent
 
 MAX_RUNS = 48  # keeps the page under 10 MB
 
 
-def render(runs: Sequence[Run]) -> str:
+def render(runs: Sequence[Run], price: float | None = None) -> str:
     notices: dict[str, list[str]] = {}
     if len(runs) > MAX_RUNS:
         message = f"These are the last {MAX_RUNS} of {len(runs):,} runs. The option --json prints them all."
@@ -55,6 +57,14 @@ def render(runs: Sequence[Run]) -> str:
         module_remarks=explanation.module_remarks,
         predicted=explanation.predicted_text,
         speed_up=explanation.speed_up_text,
+        standing=standing,
+        ceiling_mfu=ceiling_mfu,
+        headline=headline,
+        sections=sections,
+        money=money,
+        cost_phrases=cost.cost_phrases,
+        drop=cost.drop_text,
+        saving=cost.saving_text,
     )
     templates.tests.update(
         of_training=lambda summary: summary.stage == TRAINING,
@@ -66,6 +76,8 @@ def render(runs: Sequence[Run]) -> str:
         runs=runs,
         notices=notices | headlines.notices(runs),
         comparisons=headlines.comparisons(runs),
+        changes=against_first(runs, price),
+        price=price,
         step_charts=step_charts(runs),
         averaged=any(curve.extremes for run in runs for curve in run.curves.values()),
         batch_size_charts=tuning_charts.batch_size_charts(runs),

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import io
 import json
+import os
+import re
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import TextIO
@@ -12,10 +15,11 @@ from mfu_monitor.report.lines import MAX_LINE_LENGTH, Damage, LineParser
 from mfu_monitor.report.segments import Segment, Step
 from mfu_monitor.schema.batch_sizes import BatchSizes
 from mfu_monitor.schema.explanation import Explanation
-from mfu_monitor.schema.records import Header, RunWarning
-from mfu_monitor.schema.run_log import FORMAT
+from mfu_monitor.schema.records import PREDICTION, TEST, VALIDATION, Drop, Header, RunWarning
+from mfu_monitor.schema.run_log import FILE_NAME, FORMAT
 from mfu_monitor.schema.summary import Summary
 
+EVALUATION = re.compile(rf"(.+)_(?:{VALIDATION}|{TEST}|{PREDICTION})\.jsonl")
 _STEPS_AT_ONCE = 512  # few enough to stay in the CPU's cache
 
 
@@ -61,6 +65,8 @@ class Reader:
                 self.segments[-1].explanation = record
             case BatchSizes():
                 self.segments[-1].batch_sizes = record
+            case Drop():
+                self.segments[-1].drop = record
             case RunWarning():
                 self.segments[-1].warnings.append(record.message)
             case Damage(line):
@@ -75,3 +81,18 @@ def is_run_log(path: Path) -> bool:
         start = file.read(2**16)
     is_page = start.lstrip().startswith("<")
     return not is_page and (FORMAT in start or '"perf/step_time_s"' in start)
+
+
+def candidates_below(folder: Path) -> Iterator[Path]:
+    """Yields the files that may be run logs, without an evaluation's that stands beside its training's."""
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for name in names:
+            is_log = name.endswith(".jsonl") and not _is_beside_its_training(name, names)
+            if is_log and os.path.isfile(log := Path(parent, name)):
+                yield log
+
+
+def _is_beside_its_training(name: str, neighbours: list[str]) -> bool:
+    match = EVALUATION.fullmatch(name)
+    return match is not None and (FILE_NAME if match[1] == "mfu" else f"{match[1]}.jsonl") in neighbours

@@ -15,22 +15,21 @@ from typing import Any
 
 import numpy as np
 
+from mfu_monitor.report.cost import Cost, Spent, cost_of
 from mfu_monitor.report.curves import Curve, Points, curves, extremes
-from mfu_monitor.report.reader import Reader
+from mfu_monitor.report.reader import EVALUATION, Reader, candidates_below, is_run_log
 from mfu_monitor.report.resumes import group_by_run, last_tries
 from mfu_monitor.report.segments import AVERAGED, Segment
-from mfu_monitor.report.steps import Steps, take_steps
+from mfu_monitor.report.steps import Blocks, Steps, take_steps
 from mfu_monitor.schema.batch_sizes import BatchSizes
 from mfu_monitor.schema.metrics import READING
 from mfu_monitor.schema.records import (
     CAUSES,
     CONFIRMED,
-    PREDICTION,
     STEADY,
-    TEST,
     TOO_HIGH,
     TOO_LOW,
-    VALIDATION,
+    Drop,
     Header,
 )
 from mfu_monitor.schema.run_log import FILE_NAME
@@ -53,6 +52,20 @@ class Run:
     notes: list[str]  # about the log, where the summary's warnings are about the run
     curves: dict[str, Curve]
     left_out: dict[str, Points]  # the times of steps that are not steady, by kind
+    blocks: Blocks  # of the steps that its rates are of
+    spent: Spent
+    drop: Drop | None
+
+    def cost(self, price: float) -> Cost:
+        return cost_of(
+            price,
+            self.header.world_size,
+            self.spent,
+            tokens_per_s=self.summary.tokens_per_s,
+            samples_per_s=self.summary.samples_per_s,
+            drop=self.drop,
+            explanation=self.summary.explanation,
+        )
 
     @property
     def lower_bound(self) -> bool:
@@ -78,10 +91,11 @@ def _logs_at(path: Path) -> list[Path]:
         raise FileNotFoundError(f"there is no file {path}")
     if not path.is_dir():
         return [path]
-    for names in ([FILE_NAME], [f"mfu_{stage}.jsonl" for stage in (VALIDATION, TEST, PREDICTION)]):
-        if found := [log for name in names for log in path.rglob(name)]:
-            return sorted(found, key=lambda log: (len(str(log)), log))  # version_9 before version_10
-    raise FileNotFoundError(f"the folder {path} has no {FILE_NAME} in or below it")
+    found = [file for file in candidates_below(path) if file.name == FILE_NAME or is_run_log(file)]
+    if not found:
+        raise FileNotFoundError(f"the folder {path} has no {FILE_NAME} or other run log in or below it")
+    trainings = [log for log in found if not (log.name.startswith("mfu_") and EVALUATION.fullmatch(log.name))]
+    return sorted(trainings or found, key=lambda log: (len(str(log)), log))  # version_9 before version_10
 
 
 def run_names(logs: Sequence[Path]) -> list[str]:
@@ -101,6 +115,7 @@ def _run(name: str, path: Path, group: list[Segment], kinds: Mapping[str, int]) 
     resumed_at = [int(segment["step"][0]) for segment in group[1:]]
     numbers = [segment["step"] for segment in group]
     kept = last_tries(numbers) if resumed_at else slice(None)
+    spent = _spent(group)  # while the segments have their steps, those that were done again too
     steps = take_steps(group, kept)
     of_kind = {kind: own for kind, code in kinds.items() if (own := steps["kind"] == code).any()}
     steady = of_kind.pop(STEADY, np.zeros(len(steps["step"]), bool))
@@ -150,7 +165,25 @@ def _run(name: str, path: Path, group: list[Segment], kinds: Mapping[str, int]) 
             kind: extremes(Points(steps["step"][own], steps["step_time_s"][own]), _LEFT_OUT_BUCKETS)
             for kind, own in of_kind.items()
         },
+        blocks=steps.blocks(_rated(steps, steady)),
+        spent=spent,
+        drop=last.drop,
     )
+
+
+def _rated(steps: Steps, steady: np.ndarray) -> np.ndarray:
+    """Returns the places of the steady steps, or else of the fastest."""
+    timed = np.flatnonzero(steps["step_time_s"] > 0)
+    return timed[steady[timed]] if steady[timed].any() or not len(timed) else np.array([steps.fastest(timed)])
+
+
+def _spent(group: list[Segment]) -> Spent:
+    spent = Spent()
+    for own in group:
+        if own.last_step:
+            goodput = own.summary.goodput if own.summary else None
+            spent = spent.then(float(own["step_time_s"].sum()), own.last_step, own.header.world_size, goodput)
+    return spent
 
 
 def _known(value: float) -> float | None:
@@ -212,6 +245,7 @@ def _whole_run_figures(steps: Steps, group: list[Segment]) -> dict[str, Any]:
         "validation": next((s.validation for s in reversed(summaries) if s.validation), None),
         "device": described[-1].device,
         "layout": described[-1].layout,
+        "workload": described[-1].workload,
         "peak_memory_gib": max(map(float, filter(None, memory)), default=None),
         "energy_kwh": _known(sum(energy)),
         "flops_source": "; ".join(dict.fromkeys(own.flops_source for own in described if own.flops_source)),

@@ -20,7 +20,7 @@ from mfu_monitor.core.rows import WEIGHTS
 from mfu_monitor.schema.batch_sizes import BatchSizes
 from mfu_monitor.schema.explanation import Explanation
 from mfu_monitor.schema.metrics import FLAG, FRACTION, LATEST, METRICS, Metric
-from mfu_monitor.schema.records import Amount, Header, Share
+from mfu_monitor.schema.records import Amount, Drop, Header, Share
 from mfu_monitor.schema.summary import Summary
 
 _IN_SUMMARY = {field.name for field in fields(Summary)}
@@ -32,7 +32,7 @@ _KEPT = [
 ]
 COLUMNS = ("step", *(metric.name for metric in _KEPT), *WEIGHTS)
 # The other keys of a line are skipped, which is much faster than parsing them.
-_READ = [m for m in METRICS.values() if m in _KEPT or m.name in _IN_SUMMARY or m.unit == FRACTION]
+_READ = [m for m in METRICS.values() if m in _KEPT or m.name in _IN_SUMMARY or m.unit in (FRACTION, "s")]
 
 
 def _step_field(metric: Metric) -> tuple[str, Any, Any]:
@@ -70,6 +70,7 @@ class Segment:
         self.summary: Summary | None = None
         self.explanation: Explanation | None = None
         self.batch_sizes: BatchSizes | None = None
+        self.drop: Drop | None = None
         self.warnings: list[str] = []
         self.last_step: Step | None = None
         self.damaged_lines = self.first_damaged_line = 0

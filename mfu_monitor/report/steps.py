@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import astuple
@@ -15,6 +16,14 @@ from mfu_monitor.schema.records import Work
 
 _FROM_WORK = [m for m in METRICS.values() if m.aggregate in (RATE, PER_STEP, FLAG) and m.name in COLUMNS]
 _STEPS_AT_ONCE = 2**16  # bounds the memory that adding up a long run takes
+_MOST_BLOCKS = 256
+
+
+class Blocks(NamedTuple):
+    """A run's steps in their order, for `compare`. In a long run, neighbours are added up."""
+
+    steps: np.ndarray  # how many are in each block
+    work: Work  # each of whose fields is an array over the blocks
 
 
 class Steps:
@@ -37,10 +46,24 @@ class Steps:
     def _any(self, name: str) -> bool:
         return bool((self[name] > 0).any())
 
-    def _work(self, places: np.ndarray) -> Work:
+    def _each(self, places: np.ndarray) -> tuple[Any, ...]:
+        """Returns the fields of `Work`, each an array over the places or one number for all."""
         logged = {metric.key: self[metric.name][places] for metric in _FROM_WORK}
-        each = work_of(logged | {name: self[name][places] for name in WEIGHTS})
-        return Work(*(float(own.sum()) if isinstance(own, np.ndarray) else own for own in astuple(each)))
+        return astuple(work_of(logged | {name: self[name][places] for name in WEIGHTS}))
+
+    def _work(self, places: np.ndarray) -> Work:
+        return Work(*(float(own.sum()) if isinstance(own, np.ndarray) else own for own in self._each(places)))
+
+    def blocks(self, places: np.ndarray) -> Blocks:
+        size = max(-(-len(places) // _MOST_BLOCKS), 1)
+        at_once = size * max(_STEPS_AT_ONCE // size, 1)
+        sums = []
+        for start in range(0, max(len(places), 1), at_once):
+            own = places[start : start + at_once]
+            columns = (np.broadcast_to(each, len(own)) for each in (1.0, *self._each(own)))
+            sums.append([np.add.reduceat(each, np.arange(0, len(own), size)) for each in columns])
+        counts, *fields = np.concatenate(sums, axis=1)
+        return Blocks(counts, Work(*fields))
 
     def work(self, places: np.ndarray) -> Work:
         """Takes at least one place."""

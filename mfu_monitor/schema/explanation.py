@@ -13,6 +13,8 @@ MAMF_GAP = "mamf_gap"  # what those take longer at MAMF, which no change to the 
 VISIBLE = 0.0005  # a smaller share of the step would be shown as 0.0%
 COMPUTE, MEMORY, HOST = "compute", "memory", "host"  # what can limit a module or a kernel
 ITSELF = " itself"  # after the path of a module whose children have their own rows
+THE_REST = "(the rest)"  # the row of all modules that are too light for their own
+MOST_KERNELS = 10  # the heaviest are listed, and as many matmuls
 TRY_THEM = "To try such changes on your own step, and keep those that gain: mfu-monitor tune train.py ARGS"
 INCOMPLETE = (
     "The FLOP count is incomplete, so the MFU is a lower bound. Work that was not counted is in the other parts, "
@@ -157,6 +159,12 @@ def amount(value: float | None, unit: str = "") -> str:
 def _range_of(advice: Advice) -> tuple[float, float]:
     middle_s = advice.predicted_step_time_s
     return advice.fastest_step_time_s or middle_s, advice.slowest_step_time_s or middle_s
+
+
+def saved_shares(advice: Advice, step_time_s: float) -> tuple[float, float]:
+    """The least and the most of a step's time that it would save."""
+    most, least = (min(max(0.0, 1 - seconds / step_time_s), 1.0) for seconds in _range_of(advice))
+    return least, most
 
 
 def predicted_text(advice: Advice) -> str:

@@ -30,6 +30,10 @@ UNSEEN_GENERATION = "generation that was not seen, as in another process or in c
 # What the GPU's own counters say of the FLOP count.
 CONFIRMED, TOO_HIGH, TOO_LOW = "confirmed", "count too high", "count too low"
 
+# The families of model. Published runs are all of the first: a dense transformer with causal attention.
+DECODER, ENCODER, EXPERTS = "decoder", "encoder", "experts"
+CONVOLUTIONAL, RECURRENT = "convolutional", "recurrent"
+
 # Limits that are checked when a stored record is read. No run gives a figure beyond them, and no sum or product of
 # two figures within them overflows.
 LARGEST = 1e40
@@ -130,6 +134,30 @@ class DevicePeak:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Workload:
+    """What a run computes, as of its first step."""
+
+    model: str = ""  # the name of its class
+    family: str = ""  # "decoder", "encoder", "experts", "convolutional" or "recurrent", where that is clear
+    parameters: Amount = 0  # as they are stored: packed or flattened weights count as fewer
+    trained_parameters: Amount = 0
+    fingerprint: str = ""  # of the weights' shapes, and of which are trained
+    weights_dtype: str = ""  # of most of them
+    device_type: str = ""
+    batch: str = ""  # the shapes of the first, such as "input_ids 8x1024, labels 8x1024"
+    batches_per_step: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """The code that ran."""
+
+    command: str = ""  # with *** for what may be a secret
+    git_commit: str = ""
+    git_dirty: bool = False  # whether tracked files differed from that commit
+
+
+@dataclass(frozen=True, kw_only=True)
 class Header:
     """What is known of a run as its first step ends."""
 
@@ -144,9 +172,19 @@ class Header:
     flops_source: str | None = None
     batch_flops_by_dtype: dict[str, float] = field(default_factory=dict)
     peaks: tuple[DevicePeak, ...] = ()
+    workload: Workload | None = None
+    origin: Origin = Origin()
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunWarning:
     message: str
     time: float = 0.0  # Unix seconds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drop:
+    """The figures of the warning that throughput has dropped."""
+
+    since: int  # the step
+    lost: Amount  # the share of the throughput

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from mfu_monitor.schema.batch_sizes import BatchSizes
 from mfu_monitor.schema.explanation import Explanation
-from mfu_monitor.schema.records import Header, RunWarning
+from mfu_monitor.schema.records import Drop, Header, RunWarning
 from mfu_monitor.schema.summary import Summary
 
 FORMAT = "mfu-monitor-run-log"
@@ -21,4 +21,5 @@ RECORDS: dict[str, type] = {
     "explain": Explanation,
     "batch_size": BatchSizes,
     "warning": RunWarning,
+    "drop": Drop,
 }

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from mfu_monitor.schema.explanation import VISIBLE, Explanation
+from mfu_monitor.schema.published import Training
 from mfu_monitor.schema.records import (
     CONFIRMED,
     TOO_HIGH,
@@ -15,7 +16,9 @@ from mfu_monitor.schema.records import (
     Amount,
     DevicePeak,
     Share,
+    Workload,
 )
+from mfu_monitor.schema.standing import Standing, beside_published, what_is_unlike
 from mfu_monitor.text import duration, number, percent
 
 
@@ -69,6 +72,7 @@ class Summary:
     estimated_fraction: Share | None = None  # of the FLOPs of all steps
     missing: tuple[str, ...] = ()
     peaks: tuple[DevicePeak, ...] = ()
+    workload: Workload | None = None
     warnings: tuple[str, ...] = ()
     explanation: Explanation | None = None
     validation: Summary | None = None  # of the validation inside a training run
@@ -229,6 +233,42 @@ def _times(s: Summary) -> list[tuple[str, str]]:
     return rows
 
 
+def standing(s: Summary) -> Standing:
+    """Sets a run beside the published ones."""
+    dtypes = {peak.dtype for peak in s.peaks}
+    if s.stage != TRAINING or s.generation_fraction:
+        return Standing.without("that generates" if s.generation_fraction else "without training")
+    if unlike := what_is_unlike(s.workload, s.device, dtypes, is_text=bool(s.tokens_per_s)):
+        return Standing.without(unlike)
+    is_in_doubt = not s.steady_steps or s.hardware_check in (TOO_HIGH, TOO_LOW)
+    if is_in_doubt or not (s.mfu and s.tflops and s.tokens_per_s and s.samples_per_s and s.devices > 0):
+        return Standing("not compared, since this run's own figures are lacking or in doubt")
+    training = Training(
+        flops_per_token=s.tflops * 1e12 * s.devices / s.tokens_per_s,
+        sequence=s.tokens_per_s / s.samples_per_s,
+        device=s.device,
+        devices=s.devices,
+        dtype="fp8" if "fp8" in dtypes else "bf16",
+        attention=s.attention,
+    )
+    return beside_published(s.mfu, training, is_bound=bool(s.missing), names_model=s.workload is not None)
+
+
+def _beside_others(s: Summary) -> list[tuple[str, str]]:
+    found = standing(s)
+    rows = [("published", found.text)]
+    for own in found.nearest:
+        rows += [("", f"{percent(own.mfu)}  {own.run}"), ("", f"       {own.source}")]
+    rows += [("", remark) for remark in found.remarks]
+    if ceiling := ceiling_mfu(s):
+        rows.append(("ceiling", f"{percent(ceiling)} MFU for this step with all overhead gone, by explain"))
+    return rows
+
+
+def ceiling_mfu(s: Summary) -> float | None:
+    return s.explanation.roofline.ceiling_mfu if s.explanation and s.explanation.roofline else None
+
+
 def _figures(s: Summary) -> list[tuple[str, str]]:
     if not has_rates(s):
         return [("rates", s.rates_note or "none: the run ended before its first steady step")]
@@ -286,6 +326,8 @@ def summary_text(s: Summary) -> str:
     if s.time_per_token_s is not None and (s.peak_gb_per_s or s.peak_gb_per_s_source):
         bandwidth = f"{number(s.peak_gb_per_s)} GB/s" if s.peak_gb_per_s else "unknown"
         rows.append(("MBU peak", "; ".join(filter(None, [bandwidth, s.peak_gb_per_s_source]))))
+    if s.mfu is not None:
+        rows += _beside_others(s)
     rows += [("warning", message) for message in s.warnings]
     if s.validation:
         rows += [("warning", f"in validation: {message}") for message in s.validation.warnings]

@@ -62,6 +62,8 @@ class ChangeTrial(Figures):
 class Tuning:
     model: Model
     device: str
+    devices: int = 1
+    tokens_per_device: float | None = None  # in a step
     before: Figures
     trials: list[ChangeTrial] = field(default_factory=list)
     kept: list[ChangeTrial] = field(default_factory=list)  # without those that a later one replaced

@@ -16,20 +16,10 @@ from mfu_monitor.core.protocols import Note, Sink
 from mfu_monitor.core.rows import weights_of
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
-from mfu_monitor.schema.batch_sizes import BatchSizes
-from mfu_monitor.schema.explanation import Explanation
-from mfu_monitor.schema.records import Header, Row, RunWarning
-from mfu_monitor.schema.run_log import FORMAT, VERSION
-from mfu_monitor.schema.summary import Summary
+from mfu_monitor.schema.records import Header, Row
+from mfu_monitor.schema.run_log import FORMAT, RECORDS, VERSION
 
 _ENCODER = msgspec.json.Encoder(enc_hook=float)  # ten times as fast as `json`; the hook is for NumPy
-_FIRST_FIELDS: dict[type, dict[str, Any]] = {
-    Header: {"type": "header", "format": FORMAT, "version": VERSION},
-    BatchSizes: {"type": "batch_size"},
-    Explanation: {"type": "explain"},
-    RunWarning: {"type": "warning"},
-    Summary: {"type": "summary"},
-}
 
 
 class RunLogSink(Sink):
@@ -52,8 +42,11 @@ class RunLogSink(Sink):
         self._append(records)
 
     def note(self, note: Note) -> None:
-        first = next(fields for kind, fields in _FIRST_FIELDS.items() if isinstance(note, kind))
-        record = first | dataclasses.asdict(note)
+        name = next(name for name, kind in RECORDS.items() if isinstance(note, kind))
+        record: dict[str, Any] = {"type": name}
+        if isinstance(note, Header):
+            record |= {"format": FORMAT, "version": VERSION}
+        record |= dataclasses.asdict(note)
         record.pop("explanation", None)  # of a summary: it has a record of its own
         self._append([record])
 

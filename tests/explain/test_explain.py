@@ -327,7 +327,7 @@ def test_kernels_are_traced_to_their_operators_and_retimed(monkeypatch, precisio
     monkeypatch.setattr(explainer, "analyse", lambda *given: captures.append(given[1]) or analyse(*given))
     monkeypatch.setattr("mfu_monitor.explain.retiming._WORTH_TIMING", 0.0)
     monkeypatch.setattr("mfu_monitor.explain.retiming.BUDGET_S", 60.0)
-    monkeypatch.setattr("mfu_monitor.explain.analysis.MAX_ROWS", 100)
+    monkeypatch.setattr("mfu_monitor.explain.analysis.MOST_KERNELS", 100)
     config = GPTConfig(layers=1, width=128, heads=2, vocab=1001, explicit_attention=True, checkpointing=True)
     model, batch = GPT(config).cuda(), ids(2, 256).cuda()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)

@@ -42,9 +42,10 @@ def step_times():
 
 
 def test_a_loop_is_tuned_out_of_wandbs_sight_and_a_trial_that_ends_it_costs_a_new_start():
-    result = command(*TUNE, SCRIPT, "plain", "wandb", "brittle")
+    result = command(*TUNE, "--price", 3.6, SCRIPT, "plain", "wandb", "brittle")
     assert result.returncode == 0, result.stderr
     assert "2.00 times as fast" in result.stdout and "ArithmeticError: it cannot be fused" in result.stdout
+    assert "0.560 per 1,000 steps as it is, and 0.280 with the changes" in result.stdout
     assert "the script's end" not in result.stdout and os.listdir() == ["mfu_recipe.json"]
     recipe, released = read_recipe(Path("mfu_recipe.json")), read_recipe(RECIPE)
     assert recipe.changes == (Setting(change="checkpointing", amount=2, out_of=2),)

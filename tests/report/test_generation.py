@@ -103,6 +103,7 @@ def test_the_text_of_training_that_generates():
         "  goodput      90.0% of the wall time",
         "  estimated    25.0% of the FLOPs were neither seen nor derived exactly",
         "  MBU peak     1,000 GB/s; NVML",
+        "  published    nothing comparable: we have no published run that generates",
         "  warning      in validation: too hot",
     ]
 

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import os
-import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from mfu_monitor.report.reader import is_run_log
-from mfu_monitor.schema.records import PREDICTION, TEST, VALIDATION
-from mfu_monitor.schema.run_log import FILE_NAME
+from mfu_monitor.report.reader import candidates_below, is_run_log
 
 _SEARCH_INTERVAL_S = 2.0
 _SEARCH_SHARE = (
     0.02  # of the time, at most, so that a large tree or a slow file server is searched less often
 )
-_EVALUATION = re.compile(rf"(.+)_(?:{VALIDATION}|{TEST}|{PREDICTION})\.jsonl")
 
 
 class Folder:
@@ -40,17 +35,7 @@ class Folder:
 
     def _search(self) -> Iterator[tuple[Path, float]]:
         """Yields each log with the time of its last change."""
-        for parent, folders, names in os.walk(self._path):
-            folders[:] = [name for name in folders if not name.startswith(".")]
-            for name in names:
-                if not name.endswith(".jsonl") or _is_beside_its_training(name, names):
-                    continue
-                log = Path(parent, name)
-                with suppress(OSError):  # it has just gone, or is somebody else's
-                    if log.is_file() and (log in self._logs or is_run_log(log)):
-                        yield log, log.stat().st_mtime
-
-
-def _is_beside_its_training(name: str, neighbours: list[str]) -> bool:
-    match = _EVALUATION.fullmatch(name)
-    return match is not None and (FILE_NAME if match[1] == "mfu" else f"{match[1]}.jsonl") in neighbours
+        for log in candidates_below(self._path):
+            with suppress(OSError):  # it has just gone, or is somebody else's
+                if log in self._logs or is_run_log(log):
+                    yield log, log.stat().st_mtime

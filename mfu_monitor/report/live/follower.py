@@ -13,12 +13,13 @@ from dataclasses import replace
 from math import isnan
 from pathlib import Path
 
+from mfu_monitor.report.cost import Cost, cost_of
 from mfu_monitor.report.lines import LineParser
 from mfu_monitor.report.live.folder import Folder
 from mfu_monitor.report.live.history import History, LiveStep, Part
 from mfu_monitor.report.live.status import State, Status
 from mfu_monitor.report.live.tail import Tail
-from mfu_monitor.report.live.window import Window
+from mfu_monitor.report.live.window import Window, summary_figures
 from mfu_monitor.report.runs import run_names
 
 # A run has stalled when it has been silent for several of its slowest recent steps and twice its longest pause.
@@ -31,7 +32,8 @@ _BUFFER_BYTES = 2**16
 class Follower:
     """`stall_after_s` replaces the limit that is worked out from the run's own steps and pauses."""
 
-    def __init__(self, path: Path, stall_after_s: float | None = None) -> None:
+    def __init__(self, path: Path, stall_after_s: float | None = None, price: float | None = None) -> None:
+        self._price = price
         self._path = path
         self._stall_after_s = stall_after_s
         self._folder = Folder(path)
@@ -52,7 +54,7 @@ class Follower:
         try:
             self._log.read()
         finally:
-            self.status = self._log.status(self._stall_after_s)
+            self.status = self._log.status(self._stall_after_s, self._price)
         return self.status
 
     def refresh(self) -> Status:
@@ -111,7 +113,7 @@ class _Log:
             self._steps_timed = self._history.step_count
             self._window = Window(part)
 
-    def status(self, stall_after_s: float | None) -> Status:
+    def status(self, stall_after_s: float | None, price: float | None) -> Status:
         history, part = self._history, self._history.part
         if part is None:
             return Status(name=self._name)
@@ -120,6 +122,7 @@ class _Log:
             header=part.header,
             window=self._window,
             summary=part.summary,
+            cost=_cost(part, self._window, price) if price and self._window else None,
             resumed_at=part.first_step,
             warnings=tuple(part.warnings),
             warning_count=part.warning_count,
@@ -135,6 +138,19 @@ class _Log:
         step_s = self._window.slowest_step_s if self._window else 0.0
         least_s = _LEAST_STALL_S if part.was_steady else _LEAST_STALL_AT_START_S
         return max(least_s, _STALL_STEPS * step_s + _STALL_PAUSES * self._history.longest_pause_s)
+
+
+def _cost(part: Part, window: Window, price: float) -> Cost:
+    rates = (summary_figures(part.summary) if part.summary else window.mean).values
+    return cost_of(
+        price,
+        part.header.world_size,
+        part.spent(),
+        tokens_per_s=rates.get("tokens_per_s"),
+        samples_per_s=rates.get("samples_per_s"),
+        drop=part.drop,
+        explanation=part.explanation,
+    )
 
 
 def _first_look(part: Part, changed: float) -> tuple[float, float]:

@@ -176,7 +176,7 @@ class _Frame:
             "In a step": self._bar(wording.step_shares(self._values)),
             "Wall time": self._bar(wording.wall_shares(self._values)),
         }
-        for label, phrases in wording.details(self._values).items():
+        for label, phrases in wording.details(self._values, self._status.cost).items():
             lines[label] = Text("   ").join(
                 self.text(p.text, _ALARM if p.is_alarming else "") for p in phrases
             )

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from math import nan
 from typing import Any
 
+from mfu_monitor.report.cost import Spent
 from mfu_monitor.report.lines import Damage
 from mfu_monitor.report.segments import step_type
+from mfu_monitor.schema.explanation import Explanation
 from mfu_monitor.schema.metrics import METRICS
-from mfu_monitor.schema.records import STEADY, Amount, Header, RunWarning
+from mfu_monitor.schema.records import STEADY, Amount, Drop, Header, RunWarning
 from mfu_monitor.schema.summary import Summary
 
 KEPT_STEPS = 1000
@@ -31,6 +33,16 @@ class Part:
     warnings: deque[RunWarning] = field(default_factory=lambda: deque(maxlen=_KEPT_WARNINGS))
     warning_count: int = 0
     summary: Summary | None = None
+    explanation: Explanation | None = None
+    drop: Drop | None = None
+    steps_s: float = 0.0  # of all its steps
+    spent_before: Spent = field(default_factory=Spent)  # on the run's earlier parts
+
+    def spent(self) -> Spent:
+        if not self.steps:
+            return self.spent_before
+        goodput = self.summary.goodput if self.summary else None
+        return self.spent_before.then(self.steps_s, self.steps[-1], self.header.world_size, goodput)
 
     def add_warning(self, warning: RunWarning) -> None:
         self.warnings.append(warning)
@@ -51,7 +63,7 @@ class History:
         """Takes what a `LineParser` yields."""
         for record in records:
             if isinstance(record, Header):
-                self.part = Part(record)
+                self.part = Part(record, spent_before=self.part.spent() if self.part else Spent())
                 self.started = self.started or record.started
                 continue
             assert self.part, "a header comes first"
@@ -61,6 +73,10 @@ class History:
                 self.part.add_warning(record)
             elif isinstance(record, Summary):
                 _end(self.part, record)
+            elif isinstance(record, Explanation):
+                self.part.explanation = record
+            elif isinstance(record, Drop):
+                self.part.drop = record
             elif isinstance(record, Damage):
                 self.damaged_lines += 1
 
@@ -79,6 +95,7 @@ class History:
         elif part.was_steady and step.step - part.steps[-1].step <= 1:
             pause_s = step.time - part.steps[-1].time - step.step_time_s
             self.longest_pause_s = max(self.longest_pause_s, pause_s)
+        part.steps_s = _steps_s(part, step)
         part.was_steady |= step.kind == STEADY
         part.steps.append(step)
         part.summary = None  # a summary covers only the steps before it
@@ -89,6 +106,7 @@ class History:
         part.first_step = step.step
         if not step.step:  # a new run, and no resume
             self.longest_pause_s = 0.0
+            part.spent_before = Spent()
         if self._last_step is None:
             return
         counts = self.counts()
@@ -100,6 +118,15 @@ class History:
         for name, total in _totals(step).items():
             carried = max(0.0, total - max(0.0, own[name]))  # from the checkpoint; `max` makes 0 of NaN
             self._done_before[name] = counts.get(name, 0.0) - carried
+
+
+def _steps_s(part: Part, step: LiveStep) -> float:
+    """The time of the part's steps up to this one. That of steps which were skimmed over is told by the clock."""
+    if part.steps and step.step - (before := part.steps[-1]).step > 1:
+        wall_s = part.steps_s / (before.goodput or nan) + step.time - before.time
+        if (steps_s := wall_s * step.goodput) > part.steps_s:  # which NaN is not
+            return steps_s
+    return part.steps_s + step.step_time_s
 
 
 def _totals(step: LiveStep) -> dict[str, float]:

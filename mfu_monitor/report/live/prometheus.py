@@ -115,6 +115,10 @@ def _progress(status: Status, run: str) -> Iterator[Family]:
     if not isnan(step.time):
         description = "When the last step was logged, by the clock of the host that trains"
         yield _gauge("last_step_timestamp_seconds", description, step.time, run)
+    if cost := status.cost:
+        yield _gauge("cost_so_far", "Of the run, at the price that was given", cost.so_far, run)
+        if cost.to_the_end:
+            yield _gauge("cost_to_the_end", "What the rest of the run will cost", cost.to_the_end, run)
     yield _gauge("stall_after_seconds", "The silence that counts as a stall", status.stall_after_s, run)
 
 

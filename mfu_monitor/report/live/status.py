@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
+from mfu_monitor.report.cost import Cost
 from mfu_monitor.report.live.window import Window
 from mfu_monitor.schema.records import Header, RunWarning
 from mfu_monitor.schema.summary import Summary
@@ -28,6 +29,7 @@ class Status:
     header: Header | None = None
     window: Window | None = None
     summary: Summary | None = None
+    cost: Cost | None = None
     resumed_at: int = 0
     warnings: tuple[RunWarning, ...] = ()  # the latest
     warning_count: int = 0

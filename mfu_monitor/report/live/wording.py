@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from mfu_monitor.report.cost import Cost, cost_phrases, drop_text, saving_text
 from mfu_monitor.report.live.status import State, Status
 from mfu_monitor.report.live.window import Figures
 from mfu_monitor.schema.metrics import BY_NAME, Metric
@@ -158,7 +159,7 @@ def wall_shares(values: Mapping[str, float]) -> dict[str, float]:
     }
 
 
-def details(values: Mapping[str, float]) -> dict[str, list[Phrase]]:
+def details(values: Mapping[str, float], cost: Cost | None) -> dict[str, list[Phrase]]:
     """The lines below the charts, by their labels. A run has only those that it has figures for."""
 
     def phrases(**templates: str) -> list[Phrase]:
@@ -176,6 +177,10 @@ def details(values: Mapping[str, float]) -> dict[str, list[Phrase]]:
         ],
         "Ranks": _straggler(values),
     }
+    if cost:
+        lines["Cost"] = list(map(Phrase, cost_phrases(cost)))
+        lines["Slowdown"] = [Phrase(text, True)] if (text := drop_text(cost)) else []
+        lines["Advice"] = [Phrase(f"{saving_text(cost, own)}: {own.title}") for own in cost.advice[:1]]
     return {label: line for label, line in lines.items() if line}
 
 

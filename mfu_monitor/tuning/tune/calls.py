@@ -16,6 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from mfu_monitor.batches import info_of
+from mfu_monitor.flops.listening.inputs import tensors_of
 from mfu_monitor.flops.watching.objects import map_leaves, tensors_within
 from mfu_monitor.torch_compat import dynamo
 from mfu_monitor.torch_compat.autograd import backward_pass
@@ -90,6 +92,7 @@ def _outputs(result: Any) -> list[Tensor]:
 class Recorded:
     calls: list[Call] = field(default_factory=list)
     loss_callers: set[str] = field(default_factory=set)  # the Python modules that call `cross_entropy`
+    tokens: float = 0.0  # in all batches of the step
 
 
 class _Recorder:
@@ -117,8 +120,7 @@ class _Recorder:
             return self._record(module, partial(nn.Module.__call__, module), args, kwargs)
         finally:
             self._is_inside = False
-            if not self._is_over:
-                self.listen()
+            self.listen()
 
     def cross_entropy(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -128,7 +130,10 @@ class _Recorder:
 
     def _record(self, module: nn.Module | None, function: Any, args: Any, kwargs: Any) -> Any:
         calls = self.recorded.calls
-        if self._is_over or not torch.is_grad_enabled() or backward_pass() != -1 or len(calls) >= _MOST_CALLS:
+        trains = torch.is_grad_enabled() and backward_pass() == -1
+        if trains and module is not None and (tokens := info_of(tensors_of(args, kwargs)).tokens) > 0:
+            self.recorded.tokens += tokens
+        if self._is_over or not trains or len(calls) >= _MOST_CALLS:
             return function(*args, **kwargs)
         call = Call(module, _converted((args, kwargs), Tensor, _Stored), autocast_dtype(self._device))
         result = function(*args, **kwargs)

@@ -42,6 +42,7 @@ class Survey:
     precisions: dict[str, float] = field(default_factory=dict)  # each one's share of the FLOPs
     is_compiled: bool = False  # some of the model is, by its user
     batches_vary: bool = False  # in shape
+    tokens: float = 0.0  # that one rank trains on in a step, if the model is given token ids
 
 
 def profile_of(step: Callable[[], object], device: torch.device, step_s: float) -> Profile | None:

@@ -73,6 +73,7 @@ def take_survey(rig: Rig, target: Target, side: Side, count: Count | None) -> tu
         precisions=_precisions(count, recorded.calls, target),
         is_compiled=is_compiled,
         batches_vary=rig.batches_vary,
+        tokens=recorded.tokens,
     )
     return rig.on_all_ranks((), lambda: survey)[0], recorded.calls
 

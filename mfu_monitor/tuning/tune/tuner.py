@@ -112,6 +112,8 @@ class Tuner:
         self._result = earlier or Tuning(
             model=target.identity(),
             device=str(identify(target.device)),
+            devices=get_world_size(),
+            tokens_per_device=self._survey.tokens or None,
             before=before,
             notes=tuple(_notes_on(target)),
         )

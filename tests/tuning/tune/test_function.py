@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from mfu_monitor import tune
+from mfu_monitor.report.cost import tuning_cost_lines
 from tests.tuning.tune.steps import QUICK, Net, costing, statuses, stepper, unless_fused
 
 
@@ -162,3 +163,19 @@ def test_on_a_gpu_every_quick_change_is_tried_and_the_run_goes_on_unchanged():
         return model.state_dict(), torch.rand(1, device="cuda")
 
     torch.testing.assert_close(run(True), run(False), rtol=0, atol=1e-6)
+
+
+def test_the_cost_of_a_million_tokens_counts_every_batch_of_a_step(clock):
+    model = nn.Sequential(nn.Embedding(9, 8), nn.Flatten(0, 1), Net(costing(clock, 0.1), reentrant=False))
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def step():
+        for _ in range(3):
+            model(torch.randint(9, (4, 10))).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    lines = tuning_cost_lines(tune(step, model, optimizer, **QUICK), price=3.6)
+    # 120 tokens take 3 x 8 x 0.1 s, or half of that, and a second costs a thousandth.
+    assert lines[0].endswith("20.00 per million tokens as it is, and 10.00 with the changes")
+    assert lines[1].endswith("saves 10.00")
