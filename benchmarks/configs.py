@@ -20,7 +20,7 @@ from pathlib import Path
 from mfu_monitor import config_flops
 from mfu_monitor.text import table
 
-LAYERS, HEADS, LENGTH = 6, 4, 320
+LAYERS, HEADS, LENGTH = 6, 4, 421
 # The most that each size may be in a shrunk copy. Heads keep their size.
 MOST = {
     r"(num_hidden|num|num_decoder|encoder|decoder)_layers|n_layer|depths?": LAYERS,

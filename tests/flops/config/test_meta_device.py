@@ -67,6 +67,8 @@ GEMMA3 |= {"mm_tokens_per_image": 4, "image_token_index": 63}
 QWEN_VL = {"model_type": "qwen3_vl", "text_config": TEXT, "image_token_id": 63}
 QWEN_VL["vision_config"] = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 24}
 QWEN_VL["vision_config"] |= {"patch_size": 4, "out_hidden_size": 32, "deepstack_visual_indexes": [0]}
+LLAVA = {"model_type": "llava", "text_config": LLAMA, "image_token_index": 63}
+LLAVA["vision_config"] = EYES | {"model_type": "clip_vision_model", "patch_size": 8}
 CLIP = {"model_type": "clip", "text_config": TEXT, "vision_config": EYES}
 
 
@@ -96,13 +98,14 @@ PIXELS = torch.ones(1, 3, 16, 16)
 PATCHES = {"pixel_values": torch.ones(16, 96), "image_grid_thw": torch.tensor([[1, 4, 4]])}
 STEPS = {
     "top-k attention": (SPARSE, {}, {"input_ids": tokens()}),
-    "delta rule": (DELTA, {"seq_len": 270}, {"input_ids": tokens(270)}),
+    "delta rule": (DELTA, {"seq_len": 333}, {"input_ids": tokens(333)}),
     "mamba": (MAMBA, {}, {"input_ids": tokens()}),
     "hybrid": (HYBRID, {}, {"input_ids": tokens()}),
     "chunks and dense experts": (LLAMA4, {}, {"input_ids": tokens()}),
     "text only": (QWEN_VL, {}, {"input_ids": tokens()}),
     "patches": (QWEN_VL, {"image_size": 16}, with_image(mm_token_type_ids=None, **PATCHES)),
     "two-sided image": (GEMMA3, {"image_size": 16}, with_image(token_type_ids=None, pixel_values=PIXELS)),
+    "llava": (LLAVA, {"image_size": 16}, with_image(pixel_values=PIXELS)),
     "t5": (T5, {"decoder_seq_len": 7}, {"input_ids": tokens(), "decoder_input_ids": tokens(7)}),
     "whisper": (WHISPER, {}, {"input_features": torch.ones(1, 8, 20), "decoder_input_ids": tokens()}),
     "clip": (CLIP, {}, {"input_ids": tokens(), "pixel_values": PIXELS}),

@@ -189,7 +189,10 @@ def _pixels(model: Any, vision: Any, side: int) -> dict[str, Any]:
         size = [1, tiles([side, side], model.config.image_grid_pinpoints, tile), channels, tile, tile]
     elif "pixel_attention_mask" in takes or ("input_ids" not in takes and setting(vision, "num_frames")):
         size.insert(1, setting(vision, "num_frames", default=1))
-    sizes = {"image_sizes": torch.tensor([[side, side]])} if "image_sizes" in takes else {}
+    has_fixed_size = not tiles and vision.model_type.startswith(("clip", "siglip"))
+    sizes = (
+        {"image_sizes": torch.tensor([[side, side]])} if "image_sizes" in takes and not has_fixed_size else {}
+    )
     return {"pixel_values": _floats(*size), **sizes}
 
 

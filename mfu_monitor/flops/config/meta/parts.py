@@ -23,7 +23,7 @@ _RULES = {
     "router": r"router|/gate:[^/]*$",
     "experts": r"/experts:|experts(/|$)",
     "indexer": r"indexer",
-    "scan": r":\w*(mamba\w*mixer|mambalayer|deltanet|delta\w*attention|linearattention|recurrentblock)",
+    "scan": r"/(mamba|linear_attn):|mamba\w*mixer|deltanet|(delta|lightning)attention|recurrentblock",
     "feed_forward": r"mlp|ffn|feed_?forward|densereludense",
     "attention": r"att(entio)?n(?!_hc)",
 }

@@ -62,17 +62,17 @@ class Scans:
         self.as_recurrence += 2 * passes * like.numel() * scan.recurrence(named)
         size = named[scan.round] if isinstance(scan.round, str) else scan.round
         rounds = -(-like.shape[scan.time] // size) if size else 0
-        self._step.in_scan = True
+        self._step.count_next(1, in_scan=True)
         try:
             if not size or rounds <= 3:
                 return original(*call.args, **call.kwargs)
             joined: Any = 0
             for short, times in ((2, 3 - rounds), (3, rounds - 2)):
                 named.update({name: each.narrow(scan.time, 0, short * size) for name, each in whole.items()})
-                self._step.times = times
+                self._step.count_next(times, in_scan=True)
                 out = original(*call.args, **call.kwargs)
                 joined = joined + (out[0] if isinstance(out, tuple) else out).sum(scan.time, keepdim=True)
         finally:
-            self._step.times, self._step.in_scan = 1, False
+            self._step.count_next(1, in_scan=False)
         result = joined.expand(like.shape).contiguous()
         return (result, *out[1:]) if isinstance(out, tuple) else result

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -43,14 +45,19 @@ class Product:
         return self.times * round((self.forward + self.backward) * self.kept)
 
 
+class _Stretch(NamedTuple):
+    first_node: int
+    times: int
+    in_scan: bool
+
+
 class Step:
     def __init__(self, model: nn.Module, mode: MetaMode, *, masked: bool) -> None:
         self.products: list[Product] = []
         self.notes: list[str] = []
         self.uncounted: set[str] = set()  # operators that may multiply matrices, and have no formula
         self.used: set[int | None] = set()  # the storages of the weights that took part
-        self.times = 1
-        self.in_scan = False
+        self._stretches = [_Stretch(0, times=1, in_scan=False)]
         self._model, self._mode, self._masked = model, mode, masked
         self._names = {id(module): name for name, module in model.named_modules()}
         self._weights = internals.storage_ids(list(model.parameters()))
@@ -63,9 +70,14 @@ class Step:
     def run(self, inputs: dict[str, Any]) -> None:
         self._mode.listener, self._mode.on_guess = self._see, self._see_guess
         output = self._model(**inputs)
-        loss = getattr(output, "loss", None)
-        roots = [t for t in tensors_within(output if loss is None else loss) if t.requires_grad]
+        # What is nested in the output, such as a tower's hidden states, is no part of the loss.
+        plain = list(filter(torch.is_tensor, output.values())) if isinstance(output, Mapping) else []
+        roots = [t for t in plain or tensors_within(output) if t.requires_grad]
         torch.autograd.backward(roots, [torch.ones_like(t) for t in roots])
+
+    def count_next(self, times: int, *, in_scan: bool) -> None:
+        """What runs from now on counts so many times, and so do its gradients."""
+        self._stretches.append(_Stretch(autograd.next_node_number(), times, in_scan))
 
     def _see_guess(self) -> None:
         where = type(call_stack.current_module() or self._model).__name__
@@ -87,10 +99,11 @@ class Step:
         flops = cost.flops if isinstance(cost, Cost) else cost
         flops *= registry.arithmetic_of(name, call).real_products
         if not is_forward:
-            origin = self._by_node.get(autograd.node_number(autograd.running_node()))
-            (origin or self._add(name, has_weight=False)).backward += flops
+            node = autograd.node_number(autograd.running_node())
+            # Only the gradient may be a product, as for a triangular solve.
+            (self._by_node.get(node) or self._add(name, node, has_weight=False)).backward += flops
             return
-        product = self._add(name, has_weight=bool(weights))
+        product = self._add(name, autograd.next_node_number(), has_weight=bool(weights))
         product.forward = flops
         product.is_adapter = not self._adapters.isdisjoint(weights)
         if internals.tracks_gradient(args):
@@ -100,12 +113,13 @@ class Step:
         # One that has taken over a mask is the values' product, and ends its attention.
         self._scores = (product, out.shape) if name in _BATCHED and product.kept == 1 else None
 
-    def _add(self, operator: str, *, has_weight: bool) -> Product:
+    def _add(self, operator: str, node: int, *, has_weight: bool) -> Product:
         if len(self.products) >= MOST_PRODUCTS:
             raise TooManyOperatorsError
         running = (self._names.get(id(module)) for module, _, _ in reversed(call_stack.module_calls()))
         module = next(filter(None, running), "")
-        self.products.append(Product(operator, module, has_weight, self.times, self.in_scan))
+        stretch = self._stretches[bisect_right(self._stretches, node, key=lambda s: s.first_node) - 1]
+        self.products.append(Product(operator, module, has_weight, stretch.times, stretch.in_scan))
         return self.products[-1]
 
     def _see_softmax(self, scores: torch.Tensor) -> None:
