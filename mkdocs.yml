@@ -44,6 +44,10 @@ nav:
       - watch.md
       - wandb.md
       - report.md
+  - Judge a run:
+      - good-mfu.md
+      - compare.md
+      - cost.md
   - Make it faster:
       - explain.md
       - explain-modules.md

@@ -1,4 +1,4 @@
-"""Writes the manual's reference pages and its table of logged keys from the code.
+"""Writes the manual's reference pages and its tables of logged keys and published runs from the code.
 
 Run `python -m docs.generate` in the repository's root. The pages are committed, so that they can be read without
 building the site, and a test fails when they are stale.
@@ -17,7 +17,9 @@ import typer
 import mfu_monitor
 from mfu_monitor.cli import app
 from mfu_monitor.integrations.transformers import MFUTrainerCallback
+from mfu_monitor.options import CONVENTIONS
 from mfu_monitor.schema.metrics import METRICS
+from mfu_monitor.schema.published import published_runs
 from mfu_monitor.schema.summary import Summary
 
 DOCS = Path(__file__).parent
@@ -185,15 +187,27 @@ def keys_table() -> str:
     return table(["Key", "Unit", "Over several steps", "Better", "Meaning"], rows)
 
 
+def published_table() -> str:
+    rows = (
+        [f"[{run}]({run.source})", *(f"{run.mfu(attention):.1%}" for attention in CONVENTIONS), run.note]
+        for run in sorted(published_runs(), key=lambda run: (run.dtype, run.gpu, run.layers * run.width**2))
+    )
+    return table(["Run", *(f"MFU, {attention}" for attention in CONVENTIONS), "Note"], rows)
+
+
+def with_part(path: Path, part: str) -> str:
+    before, start, rest = path.read_text(encoding="utf-8").partition(NOTICE)
+    _, end, after = rest.partition("<!-- End of the generated part. -->")
+    return f"{before}{start}\n\n{part}\n\n{end}{after}"
+
+
 def pages() -> dict[Path, str]:
     """What each generated page should hold."""
-    metrics = DOCS / "metrics.md"
-    before, start, rest = metrics.read_text(encoding="utf-8").partition(NOTICE)
-    _, end, after = rest.partition("<!-- End of the generated part. -->")
+    parts = {DOCS / "metrics.md": keys_table(), DOCS / "good-mfu.md": published_table()}
     return {
         DOCS / "reference/api.md": page(api_page()),
         DOCS / "reference/commands.md": page(commands_page()),
-        metrics: f"{before}{start}\n\n{keys_table()}\n\n{end}{after}",
+        **{path: with_part(path, part) for path, part in parts.items()},
     }
 
 

@@ -70,6 +70,8 @@ def put_files():
     Path("finetune.py").write_text(FINETUNE)
     for name in (
         "run.jsonl",
+        "base.jsonl",
+        "new.jsonl",
         "mfu_runs/first/mfu_run.jsonl",
         "lightning_logs/version_0/mfu_run.jsonl",
         "lightning_logs/version_1/mfu_run.jsonl",

@@ -31,6 +31,7 @@ SMALLER = {
     "mfu-monitor mamf": "mfu-monitor mamf --m 32 --n 32 --k 32",
     "mfu-monitor explain tiny": "mfu-monitor explain tiny --batch-size 1 --seq-len 8 --steps 12",
     "mfu-monitor tune": "mfu-monitor tune --skip compile,bf16",
+    "--explain --steps 200": "--peak-tflops 1 --mamf-tflops 1 --steps 5",
     "--apply": "--peak-tflops 1 --mamf-tflops 1 --steps 3 --apply",
     'skip=["compile"]': 'skip=["compile", "bf16"]',
     "--batch-sizes 2,8": "--batch-sizes 2,8 --seq-lens 8 --repeats 1",

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mfu_monitor.report.compare.intervals import Estimate, rate
 from mfu_monitor.report.compare.sides import Amounts, Pair, Side, column, is_clear, job_flops, steps
 from mfu_monitor.report.runs import Run
 from mfu_monitor.schema.explanation import amount
@@ -18,7 +19,7 @@ from mfu_monitor.text import number, percent
 
 _OTHER_SIZE = 0.005  # the least change in a step's size that makes another workload
 _NO_REPEAT = 1.25  # times the steps of another. Batches of changing shapes make any two runs differ a little
-_OTHER_CLOCK = 0.01
+_OTHER_CLOCK = 0.02
 _ARGUMENT = re.compile(r"-[^\s=]+ (?!--)\S+|\S+")  # a flag with its value, or a word
 
 Fact = Callable[[Run], str]  # which is "" where the log does not tell
@@ -96,13 +97,14 @@ def _readings(pair: Pair) -> Iterator[Difference]:
     base, new = (1 - side.mean(column("real_tokens"), column("tokens")) for side in pair.sides)
     if abs(new - base) >= 0.01:
         yield Difference("padding", percent(base), percent(new))
-    if all("sm_clock_mhz" in run.curves for run in pair.runs):
-        base, new = (
-            float(np.mean([np.median(run.curves["sm_clock_mhz"].line.values) for run in side.runs]))
-            for side in pair.sides
-        )
-        if abs(new - base) > _OTHER_CLOCK * base:
-            yield Difference("SM clock", f"{base:,.0f} MHz", f"{new:,.0f} MHz")
+    if (clock := pair.change_of(_clock)) and is_clear(clock, _OTHER_CLOCK):
+        yield Difference("SM clock", f"{clock.base:,.0f} MHz", f"{clock.new:,.0f} MHz")
+
+
+def _clock(run: Run) -> Estimate | None:
+    """Under a power cap its readings jump about, so their mean has noise too."""
+    curve = run.curves.get("sm_clock_mhz")
+    return rate(curve.line.values, np.ones(len(curve.line.values))) if curve else None
 
 
 def differences(pair: Pair) -> list[Difference]:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from mfu_monitor import compare
+from mfu_monitor.report.runs import read_runs
 from tests.report.compare.logs import WORKLOAD, log, noisy
 from tests.support.helpers import FIXTURES, cli, python
 from tests.support.run_logs import V1, header, step, write
@@ -132,6 +133,14 @@ def test_logs_of_the_first_release_compare(capsys):
     assert status == 0 and "222,498 222,498 +0.0%" in out and "names no model" in out
     status, out = gate(capsys, V1, h100)
     assert status == 3 and "different devices" in out
+
+
+def test_a_log_of_version_0_2_opens_whole():
+    (run,) = read_runs([FIXTURES / "run_log_v1_with_workload.jsonl"])
+    assert run.header.workload == run.summary.workload and run.header.workload.batch == "32x1024"
+    assert (run.header.origin.command, run.drop.since, run.notes) == ("train.py --hf-token ***", 15, [])
+    found = compare(FIXTURES / "run_log_v1_h100.jsonl", run.path)
+    assert found.speed_ratio > 1.5 and found.kernels and not found.modules
 
 
 def test_text_from_a_log_stays_text(capsys):
