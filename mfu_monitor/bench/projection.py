@@ -49,3 +49,14 @@ def project(
     if budget is not None:
         result |= {f"{unit}s": budget, "total_flops": budget * per_unit, "time_s": budget / rate}
     return result
+
+
+def priced(projected: dict[str, Any], devices: int, unit: str, price: float) -> dict[str, Any]:
+    """Returns what the throughput and the time that `project` found cost."""
+    from mfu_monitor.report.cost import HOUR_S, per_million  # it imports NumPy
+
+    result = {"price": price, "device_count": devices}
+    result[f"cost_per_million_{unit}s"] = per_million(price, projected[f"{unit}s_per_s"] / devices)
+    if "time_s" in projected:
+        result["cost"] = price * devices * projected["time_s"] / HOUR_S
+    return result

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from mfu_monitor.bench.projection import known_peaks, project
+from mfu_monitor.bench.projection import known_peaks, priced, project
 from mfu_monitor.cli import arguments as arg
 from mfu_monitor.cli.output import Json, print_json, print_lines, print_table
 from mfu_monitor.flops.config.formula import config_flops
 from mfu_monitor.options import CONVENTIONS, Options, check_choice, check_positive
-from mfu_monitor.text import duration, number, percent, table
+from mfu_monitor.text import duration, money, number, percent, table
 
 _LARGEST = 1e30
 _IN_TOKENS = {"--tokens-per-s", "--tokens"}
@@ -58,14 +58,15 @@ def flops(
         float | None, typer.Option(help="As --tokens-per-s, in images or whole sequences.")
     ] = None,
     samples: Annotated[float | None, typer.Option(help="As --tokens, in images or whole sequences.")] = None,
+    price: arg.Price = None,
     json: Json = False,
 ) -> None:
-    """Count parameters and training FLOPs from a model's config; get an MFU or a training time."""
+    """Count parameters and training FLOPs from a model's config; get an MFU, a training time or a cost."""
     length = _whole("--seq-len", seq_len)
     devices = _whole("--device-count", device_count) or 1
     check_choice("--attention", attention, CONVENTIONS)
     numbers = {"--tokens-per-s": tokens_per_s, "--peak-tflops": peak_tflops, "--mfu": mfu, "--tokens": tokens}
-    numbers |= {"--samples-per-s": samples_per_s, "--samples": samples}
+    numbers |= {"--samples-per-s": samples_per_s, "--samples": samples, "--price": price}
     for flag, value in numbers.items():
         if value is not None:
             _check_range(flag, value)
@@ -97,6 +98,8 @@ def flops(
     result = {**dataclasses.asdict(count), "attention": attention}
     result |= known_peaks(device, dtype or "bf16", peak_tflops)
     result |= project(result, devices, unit, tokens_per_s or samples_per_s, mfu, tokens or samples)
+    if price:
+        result |= priced(result, devices, unit, price)
     if result.get("mfu", 0) > 1:
         print("mfu-monitor: MFU is over 100%: check --device-count, --dtype and --attention", file=sys.stderr)
     if json:
@@ -128,13 +131,14 @@ def _check_combination(given: set[str], unit: str) -> None:
         raise ValueError(f"give {speed} to get the MFU, or --mfu to get the time, but not both")
     peak, rate = ("--device", "--peak-tflops"), (speed, "--mfu")
     for flag, one_of in (
-        ("--mfu", (budget,)),
+        ("--mfu", (budget, "--price")),
         ("--mfu", peak),
-        (speed, (*peak, budget)),
+        (speed, (*peak, budget, "--price")),
+        ("--price", rate),
         (budget, rate),
         ("--device", rate),
         ("--peak-tflops", rate),
-        ("--device-count", peak),
+        ("--device-count", (*peak, "--price")),
         ("--dtype", ("--device",)),
         ("--lora-targets", ("--lora-rank",)),
     ):
@@ -194,6 +198,10 @@ def _show(r: dict[str, Any], rate_unit: str) -> None:
     if "time_s" in r:
         budget = f"{r[rate_unit + 's']:g} {rate_unit}s, {r['total_flops']:.3g} FLOPs"
         rows.append(("time", f"{_time(r['time_s'])} for {budget}"))
+    if "price" in r:
+        rows.append(("price", f"{r['device_count']:,} x {money(r['price'])} an hour"))
+        whole = f"{money(r['cost'])} in all, " if "cost" in r else ""
+        rows.append(("cost", f"{whole}{money(r[f'cost_per_million_{rate_unit}s'])} per million {rate_unit}s"))
     print_lines(*table(rows, left=2), "")
     parts = ([name.replace("_", " "), f"{n:,.0f}", percent(n / total)] for name, n in r["by_part"].items())
     print_table(["part", per_unit, "share"], parts)

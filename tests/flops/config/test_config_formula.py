@@ -312,6 +312,11 @@ def test_command_gives_mfu_and_time(capsys):
     plan = result("--mfu", 0.5, "--tokens", "1e12", "--peak-tflops", 100, "--device-count", 4)
     assert plan["time_s"] == pytest.approx(1e12 * GPT2_FLOPS / 200e12) and "mamfu" not in plan
     assert result("--tokens-per-s", 50, "--tokens", 1000)["time_s"] == 20
+    # A billion tokens take 8 devices 10,000 s, and a device-second costs a thousandth.
+    cost = result("--tokens-per-s", 1e5, "--tokens", 1e9, "--device-count", 8, "--price", 3.6)
+    assert (cost["cost"], cost["cost_per_million_tokens"]) == pytest.approx((80, 0.08))
+    cost = result("--mfu", 0.5, "--peak-tflops", 100, "--price", 3.6)
+    assert cost["cost_per_million_tokens"] == pytest.approx(1e6 * GPT2_FLOPS / 50e12 / 1000)
 
 
 def test_command_prints_text_and_does_not_clip(capsys):
@@ -333,6 +338,7 @@ def test_command_prints_text_and_does_not_clip(capsys):
         ("gpt2 --tokens-per-s 5 --device Abacus", "--peak-tflops"),
         ("gpt2 --tokens-per-s 5 --mfu 0.4", "not both"),
         ("gpt2 --mfu 0.4 --peak-tflops 9", "needs --tokens"),
+        ("gpt2 --price 2", "--price needs --tokens-per-s or --mfu"),
         ("gpt2 --mfu 40", "pass 0.4"),
         ("gpt2 --tokens 1e9", "needs --tokens-per-s or --mfu"),
     ],
