@@ -156,7 +156,7 @@ def _samples(leaves: tuple[Leaf, ...], main: Leaf | None, tokens: list[Leaf]) ->
 
 
 def _listed_samples(leaves: tuple[Leaf, ...], main: Leaf) -> int:
-    """How many, if the main input is the first of a list of samples and not of a list of the batch's fields."""
+    """Counts the list that the main input begins, if it holds samples and not the batch's fields. Or else 0."""
     path, dtype, shape = main
     if not path or not isinstance(path[-1], int):
         return 0
@@ -174,8 +174,8 @@ def _listed_samples(leaves: tuple[Leaf, ...], main: Leaf) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _understand(found: tuple[tuple[Any, ...], ...]) -> BatchInfo:
-    leaves = tuple(Leaf(path, dtype, tuple(shape)) for path, dtype, shape in found)
+def _understand(collected: tuple[tuple[Any, ...], ...]) -> BatchInfo:
+    leaves = tuple(Leaf(path, dtype, tuple(shape)) for path, dtype, shape in collected)
     main = _main_input(leaves)
     tokens = _token_leaves(leaves, main)
     shapes = tuple(leaf.shape for leaf in tokens)
@@ -226,7 +226,7 @@ def token_ids(batch: Any) -> Tensor | None:
 
 
 def signature_of(batch: Any) -> list[Any]:
-    """Equal only for batches of which `inspect` says the same, and quicker for a dict, list or tuple of tensors."""
+    """Two are equal only if `inspect` says the same of both. It is quicker for a dict, list or tuple of tensors."""
     items: Iterable[tuple[Any, Any]] = ((None, batch),)
     if type(batch) is dict:
         items = batch.items()

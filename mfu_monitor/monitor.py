@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -112,7 +112,8 @@ def build_meter(
     ideal_time = IdealTime(device, options, warn_once, known_peaks)
     precision = ideal_time.prepare_for(model, precision)
 
-    job, tensor_group = Job(), TensorGroup()
+    job = Job()
+    tensor_group = TensorGroup()
     observers: list[Observer] = []
     world_size = 1 if evaluation else get_world_size()
     if world_size > 1:
@@ -176,7 +177,8 @@ def build_meter(
     )
     wall_time = WallTime(total_steps)
     wall_time.add_outside(((STARTUP, now() - started),))
-    timeline, hooks = Timeline(clock), Hooks(observers)
+    timeline = Timeline(clock)
+    hooks = Hooks(observers)
     aggregator = Aggregator(
         timeline=timeline,
         hooks=hooks,
@@ -201,8 +203,9 @@ def build_meter(
         job=job,
         aggregator=aggregator,
     )
-    for launcher in [] if evaluation else launchers:
-        launcher.opened(meter)
+    if not evaluation:
+        for launcher in launchers:
+            launcher.opened(meter)
     return meter
 
 
@@ -245,7 +248,7 @@ class _LoopOptions(Options):
     """
 
     model: nn.Module = field(kw_only=False)
-    log: Callable[[dict[str, float], int], object] | None = None
+    log: LogFunction | None = None
     total_steps: int | None = None
 
     def __post_init__(self) -> None:

@@ -35,6 +35,10 @@ def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
+def other_convention(attention: str) -> str:
+    return "masked" if attention == "full" else "full"
+
+
 def require_extra(what: str, module: str, extra: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise ModuleNotFoundError(f'{what} needs an extra: pip install "mfu-monitor[{extra}]"')
@@ -71,7 +75,7 @@ def kind_of(name: str) -> str | None:
 
 
 def group_sizes(parallelism: Parallelism) -> dict[str, int]:
-    """By kind of parallelism. Dimensions of one kind multiply."""
+    """Returns the group size of each kind of parallelism. Dimensions of one kind multiply."""
     if hasattr(parallelism, "mesh_dim_names"):
         if not parallelism.mesh_dim_names:
             raise ValueError("parallelism is a DeviceMesh without mesh_dim_names, which tell what each does")
@@ -166,11 +170,9 @@ class Options:
     def run_log_path(self, default: Path | None) -> Path | None:
         if self.run_log is False:
             return None
-        return (
-            default
-            if self.run_log is None or self.run_log is True
-            else Path(os.path.expanduser(self.run_log))
-        )
+        if self.run_log is None or self.run_log is True:
+            return default
+        return Path(os.path.expanduser(self.run_log))
 
 
 def arguments_of(options: Callable[P, Options]) -> Callable[[Any], Callable[Concatenate[Any, P], None]]:

@@ -74,10 +74,10 @@ def main() -> None:
         status = 130
     except Exception as error:
         # Typer's usage errors are known by their method: their class has moved between its versions.
-        explain = getattr(error, "format_message", None)
-        if explain is None and not isinstance(error, ValueError | OSError | ModuleNotFoundError):
+        format_message = getattr(error, "format_message", None)
+        if format_message is None and not isinstance(error, ValueError | OSError | ModuleNotFoundError):
             raise
-        message = " ".join((explain() if explain else str(error)).split())
+        message = " ".join((format_message() if format_message else str(error)).split())
         print(f"mfu-monitor: {printable(message)}", file=sys.stderr)
         status = 2
     sys.exit(status or 0)

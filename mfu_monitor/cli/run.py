@@ -11,6 +11,7 @@ import typer
 
 from mfu_monitor.cli.arguments import Attention, MamfTflops, PeakTflops, expand_home, size
 from mfu_monitor.cli.script import Command, Module, resolved
+from mfu_monitor.options import Options
 from mfu_monitor.text import printable
 
 
@@ -27,8 +28,10 @@ def run(
     apply: Annotated[
         Path | None, typer.Option(metavar="RECIPE", help="Make the changes that `tune` has found.")
     ] = None,
-    attention: Attention = "full",
-    estimator: Annotated[str, typer.Option(help="auto, operators, formula, thop or fvcore.")] = "auto",
+    attention: Attention = Options.attention,
+    estimator: Annotated[
+        str, typer.Option(help="auto, operators, formula, thop or fvcore.")
+    ] = Options.estimator,
     flops_per_batch: Annotated[
         float | None, typer.Option(help="Forward and backward FLOPs of one micro-batch of one replica.")
     ] = None,
@@ -44,7 +47,9 @@ def run(
         str | None,
         typer.Option(metavar="SIZES", help="Group sizes that cannot be seen, as in tensor=2,context=2."),
     ] = None,
-    log_every_n_steps: Annotated[int, size("How often wandb and a trainer's loggers get a row.")] = 1,
+    log_every_n_steps: Annotated[
+        int, size("How often wandb and a trainer's loggers get a row.")
+    ] = Options.log_every_n_steps,
     dashboard: Annotated[
         bool, typer.Option("--dashboard", help="Save a wandb workspace for the run's project.")
     ] = False,
@@ -62,7 +67,6 @@ def run(
     from mfu_monitor.launch.outcome import outcome
     from mfu_monitor.launch.plan import Fact, Plan, new_run_log
     from mfu_monitor.launch.stopping import wait_for_the_rest
-    from mfu_monitor.options import Options
     from mfu_monitor.schema.recipe import read_recipe
 
     options: dict[str, Any] = {
@@ -103,7 +107,7 @@ def run(
 
 
 def _say(text: str) -> None:
-    """On stderr, since stdout is the script's. The exit status is the script's too, whatever happens here."""
+    """Prints on stderr, since stdout is the script's. The exit status is the script's too, whatever happens here."""
     with contextlib.suppress(OSError):
         print(printable(text, keep="\n"), file=sys.stderr, flush=True)
 

@@ -162,11 +162,12 @@ class Aggregator:
                 observer.see_rows(rows)
 
     def current_totals(self) -> Totals:
-        """After `drain`, which has done nothing if this call interrupted another."""
+        """Call it after `drain`, which has done nothing if this call interrupted another."""
         self._job.check_totals()
         if not self._is_busy or self._job.world_size > 1:
             return self.totals
-        totals, waiting = copy.copy(self.totals), list(self.queue)
+        totals = copy.copy(self.totals)
+        waiting = list(self.queue)
         if self._in_hand:
             step, steps_before = self._in_hand
             if totals.steps == steps_before and not (waiting and waiting[0] is step):
@@ -210,7 +211,7 @@ def _end_of(step: Step) -> Any:
 
 
 def _work_of(batch: Batch, seconds: float = 0.0, wait_s: float = 0.0, between_s: float = 0.0) -> Work:
-    """Once the device has finished the batch. What is not known of a failed one stays NaN."""
+    """The device must have finished the batch. What is not known of a failed one stays NaN."""
     return replace(
         batch.work,
         samples=float(batch.samples) * (0 if batch.failed else 1),

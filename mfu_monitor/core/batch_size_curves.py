@@ -17,5 +17,5 @@ def remember(models: Iterable[nn.Module], result: BatchSizes) -> None:
 
 
 def recall(model: nn.Module) -> BatchSizes | None:
-    """Also through a wrapper that was added after the search."""
+    """Finds the search also through a wrapper that was added after the search."""
     return next((_RESULTS[part] for part in model.modules() if part in _RESULTS), None) if _RESULTS else None

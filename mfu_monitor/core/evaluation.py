@@ -85,7 +85,8 @@ class Evaluation(Session):
     def warn_of_failure(self, error: Exception) -> None:
         if self._has_failed:
             return
-        self._has_failed = self.opened = True
+        self._has_failed = True
+        self.opened = True
         scope = f"This concerns only the {self.stage} figures."
         message = f"monitoring has stopped, and training goes on ({describe(error)}). {scope}"
         self.warn_once("failure", message)
@@ -107,7 +108,7 @@ def evaluation_options(options: Options, evaluation: Evaluation) -> Options:
 
 
 def evaluation_log(training_log: Path | None, stage: str) -> Path | None:
-    """Beside the training's: mfu_test.jsonl for mfu_run.jsonl, and run_test.jsonl for run.jsonl."""
+    """It lies beside the training's: mfu_test.jsonl for mfu_run.jsonl, and run_test.jsonl for run.jsonl."""
     if training_log is None or (training_log.exists() and not training_log.is_file()):  # a pipe, say
         return None
     stem = "mfu" if training_log.name == FILE_NAME else training_log.stem

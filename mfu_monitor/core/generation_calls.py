@@ -23,7 +23,7 @@ MOST_WAITING = 64  # after so many generations with no batch, the run is taken t
 
 
 class Batches(Protocol):
-    """The meter."""
+    """This is the part of `Meter` that generation uses."""
 
     batch: Batch | None
     batches: list[Batch]

@@ -19,7 +19,7 @@ from mfu_monitor.hardware import calibration
 from mfu_monitor.hardware.calibration import Calibration
 from mfu_monitor.hardware.devices import identify
 from mfu_monitor.hardware.peaks import peak_of
-from mfu_monitor.options import Options
+from mfu_monitor.options import Options, other_convention
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import WarnOnce, describe
 from mfu_monitor.schema.records import DevicePeak, Work
@@ -127,7 +127,7 @@ class IdealTime:
         self._warn_once(f"{metric} of {precision}", message)
 
     def _ideal(self, flops: Mapping[str, float], main: str, total: float) -> tuple[float, float]:
-        """Seconds at the theoretical peak and at MAMF."""
+        """Returns the ideal seconds at the theoretical peak and at MAMF."""
         peaks = {
             precision: self._peak_for(precision, amount / total, main) for precision, amount in flops.items()
         }
@@ -169,7 +169,7 @@ class IdealTime:
         main = max(model, key=model.__getitem__)
         peak_s, mamf_s = self._ideal(model, main, total)
         recompute_s, _ = self._ideal(count.by_precision(attention, recomputed=True), main, total)
-        other = count.by_precision("masked" if attention == "full" else "full")
+        other = count.by_precision(other_convention(attention))
         if attention == "masked" and not count.masks_read:
             message = (
                 "an attention mask could not be read, so its pairs are counted in full and MFU is too high."

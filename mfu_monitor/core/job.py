@@ -21,11 +21,11 @@ class Job:
         return ""
 
     def device_names(self) -> list[str]:
-        """Of all ranks, if their work is added up."""
+        """Returns the devices of all ranks, if their work is added up."""
         return []
 
     def opens_here(self) -> None:
-        """For the pairing of the ranks' monitors, as if this one were opened now."""
+        """Pairs the ranks' monitors as if this one were opened now."""
 
     def meet(self, totals: Totals) -> None:
         """The first step has been launched."""
@@ -60,7 +60,7 @@ class Job:
         """Warns if the totals lack steps that other ranks have yet to report."""
 
     def finish(self) -> Iterable[StepRecord]:
-        """The last steps."""
+        """Returns the steps that have not been returned yet."""
         return ()
 
     def close(self, *, failed: bool) -> None:

@@ -56,7 +56,7 @@ class LateWork:
         self._bandwidth: Bandwidth | None = None  # until the run decodes
 
     def finish(self, batch: Batch) -> None:
-        """It may be called again."""
+        """A second call for the same batch adds no work."""
         late_count, batch.late_count = batch.late_count, None
         generations, batch.generations = batch.generations, ()
         if late_count:
@@ -100,14 +100,15 @@ class LateWork:
                     overrun_s = _overrun_s(each, seconds)
                     times["later_tokens"] += each.later_tokens
                     times["decode_s"] += seconds(each.first_token, each.last_token) - overrun_s
-                    generation_s -= 0.0 if generation.is_announced else overrun_s
+                    if not generation.is_announced:
+                        generation_s -= overrun_s
             times["generation_s"] += generation_s
             if not generation.in_batch:
                 batch.generated_before_s += generation_s
         return times
 
     def _seconds(self, span: Span, start: Any, end: Any) -> float:
-        """Between two marks, as far as that time is the batch's. A phase may be open before it, or around a pause."""
+        """Returns the batch's part of the time between two marks. A phase may begin before it, or span a pause."""
         between = self._clock.seconds
         total = between(start, end)
         left_out = max(between(start, span.since), 0.0)
@@ -128,9 +129,10 @@ class LateWork:
 
     def _peak_gb_per_s(self) -> float:
         if self._bandwidth is None:
-            given = self._options.peak_gb_per_s
-            found = Bandwidth(float(given), "peak_gb_per_s argument") if given else None
-            self._bandwidth = found or peak_bandwidth(self._device, self._ideal_time.identity)
+            if given := self._options.peak_gb_per_s:
+                self._bandwidth = Bandwidth(float(given), "peak_gb_per_s argument")
+            else:
+                self._bandwidth = peak_bandwidth(self._device, self._ideal_time.identity)
         return self._bandwidth.gb_per_s or nan
 
     def summarise(self, summary: Summary) -> Summary:

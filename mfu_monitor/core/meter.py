@@ -158,7 +158,7 @@ class Meter:
             )
 
     def _say_why_no_tokens(self) -> None:
-        """Only where there may be text. Images and the like have samples, and need no tokens."""
+        """Warns only where there may be text. Images and the like have samples, and need no tokens."""
         listener = self._estimator.listener
         if self._info.opaque or (listener.tables and not self._info.dims):
             model = "the model embedded none" if listener.tables else "the model has no nn.Embedding for them"

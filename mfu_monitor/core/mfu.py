@@ -24,6 +24,9 @@ from math import isnan, nan
 
 from mfu_monitor.schema.records import Work
 
+# A step does more than generate only if its FLOPs exceed those of generation by this factor.
+ROUNDING_MARGIN = 1.000001
+
 
 def ideal_seconds(flops: Mapping[str, float], peak_tflops: Mapping[str, float | None]) -> float:
     """Both are by dtype. The result is NaN if a peak is not known."""
@@ -64,7 +67,7 @@ def rates(work: Work, devices: int = 1, steps: int = 1, *, whole_job: bool = Tru
 def _generation_rates(work: Work, devices: int, steps: int, whole_job: bool) -> dict[str, float]:
     training_s = work.seconds - work.generation_s
     values = {"perf/generation_fraction": work.generation_s / (work.seconds or nan)}
-    if work.flops > 1.000001 * work.generation_flops and training_s > 0:
+    if work.flops > ROUNDING_MARGIN * work.generation_flops and training_s > 0:
         values["perf/training_mfu"] = (work.peak_s - work.generation_peak_s) / (training_s * devices)
     if work.prompts:
         values["perf/time_to_first_token_s"] = work.first_token_s / work.prompts

@@ -65,13 +65,13 @@ class Observer:
         """Its work is launched and counted. An observer that slowed the batch changes its `kind`."""
 
     def abandon_batch(self, batch: Batch) -> None:
-        """In place of `end_batch`, if the batch raised an error or was skipped."""
+        """This is called in place of `end_batch`, if the batch raised an error or was skipped."""
 
     def end_step(self, step: Step) -> bool | None:
         """Return True after slow work of your own, to keep its time out of the next step."""
 
     def start_generation(self) -> None:
-        """In a batch or between two. A hand-written loop is only recognised after its first token."""
+        """It begins in a batch or between two. A hand-written loop is only recognised after its first token."""
 
     def end_generation(self) -> None:
         """Generation is over, or has raised an error."""
@@ -85,7 +85,7 @@ class Observer:
         """This rank's step, with its times. What you put in `record.gauges` is logged with it."""
 
     def see_rows(self, rows: Sequence[Row]) -> None:
-        """On rank 0: the whole job's steps, as the sinks get them."""
+        """Rank 0 is given the whole job's steps, as the sinks get them."""
 
     def summarise(self, summary: Summary) -> Summary:
         """Returns the summary with this observer's fields filled in. It may be called after `close`."""
@@ -104,7 +104,7 @@ class Sink:
         """A row for each step that has finished since the last call. All sinks share them: change none."""
 
     def note(self, note: Note) -> None:
-        """First the `Header` and last the `Summary`. A `RunWarning` can come from any thread."""
+        """The `Header` comes first and the `Summary` last. A `RunWarning` can come from any thread."""
 
     def interim(self, summary: Summary) -> None:
         """The figures so far, since the script is about to end its wandb run. The training may go on."""

@@ -46,8 +46,9 @@ class Publisher:
             self._call(sink, type(note).__name__.lower(), sink.note, note)
 
     def interim(self, summary: Summary) -> None:
-        for sink in self._sinks if self._early_notes is None else ():
-            self._call(sink, "summary", sink.interim, summary)
+        if self._early_notes is None:
+            for sink in self._sinks:
+                self._call(sink, "summary", sink.interim, summary)
 
     def flush(self) -> None:
         if any(self._unsent):

@@ -37,7 +37,7 @@ def join(first: Row, second: Row) -> Row:
 
 
 def mean_over_time(values: Any, seconds: Any) -> float:
-    """Of a gauge, such as power, that had each of these values for so many seconds."""
+    """Returns the mean of a gauge, such as power, that had each of these values for so many seconds."""
     return float(np.average(values, weights=seconds))
 
 
@@ -110,8 +110,8 @@ def _with_generation(work: Work, generation_s: Any, logged: Mapping[str, Any]) -
 
 
 def _where(condition: Any, chosen: Any, otherwise: Any) -> Any:
-    found = np.where(condition, chosen, otherwise)
-    return found if found.ndim else float(found)
+    result = np.where(condition, chosen, otherwise)
+    return result if result.ndim else float(result)
 
 
 def _or(value: Any, default: Any) -> Any:

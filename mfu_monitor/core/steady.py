@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mfu_monitor.core.mfu import rates
+from mfu_monitor.options import other_convention
 from mfu_monitor.schema.records import STEADY, StepRecord, Work
 from mfu_monitor.schema.summary import Summary, fastest_step_note
 
@@ -84,9 +85,9 @@ class SteadyState:
         other = rates(
             Work(flops=work.other_flops, peak_s=work.other_peak_s, seconds=work.seconds), total.devices
         )
-        both = {self._attention: own, "masked" if self._attention == "full" else "full": other}
+        both = {self._attention: own, other_convention(self._attention): other}
         for name, key in (("mfu_by_attention", "perf/mfu"), ("tflops_by_attention", "perf/tflops")):
-            figures[name] = {attention: found[key] for attention, found in both.items() if key in found}
+            figures[name] = {attention: each[key] for attention, each in both.items() if key in each}
         for name, share in (("p10", 0.1), ("median", 0.5), ("p90", 0.9)):
             figures[f"step_time_{name}_s"] = float(np.quantile(times, share))
         if self._compared_s > 0:

@@ -14,7 +14,7 @@ from mfu_monitor.torch_compat.distributed import withholds_gradients
 
 
 class _Steps:
-    """Apart from `Updates`, so that torch's global hook does not keep the model alive."""
+    """This is kept apart from `Updates`, so that torch's global hook does not keep the model alive."""
 
     def __init__(self) -> None:
         self.any = False  # a flag, since a compiled optimizer would recompile for each value of a counter

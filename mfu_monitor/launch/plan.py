@@ -57,7 +57,7 @@ class Plan(NamedTuple):
             notes.write(f"{fact.value} {detail!a}\n")
 
     def facts(self) -> dict[Fact, list[str]]:
-        """The details of each that was told, in their order."""
+        """Returns the details of each fact that was told, in their order."""
         with open(self._notes, "a+", encoding="ascii") as notes:
             notes.seek(0)
             lines = notes.read().split("\n")[:-1]

@@ -58,7 +58,7 @@ _NOTHING = Claim(0.0, 0.0, 0.0, 0.0)
 
 @dataclass
 class _Sums:
-    """Over steady steps, and over the samples that lie within them."""
+    """These are sums over steady steps, and over the samples that lie within them."""
 
     step_s: float = 0.0
     claim: Claim = _NOTHING
@@ -124,7 +124,7 @@ class HardwareCheck(Observer):
         )
 
     def _peak(self, precision: str) -> float:
-        """The table's, whatever peak the user gave."""
+        """Returns the device table's FLOP/s, whatever peak the user gave."""
         if precision not in self._peaks:
             self._peaks[precision] = (
                 peak_of(self._identity, precision, None).theoretical_tflops or nan

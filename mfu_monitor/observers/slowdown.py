@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import accumulate
 
+from mfu_monitor.core.mfu import ROUNDING_MARGIN
 from mfu_monitor.core.protocols import Observer
 from mfu_monitor.safety.warn_once import WarnOnce
 from mfu_monitor.schema.records import COMPILE, STEADY, Drop, Row, Work
@@ -40,7 +41,7 @@ _SHORTEST_S, _LONG_ENOUGH_S = 1.0, 60.0
 
 def _amount(work: Work) -> float:
     """The best measure that is known of a step's work outside generation."""
-    if work.flops > 1.000001 * work.generation_flops:
+    if work.flops > ROUNDING_MARGIN * work.generation_flops:
         return work.flops - work.generation_flops
     return next((n for n in (work.tokens, work.samples) if n > 0), 1.0)
 
@@ -120,7 +121,7 @@ class _Habit:
             self.pace, self.margin = 1.0, self.margin + WIDE_MARGIN - LEAST_MARGIN
 
     def excess_s(self, work: Work, usual_s: float) -> float:
-        """By how much a whole step exceeds the margin."""
+        """Returns by how much a whole step exceeds the margin."""
         return work.seconds - (1 + self.margin) * (self.pace * usual_s + work.generation_s)
 
 
@@ -167,7 +168,8 @@ class Slowdown(Observer):
                 if row.kind in (STEADY, COMPILE) and row.work.seconds > row.work.generation_s
             ]
         while len(self._unjudged) >= BLOCK and not self._has_warned:
-            block, self._unjudged[:BLOCK] = self._unjudged[:BLOCK], []
+            block = self._unjudged[:BLOCK]
+            del self._unjudged[:BLOCK]
             self._judge(self._block(block))
 
     def _block(self, rows: list[Row]) -> _Block:
@@ -250,7 +252,8 @@ class Slowdown(Observer):
 
     def _cause(self, drop: _Drop, lost: float) -> str:
         now, before = drop.sums, _total([*self._usual.values(), *self._usual_generating.values()])
-        enough_s, scale = 0.4 * (now.seconds - drop.usual_s), drop.usual_s / before.seconds
+        enough_s = 0.4 * (now.seconds - drop.usual_s)
+        scale = drop.usual_s / before.seconds
         if drop.late_s and now.spread_s - before.spread_s * scale > enough_s:
             rank = max(drop.late_s, key=drop.late_s.__getitem__)
             if drop.late_s[rank] > now.spread_s / 2:

@@ -63,14 +63,14 @@ def curve(points: Points, places: np.ndarray, figure: Callable[[np.ndarray], flo
 
 def curves(steps: Steps, steady: np.ndarray) -> dict[str, Curve]:
     """Rates are drawn for steady steps only, and the state of the device, such as its power, for all."""
-    found = {}
+    by_metric = {}
     for metric in (metric for metric in METRICS.values() if metric.chart):
         known = np.isfinite(steps[metric.name]) & (steps["step_time_s"] > 0)
         places = np.flatnonzero(known if metric.aggregate is LATEST else known & steady)
         if len(places):
             points = Points(steps["step"][places], steps[metric.name][places])
-            found[metric.name] = curve(points, places, partial(steps.figure, metric))
+            by_metric[metric.name] = curve(points, places, partial(steps.figure, metric))
             if metric.counted and (marked := steps["flops_estimated"][places] > 0).any():
                 estimated = extremes(Points(points.steps[marked], points.values[marked]), _ESTIMATED_BUCKETS)
-                found[metric.name] = found[metric.name]._replace(estimated=estimated)
-    return found
+                by_metric[metric.name] = by_metric[metric.name]._replace(estimated=estimated)
+    return by_metric

@@ -71,14 +71,14 @@ def _generation_tiles(s: Summary) -> list[Tile]:
         "time_per_token_s": "mean, after the first",
         "generation_fraction": "of step time",
     }
-    found = []
+    tiles = []
     for name, caption in captions.items():
         metric = BY_NAME[name]
         if figure := _figure(s, metric):
-            found.append(Tile(metric.label, figure.text, caption, figure.fill))
+            tiles.append(Tile(metric.label, figure.text, caption, figure.fill))
         elif name == "mbu" and s.decode_gb_per_s:
-            found.append(Tile(metric.label, None, f"{moved}; no peak bandwidth"))
-    return found
+            tiles.append(Tile(metric.label, None, f"{moved}; no peak bandwidth"))
+    return tiles
 
 
 def _step_tiles(s: Summary) -> list[Tile]:
@@ -101,14 +101,14 @@ def _step_tiles(s: Summary) -> list[Tile]:
         del captions["tokens_per_s"]
     elif s.tokens_per_s is not None:
         del captions["samples_per_s"]
-    found = []
+    tiles = []
     for name, caption in captions.items():
         metric = BY_NAME[name]
         if figure := _figure(s, metric):
-            found.append(Tile(metric.label, figure.text, caption, figure.fill))
+            tiles.append(Tile(metric.label, figure.text, caption, figure.fill))
         elif _has_bar(metric):  # what a reader looks for first is shown even if it is not known
-            found.append(Tile(metric.label, None, caption))
-    return found
+            tiles.append(Tile(metric.label, None, caption))
+    return tiles
 
 
 def comparisons(runs: Sequence[Run]) -> list[dict[str, list[Cell]]]:
@@ -164,11 +164,11 @@ def _has_bar(metric: Metric) -> bool:
 def _figure(s: Summary, metric: Metric) -> _Figure | None:
     if (value := getattr(s, metric.summary_field, None)) is None:
         return None
-    if metric.name == "training_mfu" and s.stage != TRAINING:
-        return None
     if metric.name == "between_batches_fraction" and not shows_time_between_batches(s):
         return None
     if metric.name == "training_mfu":
+        if s.stage != TRAINING:
+            return None
         s = training_part(s)
     doubt = "" if s.steady_steps or metric.better is not HIGHER else "not steady"
     if metric.counted and s.hardware_check in _CONTRADICTIONS:
@@ -212,11 +212,15 @@ def _counted_labels(s: Summary) -> str:
 
 def notices(runs: Sequence[Run]) -> dict[str, list[str]]:
     """Returns what to know before trusting the numbers, each with the names of the runs that it is about."""
-    found: dict[str, list[str]] = {}
+    names_by_notice: dict[str, list[str]] = {}
     if len({run.summary.attention for run in runs}) > 1:
-        found["These runs count attention differently, so their MFU, MAMFU and TFLOP/s do not compare."] = []
+        names_by_notice[
+            "These runs count attention differently, so their MFU, MAMFU and TFLOP/s do not compare."
+        ] = []
     if len(stages := _stages(runs)) > 1:
-        found[f"These runs are of different stages ({', '.join(stages)}), so they are not ranked."] = []
+        names_by_notice[
+            f"These runs are of different stages ({', '.join(stages)}), so they are not ranked."
+        ] = []
     for run in runs:
         s = run.summary
         counted = _counted_labels(s)
@@ -234,5 +238,5 @@ def notices(runs: Sequence[Run]) -> dict[str, list[str]]:
         if s.validation:
             texts += [f"Validation: {text}" for text in (*caveats(s.validation), *s.validation.warnings)]
         for text in (*texts, *run.notes, *s.warnings):
-            found.setdefault(text, []).append(run.name)
-    return found
+            names_by_notice.setdefault(text, []).append(run.name)
+    return names_by_notice

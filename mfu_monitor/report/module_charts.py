@@ -85,7 +85,7 @@ def roofline(explanation: Explanation) -> Chart | None:
     peaks = explanation.roofline
     if peaks is None:
         return None
-    # What is left in the last row has little in common.
+    # A name in brackets, such as "(the rest)", is no single module.
     modules = _points([(m.name, m, m.seconds) for m in explanation.modules if not m.name.startswith("(")])
     kernels = _points(
         [(f"{m.shape}, {m.dtype}", m, m.seconds) for m in explanation.matmuls]

@@ -57,7 +57,7 @@ def x_axis(title: str, **options: Any) -> Json:
 
 
 def row_axis(labels: list[str], font_size: int) -> Json:
-    """For horizontal bars at 0, 1, 2 and so on, from the top."""
+    """Returns the axis for horizontal bars at 0, 1, 2 and so on, from the top."""
     return axis(
         tickvals=list(range(len(labels))),
         ticktext=labels,

@@ -72,13 +72,13 @@ class _Parts:
 
 def _resumed(runs: list[_Parts], segment: Segment) -> _Parts | None:
     """Returns the run that fits best, and of several the newest."""
-    found, best = None, _Fit.NONE
+    resumed, best = None, _Fit.NONE
     for run in reversed(runs):
         if (fit := run.fit(segment)) > best:
-            found, best = run, fit
+            resumed, best = run, fit
         if best == _Fit.SAME_TOTAL:
             break
-    return found
+    return resumed
 
 
 def group_by_run(segments: list[Segment]) -> list[list[Segment]]:

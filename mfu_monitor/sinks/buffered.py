@@ -78,7 +78,7 @@ class BufferedSink(Sink):
 
 
 class LoggerSink(BufferedSink):
-    """For a trainer's logger, or the user's own function."""
+    """Passes rows to a trainer's logger, or to the user's own function."""
 
     def __init__(self, name: str, log: LogFunction, options: Options, warn_once: WarnOnce) -> None:
         super().__init__(name, options, warn_once)
@@ -89,7 +89,7 @@ class LoggerSink(BufferedSink):
 
 
 class ConsoleSink(LoggerSink):
-    """For a progress bar, which shows only the latest row."""
+    """Passes rows to a progress bar, which shows only the latest row."""
 
     def write(self, rows: Sequence[Row]) -> None:
         super().write(rows[-1:] if self._every == 1 else rows)

@@ -117,6 +117,11 @@ def written_tensors(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     return tensors_in([named.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write])
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """Returns a number that rises with each change in place, or -1 for an inference tensor, which has none."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
 def storage_of(tensor: torch.Tensor) -> Any:
     """The same object for all views of a plain, dense tensor. None for any other."""
     is_plain = tensor.layout == torch.strided and not tensor.is_nested and not dispatches_itself(type(tensor))

@@ -21,6 +21,7 @@ from mfu_monitor.batches import BatchInfo
 from mfu_monitor.safety.interrupts import ignored
 from mfu_monitor.torch_compat import call_stack
 from mfu_monitor.torch_compat.dispatch import quietly
+from mfu_monitor.torch_compat.internals import version_of
 
 _OTHER_TABLES = re.compile(r"pos|wpe|type|segment|time|bias|rel|class|label|y_emb")
 
@@ -93,7 +94,7 @@ class Inputs:
     def _is_accumulating(self) -> bool:
         """Then the same tokens count again. SAM, which also takes them twice, moves the weights in between."""
         weight, before = self._weight(), self._weight_version
-        self._weight_version = -1 if weight is None or weight.is_inference() else weight._version
+        self._weight_version = -1 if weight is None else version_of(weight)
         return before == self._weight_version != -1
 
     def _see_calls_with(self, ids: torch.Tensor, is_new_round: bool) -> bool:

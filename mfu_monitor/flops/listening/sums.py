@@ -10,6 +10,7 @@ import torch
 
 from mfu_monitor.flops.count import Entry, Executed, Trace
 from mfu_monitor.schema.records import OPTIMIZER
+from mfu_monitor.torch_compat.internals import version_of
 
 COMPILED, GRAPH = "a compiled call", "a CUDA graph"
 
@@ -46,7 +47,7 @@ class Sums:
 
     def host_copy(self, values: torch.Tensor) -> torch.Tensor:
         """Starts a copy, which can be read once the device has passed its next mark. Layers share a tensor's copy."""
-        key = id(values), 0 if values.is_inference() else values._version
+        key = id(values), version_of(values)
         if key not in self._copies:
             self._copies[key] = values, values.to("cpu", non_blocking=True, copy=True)
         return self._copies[key][1]

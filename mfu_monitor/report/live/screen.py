@@ -32,10 +32,11 @@ class Screen:
         shown = None
         with Live(console=self._console, screen=True, auto_refresh=False) as live:
             while True:
-                current = self._frame(refresh()), self._console.size
-                if current != shown:
-                    live.update(current[0], refresh=True)
-                    shown = current
+                text = self._frame(refresh())
+                size = self._console.size
+                if (text, size) != shown:
+                    live.update(text, refresh=True)
+                    shown = text, size
                 time.sleep(REFRESH_S)
 
     def _frame(self, status: Status, spare_lines: int = 0) -> Text:
