@@ -30,6 +30,10 @@ def money(value: float) -> str:
     return f"{value:.{2 if value >= 1 else 2 - math.floor(math.log10(value))}f}"
 
 
+def energy(kwh: float) -> str:
+    return f"{number(kwh)} kWh" if kwh >= 1 else f"{number(kwh * 1000)} Wh"
+
+
 def duration(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
     return f"{seconds * scale:.4g} {unit}"

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from msgspec.structs import astuple
 
+from mfu_monitor.core.mfu import ROUNDING_MARGIN
 from mfu_monitor.schema.records import Work
 
 STALL = 3.0  # a step that takes this many times the usual time is left out of the mean
@@ -52,7 +53,7 @@ def share_that_generates(generated: Sequence[bool]) -> float:
 
 def trains(step: Work) -> bool:
     """Whether any FLOPs were counted outside generation, beyond the rounding of their sum."""
-    return step.flops > 1.000001 * step.generation_flops
+    return step.flops > ROUNDING_MARGIN * step.generation_flops
 
 
 def _mean_of_alike(steps: Sequence[Work], is_long: bool) -> tuple[Work, int]:

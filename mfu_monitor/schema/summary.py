@@ -19,7 +19,7 @@ from mfu_monitor.schema.records import (
     Workload,
 )
 from mfu_monitor.schema.standing import Standing, beside_published, what_is_unlike
-from mfu_monitor.text import duration, number, percent
+from mfu_monitor.text import duration, energy, number, percent
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -299,12 +299,7 @@ def summary_text(s: Summary) -> str:
             ("goodput", "; ".join(filter(None, [f"{s.goodput:.1%} of the wall time", ", ".join(rest)])))
         )
     if s.energy_kwh is not None:
-        rows.append(
-            (
-                "energy",
-                f"{number(s.energy_kwh)} kWh" if s.energy_kwh >= 1 else f"{number(s.energy_kwh * 1000)} Wh",
-            )
-        )
+        rows.append(("energy", energy(s.energy_kwh)))
     if s.peak_memory_gib is not None:
         rows.append(("peak memory", f"{s.peak_memory_gib:.2f} GiB"))
     if s.left_out:

@@ -17,11 +17,12 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from mfu_monitor.report.live.follower import Follower
 from mfu_monitor.report.live.prometheus import RunCollector
 from tests.docs.pages import blocks_of, text_of
 from tests.report.live_logs import GENERATION, GPU, append, status_of, steps, warning
 from tests.support.helpers import cli, python
-from tests.support.run_logs import header
+from tests.support.run_logs import header, write
 
 PAGE = "docs/watch.md"
 SUMMARY = {"type": "summary", "steady_steps": 5, "mfu": 0.19, "missing": ["an op"]}
@@ -163,6 +164,9 @@ def test_the_manual_names_only_series_that_are_served():
     first_cells = re.findall(r"^\| (`.*?) \|", page[page.index("### Series") :], re.MULTILINE)
     named = {*re.findall(r"`(\w+)`", " ".join(first_cells)), *re.findall(r"mfu_monitor_(\w+)", page)}
     served = series(exposition(everything())) | series(exposition(status_of(header(), *steps(0, 5), SUMMARY)))
+    priced = Follower(write(header(), *steps(0, 5, time_left_s=10.0)), price=3600).read()
+    served |= series(exposition(priced))
+    assert (served["cost_so_far"], served["cost_to_the_end"]) == (5, 10)
     assert len(named) > 30 and named - served.keys() == set()
 
 

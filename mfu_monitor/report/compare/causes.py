@@ -14,7 +14,8 @@ from math import isnan
 
 import numpy as np
 
-from mfu_monitor.report.compare.sides import Amounts, Pair, column, is_clear, job_flops, seconds, steps
+from mfu_monitor.report.compare.intervals import is_clear
+from mfu_monitor.report.compare.sides import Amounts, Pair, column, job_flops, seconds, steps
 from mfu_monitor.report.runs import Run
 from mfu_monitor.text import number, percent
 
@@ -28,9 +29,8 @@ class PartChange:
     name: str
     base_s: float
     new_s: float
-    bounded: str = (
-        ""  # "base" or "new", if that side's list of the heaviest lacks it: then its time is at most this
-    )
+    # "base" or "new", if that side's list of the heaviest lacks it. Then its time is at most the one here.
+    bounded: str = ""
 
     @property
     def added_s(self) -> float:

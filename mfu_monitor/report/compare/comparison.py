@@ -1,4 +1,4 @@
-"""Compares two runs, or two sets of repeats. The result is plain data, which wording.py puts into words."""
+"""Compares two runs, or two sets of repeats. The result is plain data, which result.py puts into words."""
 
 from __future__ import annotations
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mfu_monitor.report.compare.intervals import Estimate, rate
-from mfu_monitor.report.compare.sides import Amounts, Pair, Side, column, is_clear, job_flops, steps
+from mfu_monitor.report.compare.intervals import Estimate, is_clear, rate
+from mfu_monitor.report.compare.sides import Amounts, Pair, Side, column, job_flops, steps
 from mfu_monitor.report.runs import Run
 from mfu_monitor.schema.explanation import amount
 from mfu_monitor.schema.records import Workload

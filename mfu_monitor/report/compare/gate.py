@@ -10,19 +10,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mfu_monitor.report.compare.differences import Obstacle
-from mfu_monitor.report.compare.intervals import Change
+from mfu_monitor.report.compare.intervals import ROUNDING, Change
 
 PASSED, SLOWER, CANNOT_TELL = "passed", "slower", "cannot tell"
 EXIT_STATUSES = {None: 0, PASSED: 0, SLOWER: 1, CANNOT_TELL: 3}
 
 _LEEWAY = 2
 _LEAST_STEPS_TO_PASS = 10  # fewer cannot show how neighbouring steps are correlated
-_ROUNDING = 1e-9
 
 
 def verdict(speed: Change, percent: float, obstacles: Sequence[Obstacle], steps: int) -> tuple[str, str]:
     """Returns the verdict and its reason. `steps` are the steady ones of the side that has fewer."""
-    allowed, limit = percent / 100 + _ROUNDING, f"{percent:g}%"
+    allowed, limit = percent / 100 + ROUNDING, f"{percent:g}%"
     if fatal := [each for each in obstacles if not each.may_fail]:
         return CANNOT_TELL, fatal[0].text
     is_over = 1 - speed.ratio > allowed

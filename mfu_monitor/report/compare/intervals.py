@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+ROUNDING = 1e-9
 _COSINES = 12
 _LEAST_STEPS = 3
 # The 97.5% points of Student's t, by the degrees of freedom. They are nearly linear in the inverse of those.
@@ -40,6 +41,12 @@ class Change:
     ratio: float
     low: float | None
     high: float | None
+
+
+def is_clear(found: Change, least: float = ROUNDING) -> bool:
+    """Whether a figure has changed by at least this share, and by more than its noise."""
+    is_noise = found.low is not None and found.high is not None and found.low <= 1 <= found.high
+    return abs(found.ratio - 1) >= least and not is_noise
 
 
 def rate(amounts: np.ndarray, seconds: np.ndarray) -> Estimate | None:

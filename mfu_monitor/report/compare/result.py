@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mfu_monitor.report.compare.causes import VISIBLE, PartChange
 from mfu_monitor.report.compare.differences import Difference
-from mfu_monitor.report.compare.intervals import Change
+from mfu_monitor.report.compare.intervals import Change, is_clear
 from mfu_monitor.report.compare.layout import Section, as_markdown, as_text
 from mfu_monitor.report.cost import CostChange
 from mfu_monitor.text import duration, money, number, percent
@@ -69,13 +69,9 @@ def _interval(change: Change) -> str:
     return f"{_signed(change.low)} to {_signed(change.high)}"
 
 
-def _is_clear(change: Change) -> bool:
-    return change.low is None or change.high is None or not change.low - 1e-9 <= 1 <= change.high + 1e-9
-
-
 def headline(c: Comparison, new: str = "NEW", base: str = "BASE") -> str:
     speed = c.throughput
-    if not _is_clear(speed):
+    if not is_clear(speed):
         return f"no clear change in speed from {base} to {new} ({_interval(speed)})"
     if speed.ratio >= 2:
         return f"{new} is {speed.ratio:.2f} times as fast as {base}"
@@ -120,7 +116,7 @@ def _time(seconds: float) -> str:
 
 
 def _why(c: Comparison) -> Iterator[Section]:
-    if not (_is_clear(c.throughput) or c.obstacles):
+    if not (is_clear(c.throughput) or c.obstacles):
         return
     lines = list(c.causes)
     # Whether the parts are for other than a whole step of NEW.

@@ -113,10 +113,3 @@ class Pair:
 def peak_memory(run: Run) -> Estimate | None:
     """A high-water mark is one reading, so only repeats can show how it varies."""
     return Estimate(run.summary.peak_memory_gib) if run.summary.peak_memory_gib else None
-
-
-def is_clear(found: Change | None, least: float) -> bool:
-    """Whether a figure has changed by at least this share, and by more than its noise."""
-    if found is None or abs(found.ratio - 1) < least:
-        return False
-    return found.low is None or found.high is None or not found.low <= 1 <= found.high

@@ -10,9 +10,7 @@ from pathlib import Path
 from mfu_monitor.report.reader import candidates_below, is_run_log
 
 _SEARCH_INTERVAL_S = 2.0
-_SEARCH_SHARE = (
-    0.02  # of the time, at most, so that a large tree or a slow file server is searched less often
-)
+_SEARCH_SHARE = 0.02  # of the time at most, so that a large tree or a slow server is searched less often
 
 
 class Folder:

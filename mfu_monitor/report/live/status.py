@@ -38,9 +38,7 @@ class Status:
     counts: Mapping[str, float] = field(default_factory=dict)  # the log's tokens, samples and FLOPs
     last_step_at: float = 0.0  # by this process's `time.monotonic`
     stall_after_s: float = 0.0
-    clock_gap_s: float = (
-        0.0  # how much later the file was changed than its last line says, while that matters
-    )
+    clock_gap_s: float = 0.0  # how much later the file changed than its last line says, while that matters
 
     @property
     def silent_s(self) -> float:

@@ -10,7 +10,7 @@ from mfu_monitor.report.live.status import State, Status
 from mfu_monitor.report.live.window import Figures
 from mfu_monitor.schema.metrics import BY_NAME, Metric
 from mfu_monitor.schema.records import CAUSES, LARGEST, STEADY, TRAINING, RunWarning
-from mfu_monitor.text import clock_time, number, percent
+from mfu_monitor.text import clock_time, energy, number, percent
 
 _QUIET_S, _QUIET_STEPS = 10.0, 2  # a silence is worth a remark once it is longer than both
 _CLOCK_GAP_S = 30.0
@@ -191,16 +191,15 @@ def _throttling(values: Mapping[str, float]) -> list[Phrase]:
         "throttle_hardware": "hardware",
     }
     if active := [cause for name, cause in causes.items() if values.get(name)]:
-        return [
-            Phrase(f"throttled: {', '.join(active)}", active != ["power cap"])
-        ]  # which a busy GPU often is
+        is_unusual = active != ["power cap"]  # which a busy GPU often meets
+        return [Phrase(f"throttled: {', '.join(active)}", is_unusual)]
     return [Phrase("not throttled")] if causes.keys() & values.keys() else []
 
 
 def _energy(values: Mapping[str, float]) -> list[Phrase]:
     if (kwh := values.get("energy_kwh")) is None:
         return []
-    return [Phrase(f"{number(kwh)} kWh used" if kwh >= 1 else f"{number(kwh * 1000)} Wh used")]
+    return [Phrase(f"{energy(kwh)} used")]
 
 
 def _straggler(values: Mapping[str, float]) -> list[Phrase]:

@@ -17,7 +17,7 @@ def add_adapters(model: Any, rank: int, targets: str | tuple[str, ...] | None) -
     try:
         peft = importlib.import_module("peft")
     except ImportError:
-        raise UncountableError("LoRA needs peft: `pip install 'mfu-monitor[transformers]' peft`") from None
+        raise UncountableError("LoRA needs peft: `pip install 'mfu-monitor[transformers]'`") from None
     layers = [name for name, module in model.named_modules() if _takes_adapter(module)]
     choices = ", ".join(["all-linear", *dict.fromkeys(map(_last_name, layers))])
     config = peft.LoraConfig(r=rank, target_modules=list(targets) if isinstance(targets, tuple) else targets)
