@@ -207,7 +207,11 @@ def allow_autocast(patches: Patches) -> None:
     def init(original: Any, self: Any, /, device_type: str, *args: Any, **kwargs: Any) -> None:
         original(self, "cpu" if device_type == "meta" else device_type, *args, **kwargs)
 
+    def is_enabled(original: Any, /, *args: Any) -> bool:
+        return args != ("meta",) and original(*args)
+
     patches.around(torch.autocast, "__init__", init)
+    patches.around(torch, "is_autocast_enabled", is_enabled)
 
 
 def _listed_on_cpu(index: Any) -> Any:

@@ -17,6 +17,7 @@ from mfu_monitor.torch_compat.internals import tensors_in
 
 _USUAL_IMAGE = 224  # for a config without a size, as a ResNet's
 _GIVE_SIZE = "--image-size (image_size in Python)"
+_IMAGE_MARKS = {"mm_token_type_ids", "token_type_ids"}  # which tell an image's tokens from the text's
 
 
 @dataclass
@@ -83,8 +84,8 @@ def make_sample(model: Any, request: Request) -> Sample:
         sample.seq_len = request.seq_len or usual or request.tokens()
         tokens = _tokens(config, sample.seq_len)
         sample.inputs["input_ids"] = tokens[None] if name.endswith("MultipleChoice") else tokens
-        if "mm_token_type_ids" in takes:
-            sample.inputs["mm_token_type_ids"] = torch.zeros_like(tokens)
+        if "pixel_values" in takes:
+            sample.inputs |= {marks: torch.zeros_like(tokens) for marks in _IMAGE_MARKS & set(takes)}
     if has_decoder:
         sample.decoder_seq_len = request.decoder_seq_len or request.tokens()
         sample.inputs["decoder_input_ids"] = _tokens(config, sample.decoder_seq_len)
@@ -146,7 +147,7 @@ def _add_image(model: Any, sample: Sample, asked: int | None) -> None:
                 f"an image of {side} pixels takes {count:,} tokens, which the sequence must include"
             )
         tokens[:, :count] = placeholder
-        for name in {"mm_token_type_ids", "token_type_ids"} & set(takes):
+        for name in _IMAGE_MARKS & set(takes):
             sample.inputs[name] = (tokens == placeholder).long()
         sample.notes.append(f"{count:,} of the sequence's tokens are the image's")
     elif sample.seq_len:
