@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -125,7 +126,7 @@ def build_meter(
         if rank_state.layout and rank_state.layout.pipeline == 1:
             observers.append(StragglerProbe(model, device, clock))
     stage = evaluation.stage if evaluation else TRAINING
-    provenance = Provenance(options, warn_once, ideal_time, job, stage, workload_of(model, device))
+    provenance = Provenance(options, warn_once, ideal_time, job, stage, partial(workload_of, model, device))
 
     sinks: list[Sink] = []
     if run_log:

@@ -144,6 +144,8 @@ def test_the_fingerprint_follows_shapes_and_freezing_but_not_wrapping():
 
     plain = fingerprint(nn.Linear(4, 8))
     assert plain == fingerprint(nn.Sequential(nn.Linear(4, 8), nn.ReLU()).double())
+    lazy = nn.LazyLinear(8)
+    assert plain == monitored(lazy, [torch.ones(2, 4)], lazy)[1].workload.fingerprint
     assert len({plain, fingerprint(nn.Linear(8, 4)), fingerprint(nn.Linear(4, 8).requires_grad_(False))}) == 3
 
 

@@ -1,6 +1,7 @@
 """`mfu-monitor compare` says whether a run got slower and why, and can be a gate in CI."""
 
 import dataclasses
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +18,7 @@ def compare(
         float | None,
         typer.Option(
             metavar="PERCENT",
+            parser=lambda text: float(text.removesuffix("%")),
             help="End with status 1 if throughput fell by more than this, and with 3 if that cannot be told.",
         ),
     ] = None,
@@ -31,8 +33,9 @@ def compare(
     if markdown and json:
         raise ValueError("give --markdown or --json, but not both")
     result = comparison.compare(expand_home(base), expand_home(new), fail_slower=fail_slower, price=price)
-    if json:
-        print_json(dataclasses.asdict(result))
-    else:
-        print_lines(result.markdown() if markdown else str(result))
+    with suppress(BrokenPipeError):  # as under `| head`, for which Typer's status is that of "slower"
+        if json:
+            print_json(dataclasses.asdict(result))
+        else:
+            print_lines(result.markdown() if markdown else str(result))
     raise typer.Exit(EXIT_STATUSES[result.verdict])

@@ -19,23 +19,27 @@ HIDDEN = "***"
 _LONGEST_COMMAND = 4000  # characters
 _GIT_TIMEOUT_S = 2
 
-_NAME = (
-    r"key|token(?!i[sz])|secret|pass|pwd|(?<![a-z])(?:pw|pat|sig|dsn)(?![a-z])|cred|auth|bearer|cookie|hook"
-)
+_NAME = "key|token(?!i[sz])|secret|pass|pwd|cred|auth|bearer|cookie|hook|jwt|login|user"
+_NAME += "|(?<![a-z])(?:pw|pin|pat|sig|dsn)(?![a-z])"
 _SECRET_NAME = re.compile(_NAME, re.IGNORECASE)
-_TOKEN_COUNT = re.compile(r"tokens\w*=[\d_.]{1,16}(e\d+|[kmbt])?$", re.IGNORECASE)  # as in --max-tokens 512
+# Under a name that only has such a word in it, as --num_key_value_heads does, a number or a switch is no secret.
+_ENDS_AS_SECRET = re.compile(f"(?:{_NAME}|password|passwd|passcode)$", re.IGNORECASE)
+_PLAIN_VALUE = re.compile(r"true|false|[\d_.]{1,14}(e-?\d+|[kmbt])?", re.IGNORECASE)
 _SECRET_VALUE = re.compile(
     rf"""
-      (?i: (?:{_NAME}) [\w"'-]* [=:\s] )                        # a setting inside it, as in JSON or a header
+      (?i: (?:{_NAME}) [\w"'-]* [=:\s] )                          # a setting inside it, as in JSON or a header
     | \w : [^\s@]+ @ | :// .* [@?\#] | ://hooks | /webhooks?/     # a login, or a URL that grants access
     | (?<![\w-]) (?:hf_|[spr]k[-_]|gh[a-z]_|github_pat_|glpat-|xox[a-z]-|wandb_v\d_|AIza) [\w-]{{6}}
     | [A-Za-z\d]{{20}} | (?=[A-Za-z]{{0,15}}\d) [A-Za-z\d]{{16}}  # no word is like that
     | [\dA-Fa-f]{{4}} (?:-[\dA-Fa-f]{{4}}){{4}}                   # a UUID
-    | ^ (?=(?:[^A-Z]*[A-Z]){{8}}) [A-Za-z\d/+]{{32}}              # base 64
     """,
     re.VERBOSE,
 )
-_SETTING = re.compile(r"[-+]*[A-Za-z_][\w.-]*(?==)")  # the name in --name=value, or in Hydra's name=value
+# Base 64 changes between digits, small letters and capitals more often than any model's name does.
+_BASE_64, _TURN = re.compile(r"[\w+/-]{20,}"), re.compile(r"[a-z](?=[A-Z\d])|[A-Z](?=\d)|\d(?=[A-Za-z])")
+_MOST_TURNS = 6
+_FLAG = re.compile(r"--.*|-[A-Za-z]")
+_WORD = re.compile(r"[-+]*[A-Za-z_][\w.-]*")  # that can name a value: --name, name=value, or NAME before it
 
 
 def find_origin() -> Origin:
@@ -63,21 +67,38 @@ def _git(folder: str, *arguments: str) -> str:
 
 def without_secrets(arguments: Sequence[str], environment: Mapping[str, str]) -> Iterator[str]:
     """The environment is only looked at, for the secrets that a shell has put in, as in `--hub $HF_TOKEN`."""
-    known = [value for name, value in environment.items() if _SECRET_NAME.search(name) and len(value) >= 8]
-    known = [value for value in known if not os.path.isabs(value)]  # such as PWD's
+    known = [value for name, value in environment.items() if _ENDS_AS_SECRET.search(name) and len(value) >= 8]
+    known = [value for value in known if not os.path.isabs(value) and value != environment.get("USER")]
 
     def shown(name: str, value: str) -> str:
-        is_named = _SECRET_NAME.search(name) and not _TOKEN_COUNT.search(f"{name}={value}")
-        is_secret = is_named or len(value) > _LONGEST_COMMAND or _SECRET_VALUE.search(value)
+        is_secret = _is_named_as_secret(name, value) or _looks_secret(value)
         return HIDDEN if is_secret or any(secret in value for secret in known) else value
 
-    flag = ""  # whose values these are
+    flag = before = (
+        ""  # the flag whose values these are, and the argument before this one if it can be a name
+    )
     for argument in map(str, arguments):
-        if _SECRET_NAME.search(flag) and not argument.startswith("--"):
-            yield shown(flag, argument)
-        elif (name := _SETTING.match(argument)) and shown("", name[0]) != HIDDEN:
-            flag = ""
-            yield f"{name[0]}={shown(name[0], argument[name.end() + 1 :])}"
+        name, is_setting, value = argument.partition("=")
+        if _FLAG.fullmatch(argument):
+            flag = before = ""
+        if _SECRET_NAME.search(flag) or _SECRET_NAME.search(before):
+            yield shown(f"{flag} {before}".strip(), argument)
+        elif is_setting and _WORD.fullmatch(name) and shown("", name) != HIDDEN:
+            yield f"{name}={shown(name, value)}"
         else:
-            flag = argument if argument.startswith("-") else flag
             yield shown("", argument)
+        before = argument if _WORD.fullmatch(argument) else ""
+        if argument.startswith("-") and not _SECRET_NAME.search(flag):
+            flag, before = before, ""
+
+
+def _is_named_as_secret(name: str, value: str) -> bool:
+    return bool(
+        _SECRET_NAME.search(name) and (_ENDS_AS_SECRET.search(name) or not _PLAIN_VALUE.fullmatch(value))
+    )
+
+
+def _looks_secret(value: str) -> bool:
+    if len(value) > _LONGEST_COMMAND or _SECRET_VALUE.search(value):
+        return True
+    return any(len(_TURN.findall(run)) > _MOST_TURNS for run in _BASE_64.findall(value))

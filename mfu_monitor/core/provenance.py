@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import datetime
+from collections.abc import Callable
 from dataclasses import replace
 
 from mfu_monitor.batches import BatchInfo
 from mfu_monitor.core.ideal_time import IdealTime
 from mfu_monitor.core.job import Job
-from mfu_monitor.core.workload import with_first_step
 from mfu_monitor.flops.count import Count
 from mfu_monitor.hardware.environment import environment
 from mfu_monitor.options import Options
@@ -25,11 +25,12 @@ class Provenance:
         ideal_time: IdealTime,
         job: Job,
         stage: str,
-        workload: Workload,
+        describe: Callable[[BatchInfo, int, Count | None], Workload],
     ) -> None:
         self.stage = stage
         self.origin = Origin()
-        self._workload = workload
+        self._describe = describe
+        self._workload: Workload | None = None
         self.latest_count: Count | None = None
         self._options = options
         self._warn_once = warn_once
@@ -45,7 +46,7 @@ class Provenance:
             self._sources[count.source] = None
 
     def see_first_step(self, batch: BatchInfo, batches: int) -> None:
-        self._workload = with_first_step(self._workload, batch, batches, self.latest_count)
+        self._workload = self._describe(batch, batches, self.latest_count)
 
     def header(self) -> Header:
         count, attention = self.latest_count, self._options.attention

@@ -6,14 +6,14 @@ of a million tokens is that of steady steps alone, since that is what more token
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import ceil, isfinite
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mfu_monitor.report.segments import Step
 from mfu_monitor.schema.explanation import Explanation, saved_shares
-from mfu_monitor.schema.records import Drop
+from mfu_monitor.schema.records import TRAINING, Drop
 from mfu_monitor.schema.tuning import KEPT, Tuning
 from mfu_monitor.text import money
 
@@ -62,7 +62,7 @@ class Cost:
     per_hour: float  # of the whole job
     so_far: float
     to_the_end: float | None
-    unit: str  # "token" or "sample", or "" if there is no throughput
+    unit: str  # "token", "generated token" or "sample", or "" if there is no throughput
     per_million: float | None
     drop_since_step: int | None = None
     drop_per_hour: float | None = None  # what a lasting drop in throughput wastes
@@ -75,18 +75,28 @@ def per_million(price: float, per_device_s: float) -> float:
     return price / HOUR_S / per_device_s * 1e6
 
 
+def _throughput(rates: Mapping[str, Any], stage: str) -> tuple[str, float | None]:
+    if stage != TRAINING and rates.get("generated_tokens_per_s") and rates.get("generation_fraction"):
+        return "generated token", rates["generated_tokens_per_s"] * rates["generation_fraction"]
+    return (
+        ("token", rates["tokens_per_s"])
+        if rates.get("tokens_per_s")
+        else ("sample", rates.get("samples_per_s"))
+    )
+
+
 def cost_of(
     price: float,
     devices: int,
     spent: Spent,
+    rates: Mapping[str, Any],
     *,
-    tokens_per_s: float | None,
-    samples_per_s: float | None,
+    stage: str,
     drop: Drop | None,
     explanation: Explanation | None,
 ) -> Cost:
-    """The rates are those of the whole job."""
-    unit, rate = ("token", tokens_per_s) if tokens_per_s else ("sample", samples_per_s)
+    """`rates` are the job's, by the names of their metrics."""
+    unit, rate = _throughput(rates, stage)
     million = per_million(price, rate / devices) if rate else None
     million = million if million and isfinite(million) else None
     of_steps = price * (spent.steps_s + spent.steps_left_s) / HOUR_S

@@ -25,6 +25,7 @@ from mfu_monitor.schema.batch_sizes import BatchSizes
 from mfu_monitor.schema.metrics import READING
 from mfu_monitor.schema.records import (
     CAUSES,
+    COMPILE,
     CONFIRMED,
     STEADY,
     TOO_HIGH,
@@ -53,6 +54,7 @@ class Run:
     curves: dict[str, Curve]
     left_out: dict[str, Points]  # the times of steps that are not steady, by kind
     blocks: Blocks  # of the steps that its rates are of
+    recompiling: float  # the share of the later half of its steps' time that went to steps which compiled
     spent: Spent
     drop: Drop | None
 
@@ -61,8 +63,8 @@ class Run:
             price,
             self.header.world_size,
             self.spent,
-            tokens_per_s=self.summary.tokens_per_s,
-            samples_per_s=self.summary.samples_per_s,
+            vars(self.summary),
+            stage=self.summary.stage,
             drop=self.drop,
             explanation=self.summary.explanation,
         )
@@ -166,6 +168,7 @@ def _run(name: str, path: Path, group: list[Segment], kinds: Mapping[str, int]) 
             for kind, own in of_kind.items()
         },
         blocks=steps.blocks(_rated(steps, steady)),
+        recompiling=_late_share(steps, of_kind[COMPILE]) if COMPILE in of_kind and steady.any() else 0.0,
         spent=spent,
         drop=last.drop,
     )
@@ -175,6 +178,12 @@ def _rated(steps: Steps, steady: np.ndarray) -> np.ndarray:
     """Returns the places of the steady steps, or else of the fastest."""
     timed = np.flatnonzero(steps["step_time_s"] > 0)
     return timed[steady[timed]] if steady[timed].any() or not len(timed) else np.array([steps.fastest(timed)])
+
+
+def _late_share(steps: Steps, chosen: np.ndarray) -> float:
+    later = slice(len(chosen) // 2, None)
+    seconds = steps["step_time_s"][later]
+    return _known(seconds[chosen[later]].sum() / seconds.sum()) or 0.0
 
 
 def _spent(group: list[Segment]) -> Spent:

@@ -13,7 +13,7 @@ _FAMILIES = {
     CONVOLUTIONAL: "a model with convolutions",
     RECURRENT: "a recurrent model",
     EXPERTS: "a mixture of experts",
-    ENCODER: "an encoder",
+    ENCODER: "a model with an encoder",
 }
 _ALL_TRAINED = 0.95  # of the parameters: a fixed table of positions makes no fine-tune
 _MUCH_LARGER = 2.5

@@ -30,11 +30,13 @@ def cleaned(command, **environment):
     [
         "train.py --lr 3e-4 --tokenizer gpt2 --max-tokens 512 --tokens_per_step=1e6 --hf_dataset_name wikitext",
         "--model Qwen/Qwen3-Coder-480B-A35B-Instruct --data /data/fineweb-edu/sample-10BT --class LlamaForCausalLM",
+        "--num_key_value_heads 8 --token_budget 5000 --average_tokens_across_devices true --use_auth_token -b 32",
+        "--out /home/someone1/runs/llama3-8b --model nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
         "model.n_layer=12 +trainer.max_steps=10 --gradient_accumulation_steps 4 s3://bucket/data -n -1",
     ],
 )
 def test_ordinary_arguments_are_kept(command):
-    assert cleaned(command, PWD="/data/fineweb-edu") == shlex.split(command)
+    assert cleaned(command, PWD="/data/fineweb-edu", USER="someone1") == shlex.split(command)
 
 
 @pytest.mark.parametrize(
@@ -43,6 +45,11 @@ def test_ordinary_arguments_are_kept(command):
         ("--hf-token abc --lr 1", "--hf-token *** --lr 1"),
         ("--api_key=abc wandb.apiKey=1 DB_PASSWORD=a=b", "--api_key=*** wandb.apiKey=*** DB_PASSWORD=***"),
         ("--password -x1 --pw 123456 --access-tokens a b", "--password *** --pw *** --access-tokens *** ***"),
+        (
+            "--opts WANDB.API_KEY a LR 0.1 --env HF_TOKEN b",
+            "--opts WANDB.API_KEY *** LR 0.1 --env HF_TOKEN ***",
+        ),
+        ("--bot 70123:AAH-madeUp_xQ9zK3-vB7nM1_pL5 --user me:pw --jwt a.b", "--bot *** --user *** --jwt ***"),
         ("hf_abcdefGHIJK sk-proj-abc_def --x=ghp_abcdefgh", "*** *** --x=***"),
         ("--db postgres://me:pw@host/db --url https://host/x?s=1", "--db *** --url ***"),
         (

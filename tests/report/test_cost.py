@@ -48,6 +48,15 @@ def test_steps_that_a_resume_does_again_are_paid_twice(capsys):
     assert cost_of(capsys, log)["unit"] == "sample"
 
 
+def test_inference_costs_by_the_generated_token(capsys):
+    log = write(header(stage="inference"), *steps(0, 5, **live_logs.GENERATION))  # 200 a step, of 1 s
+    assert (cost_of(capsys, log)["unit"], cost_of(capsys, log)["per_million"]) == (
+        "generated token",
+        pytest.approx(5),
+    )
+    assert compare(log, log, price=3.6).cost.new_per_million == pytest.approx(5)
+
+
 def test_watch_shows_the_same_cost(capsys):
     log = going_on({"type": "drop", "since": 50, "lost": 0.25}, explain())
     out = cli(capsys, "watch", log, "--once", "--price", 3.6)[1]

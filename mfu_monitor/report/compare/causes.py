@@ -51,12 +51,15 @@ def _more_or_fewer(ratio: float) -> str:
 
 def work_and_pace(pair: Pair) -> Iterator[str]:
     unit = pair.unit
-    work, pace = pair.change(job_flops, unit.amounts), pair.change(job_flops, seconds)
+    work, pace = pair.change(job_flops, unit.amounts), pair.change(column("flops"), seconds)
     if not (work and pace and pair.counts_compare):
         yield "More work cannot be told from slower work, since the FLOP counts are missing or do not compare."
         return
     does_other_work, has_other_pace = is_clear(work, VISIBLE), is_clear(pace, VISIBLE)
     at_pace = f"{_more_or_fewer(pace.ratio)} FLOPs a second"
+    base_devices, new_devices = (side.runs[0].header.world_size for side in pair.sides)
+    if base_devices != new_devices:
+        yield f"The devices went from {base_devices:,} to {new_devices:,}. FLOPs a second are those of each."
     if does_other_work:
         per_unit = f"each {unit.name} takes {_more_or_fewer(work.ratio)} FLOPs"
         rest = at_pace if has_other_pace else "about as many FLOPs a second as before"
@@ -64,6 +67,8 @@ def work_and_pace(pair: Pair) -> Iterator[str]:
     elif has_other_pace:
         how = "faster" if pace.ratio > 1 else "more slowly"
         yield f"The same work, done {how}: as many FLOPs a {unit.name} as before, and {at_pace}."
+    else:
+        yield f"Neither the FLOPs a {unit.name} nor those a second have clearly changed by themselves."
     base, new = (side.mean(column("hardware_s"), column("peak_s")) - 1 for side in pair.sides)
     if abs(new - base) >= VISIBLE:
         yield f"Activation checkpointing recomputes {new:.0%} on top of those FLOPs in NEW, and {base:.0%} in BASE."

@@ -13,7 +13,9 @@ from mfu_monitor.report.compare.result import Comparison, Described
 from mfu_monitor.report.compare.sides import Pair, Side, column, peak_memory, seconds, steps
 from mfu_monitor.report.cost import CostChange, check_price, cost_change
 from mfu_monitor.report.runs import Run, read_runs
-from mfu_monitor.schema.records import TOO_HIGH, TOO_LOW
+from mfu_monitor.schema.records import CHECKPOINT, TOO_HIGH, TOO_LOW, VALIDATION
+
+_OTHER_PAUSES = 0.05
 
 Source = str | os.PathLike[str]
 
@@ -34,10 +36,10 @@ def compare(
             f"the slowdown to allow is a percentage from 0 to below 100, and not {fail_slower:g}"
         )
     check_price(price)
-    sides = (
-        Side.of(label, os.fspath(source), read_runs([Path(os.path.expanduser(source))]))
-        for label, source in (("BASE", base), ("NEW", new))
-    )
+    sides = []
+    for label, source in (("BASE", base), ("NEW", new)):
+        path = Path(os.path.expanduser(source))
+        sides.append(Side.of(label, os.fspath(source), read_runs([path]), is_folder=path.is_dir()))
     return _compare(Pair(*sides), fail_slower, price)
 
 
@@ -100,6 +102,15 @@ def _cost(pair: Pair, base_rate: float, new_rate: float, price: float) -> CostCh
     )
 
 
+def _pauses(side: Side) -> float:
+    """Returns the time in validation and saves, over that in steps."""
+    shares = (
+        sum(s.time_outside_steps.get(cause, 0.0) for cause in (VALIDATION, CHECKPOINT)) / (s.goodput or 1.0)
+        for s in (run.summary for run in side.runs)
+    )
+    return sum(shares) / len(side.runs)
+
+
 def _notes(pair: Pair) -> list[str]:
     notes = []
     for side in pair.sides:
@@ -107,8 +118,14 @@ def _notes(pair: Pair) -> list[str]:
         own = [note for run in side.runs for note in run.notes]
         if side.left_out:
             own.append(
-                f"Left out for their stage, or for having no steady step: {side.left_out:,} of its runs."
+                f"{side.left_out:,} of its {side.left_out + len(side.runs):,} runs are left out. Only trainings with "
+                "steady steps count where there are any, and of a single log only the last."
             )
+        own += [
+            f"Throughput dropped by {run.drop.lost:.0%} at step {run.drop.since:,}."
+            for run in side.runs
+            if run.drop
+        ]
         if not side.steady_steps:
             own.append("No step was steady, so the figures are of the fastest, and may be too low.")
         if any(s.missing for s in summaries):
@@ -118,6 +135,12 @@ def _notes(pair: Pair) -> list[str]:
         if any(s.hardware_check in (TOO_HIGH, TOO_LOW) for s in summaries):
             own.append("The GPU's own counters contradict the FLOP count, and so the MFU.")
         notes += [f"{side.label}: {note}" for note in dict.fromkeys(own)]
+    base, new = map(_pauses, pair.sides)
+    if abs(new - base) >= _OTHER_PAUSES:
+        notes.append(
+            f"Validation and saves add {new:.0%} to the time of NEW's steps, and {base:.0%} to BASE's. "
+            "The figures and the verdict are of the steps alone."
+        )
     if len({run.summary.attention for run in pair.runs}) > 1:
         notes.append("The runs count attention differently, so their MFUs do not compare.")
     if not all(run.header.workload for run in pair.runs):

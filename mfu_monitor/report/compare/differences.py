@@ -19,6 +19,7 @@ from mfu_monitor.text import number, percent
 
 _OTHER_SIZE = 0.005  # the least change in a step's size that makes another workload
 _NO_REPEAT = 1.25  # times the steps of another. Batches of changing shapes make any two runs differ a little
+_RECOMPILING = 0.05
 _OTHER_CLOCK = 0.02
 _ARGUMENT = re.compile(r"-[^\s=]+ (?!--)\S+|\S+")  # a flag with its value, or a word
 
@@ -84,11 +85,12 @@ def _differs(pair: Pair, fact: Fact) -> bool:
 
 
 def _step_sizes(pair: Pair) -> Iterator[Difference]:
+    """With one margin, batches of changing shapes would make one pair of equal runs in 20 two workloads."""
     sizes: dict[str, Amounts] = {"tokens": column("tokens"), "samples": column("samples")}
     if pair.counts_compare:
         sizes["FLOPs"] = job_flops
     for name, amounts in sizes.items():
-        if (found := pair.change(amounts, steps)) and is_clear(found, _OTHER_SIZE):
+        if (found := pair.change(amounts, steps)) and is_clear(found, _OTHER_SIZE, margins=2):
             text = amount if name == "FLOPs" else number
             yield Difference(f"{name} a step", text(found.base), text(found.new))
 
@@ -131,7 +133,9 @@ def obstacles(pair: Pair) -> list[Obstacle]:
     for side in pair.sides:
         if _are_mixed(side):
             found.append(
-                Obstacle(f"the runs of {side.label} differ in device or workload, so they are no repeats")
+                Obstacle(
+                    f"the runs of {side.label} differ in device, workload or commit, so they are no repeats"
+                )
             )
     if _differs(pair, _FACTS["stage"]):
         found.append(Obstacle("the runs are of different stages"))
@@ -139,6 +143,10 @@ def obstacles(pair: Pair) -> list[Obstacle]:
         found.append(Obstacle("the runs were on different devices"))
     if _are_other_workloads(pair):
         found.append(Obstacle("the runs have different workloads", may_fail=True))
+    base, new = (max(run.recompiling for run in side.runs) for side in pair.sides)
+    if new > base + _RECOMPILING:
+        text = f"NEW keeps recompiling, in steps that the figures leave out and that take {new:.0%} of its later time"
+        found.append(Obstacle(text, may_fail=True))
     return found
 
 
@@ -147,7 +155,7 @@ def _are_other_workloads(pair: Pair) -> bool:
 
 
 def _are_mixed(side: Side) -> bool:
-    if any(len(_values(side, fact)) > 1 for fact in (_device, _FINGERPRINT, _FACTS["stage"])):
+    if any(len(_values(side, fact)) > 1 for fact in (_device, _FINGERPRINT, _commit, _FACTS["stage"])):
         return True
     columns = map(column, ("tokens", "samples", "flops"))
     sizes = ([amounts(run).sum() / steps(run).sum() for run in side.runs] for amounts in columns)

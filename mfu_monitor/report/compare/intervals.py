@@ -43,9 +43,11 @@ class Change:
     high: float | None
 
 
-def is_clear(found: Change, least: float = ROUNDING) -> bool:
-    """Whether a figure has changed by at least this share, and by more than its noise."""
-    is_noise = found.low is not None and found.high is not None and found.low <= 1 <= found.high
+def is_clear(found: Change, least: float = ROUNDING, margins: float = 1) -> bool:
+    """Whether a figure has changed by at least this share, and by more than so many margins of its interval."""
+    is_noise = found.high is not None and abs(math.log(found.ratio)) <= margins * math.log(
+        found.high / found.ratio
+    )
     return abs(found.ratio - 1) >= least and not is_noise
 
 

@@ -39,7 +39,7 @@ class Comparison:
     mfu: Change | None
     step_time_s: Change  # the mean
     peak_memory_gib: Change | None
-    obstacles: tuple[str, ...]  # why the runs are not like for like
+    obstacles: tuple[str, ...]  # why the speeds may not compare
     causes: tuple[str, ...]
     parts: tuple[PartChange, ...]
     waterfall: tuple[PartChange, ...]
@@ -92,8 +92,8 @@ def _figures(c: Comparison) -> Section:
             interval = "one reading each" if is_one_reading else _interval(change)
             rows.append([label, text(change.base), text(change.new), _signed(change.ratio), interval])
     lines = [f"BASE: {c.base}", f"NEW: {c.new}"]
-    if c.obstacles:
-        lines.append(f"Not like for like: {'; '.join(c.obstacles)}.")
+    if others := [text for text in c.obstacles if text != c.reason]:
+        lines.append(f"In doubt, since {', and '.join(others)}.")
     if c.verdict:
         lines.append(f"{c.verdict.upper()}: {c.reason}.")
     return Section(f"mfu-monitor: {headline(c)}", lines, rows)
@@ -128,7 +128,7 @@ def _why(c: Comparison) -> Iterator[Section]:
             yield Section(f"By {title}, in the few steps that were profiled", [], _times(parts))
 
 
-def _cost(cost: CostChange, unit: str) -> Section:
+def _cost(cost: CostChange, unit: str, *, differs: bool) -> Section:
     per_million = f"per million {unit}s"
     rows = [["", "BASE", "NEW"], [per_million, money(cost.base_per_million), money(cost.new_per_million)]]
     rows.append(["so far", money(cost.base_so_far), money(cost.new_so_far)])
@@ -142,9 +142,9 @@ def _cost(cost: CostChange, unit: str) -> Section:
     added = cost.new_per_million - cost.base_per_million
     line = (
         f"NEW costs {money(abs(added))} {'more' if added > 0 else 'less'} {per_million}, "
-        f"and {money(abs(cost.added_to_run))} over its whole run."
+        f"and {money(abs(cost.added_to_run))} over all of its steps."
     )
-    return Section(f"Cost, at {money(cost.price)} a device-hour", [line], rows)
+    return Section(f"Cost, at {money(cost.price)} a device-hour", [line] if differs else [], rows)
 
 
 def sections(c: Comparison) -> list[Section]:
@@ -153,7 +153,7 @@ def sections(c: Comparison) -> list[Section]:
         rows = [["", "BASE", "NEW"], *([own.name, own.base, own.new] for own in c.differences)]
         found.append(Section("What differs", [], rows, text_columns=3))
     if c.cost:
-        found.append(_cost(c.cost, c.unit))
+        found.append(_cost(c.cost, c.unit, differs=is_clear(c.throughput) or bool(c.obstacles)))
     if c.notes:
         found.append(Section("Notes", list(c.notes), []))
     return found

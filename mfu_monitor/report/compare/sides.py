@@ -49,15 +49,17 @@ class Side:
     label: str  # BASE or NEW
     name: str
     runs: Sequence[Run]
-    left_out: int = 0  # runs of another stage, or without a steady step
+    left_out: int = 0  # runs of another stage, without a steady step, or earlier in one log
 
     @classmethod
-    def of(cls, label: str, name: str, found: Sequence[Run]) -> Side:
+    def of(cls, label: str, name: str, found: Sequence[Run], *, is_folder: bool) -> Side:
+        """A log is appended to, so its earlier runs are likely to be of earlier code, and no repeats."""
         runs = [run for run in found if len(steps(run))]
         if not runs:
             raise ValueError(f"{name} has no finished step to compare")
         runs = [run for run in runs if run.summary.stage == TRAINING] or runs
         runs = [run for run in runs if run.summary.steady_steps] or runs
+        runs = runs if is_folder else runs[-1:]
         return cls(label, name, runs, len(found) - len(runs))
 
     @property

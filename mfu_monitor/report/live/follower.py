@@ -146,8 +146,8 @@ def _cost(part: Part, window: Window, price: float) -> Cost:
         price,
         part.header.world_size,
         part.spent(),
-        tokens_per_s=rates.get("tokens_per_s"),
-        samples_per_s=rates.get("samples_per_s"),
+        rates,
+        stage=(part.summary or part.header).stage,
         drop=part.drop,
         explanation=part.explanation,
     )

@@ -231,6 +231,15 @@ def test_whole_numbers_may_be_written_with_a_point():
     assert config_flops(MAMBA | {"vocab_size": 64.0, "num_hidden_layers": 2.0}, T) == config_flops(MAMBA, T)
 
 
+def test_a_config_as_transformers_saves_it_may_hold_an_infinity(tmp_path):
+    config = transformers.Mamba2Config(
+        vocab_size=64, hidden_size=16, num_hidden_layers=1, num_heads=8, head_dim=4
+    )
+    config.save_pretrained(tmp_path)
+    assert "Infinity" in (tmp_path / "config.json").read_text()
+    assert config_flops(tmp_path, T) == config_flops(config, T)
+
+
 def test_a_known_class_under_another_model_type():
     for values, name in ((LLAMA, "LlamaForCausalLM"), (MAMBA, "MambaForCausalLM")):
         count = config_flops(values | {"model_type": "mine", "architectures": [name]}, T)

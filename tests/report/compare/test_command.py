@@ -96,7 +96,43 @@ def test_a_folder_holds_repeats_under_any_name(capsys):
     assert (found.base.runs, found.new.runs, found.verdict) == (2, 2, "cannot tell")
     assert compare("a/1.jsonl", "b/1.jsonl", fail_slower=2).verdict == "slower"
     log("b/3.jsonl", head={"device": "Other GPU"})
-    assert "NEW differ in device or workload" in gate(capsys, "a", "b")[1]
+    assert "NEW differ in device, workload or commit" in gate(capsys, "a", "b")[1]
+
+
+def test_of_a_log_that_was_appended_to_the_last_run_counts_and_commits_are_no_repeats(capsys):
+    for name, commit in (("new/1.jsonl", "a"), ("new/2.jsonl", "b")):
+        log(name, head={"origin": {"git_commit": commit}})
+    assert gate(capsys, log("a.jsonl"), "new")[0] == 3
+    Path("b.jsonl").write_text(Path("a.jsonl").read_text() + log("c.jsonl", 2.0).read_text())
+    status, out = gate(capsys, "a.jsonl", "b.jsonl", "2%")
+    assert status == 1 and "1 of its 2 runs are left out" in out
+
+
+def test_a_run_that_keeps_recompiling_does_not_pass_but_one_that_compiles_at_first_does(capsys):
+    def compiling_at(numbers):
+        steps = (step(n, 4.0, "compile") if n in numbers else step(n) for n in range(40))
+        return write(header(), *steps, name="b.jsonl")
+
+    assert gate(capsys, log("a.jsonl"), compiling_at([0, 1, 5]))[0] == 0
+    status, out = gate(capsys, "a.jsonl", compiling_at(range(10, 40, 2)))
+    assert status == 3 and "keeps recompiling" in out and "80% of its later time" in out
+
+
+def test_longer_pauses_and_a_drop_are_named():
+    drop = {"type": "drop", "since": 30, "lost": 0.2}
+    text = str(compare(log("a.jsonl"), log("b.jsonl", goodput=0.4, validation_fraction=0.6, after=[drop])))
+    assert "add 150% to the time of NEW's steps, and 0%" in text and "dropped by 20% at step 30" in text
+
+
+def test_batches_of_changing_shapes_are_one_workload():
+    random = np.random.default_rng(0)
+
+    def padded(name):
+        tokens = random.integers(500, 1500, 40).tolist()
+        steps = (step(n, own / 1000, flops=2e10 * own, tokens_per_s=1000.0) for n, own in enumerate(tokens))
+        return write(header(), *steps, name=name)
+
+    assert not any(compare(padded("a.jsonl"), padded("b.jsonl")).obstacles for _ in range(60))
 
 
 def test_a_long_run_has_the_rate_of_all_its_steps():

@@ -75,6 +75,8 @@ def _cleaned(value: Any, key: str = "", depth: int = 0) -> Any:
     """A copy without the fields that point to code, at any depth, and with its counts checked."""
     if depth > _DEEPEST:
         raise UncountableError(f"the config is nested over the limit of {_DEEPEST} levels")
+    if isinstance(value, Mapping) and value.keys() == {"__float__"}:  # as transformers saves an infinity
+        return float(str(value["__float__"]))
     if isinstance(value, Mapping):
         if isinstance(value.get("backbone"), str) and not value.get("backbone_config"):
             name = value["backbone"]
