@@ -16,7 +16,7 @@ _INSTEAD = "You can also build the model yourself, and count a step of it with m
 
 def config_flops(
     config: Any,
-    seq_len: int | None = None,
+    seq_len: int | None,
     *,
     attention: str = "full",
     model_class: str | None = None,
@@ -29,7 +29,7 @@ def config_flops(
 
     Args:
         config: A config.json or its folder, a preset, a hub name, a mapping or a transformers config.
-        seq_len: Tokens in one sequence, with those of its image. A vision model needs none.
+        seq_len: Tokens in one sequence, with those of its image. For a vision model, pass None.
         attention: "full" counts every query-key pair; "masked" only those that each layer's mask keeps.
         model_class: Picks the head, as in "BertForMaskedLM". By default the config's first `architectures`
             entry, or else the language-modelling head, or none if the model has no such head.

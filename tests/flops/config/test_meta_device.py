@@ -176,7 +176,7 @@ def test_a_long_scan_by_hand():
 
 
 def test_figures_worked_by_hand():
-    image = config_flops(VIT)
+    image = config_flops(VIT, None)
     layers = 2 * 17 * (6 * (4 * 32 * 32 + 2 * 32 * 40) + 12 * 32 * 17)
     assert image.flops_per_sample == layers + 4 * 16 * 48 * 32 + 6 * 32 * 5  # pixels get no gradient
     assert (image.unit, image.flops_per_token, image.image_size) == ("image", None, 16)
