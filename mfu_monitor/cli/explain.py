@@ -1,6 +1,8 @@
 """`mfu-monitor explain` reads a profiler's trace, or profiles the training step of a model with random weights."""
 
 import dataclasses
+import os
+import shlex
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,6 +12,7 @@ import typer
 
 from mfu_monitor.cli import arguments as arg
 from mfu_monitor.cli.output import Json, print_json, print_lines
+from mfu_monitor.cli.script import PYTHON_FILES
 from mfu_monitor.explain.saved.trace_file import is_trace, read_trace
 from mfu_monitor.options import Options
 from mfu_monitor.safety.warn_once import MonitorWarning, describe
@@ -51,6 +54,8 @@ def explain(
     json: Json = False,
 ) -> None:
     """Profile a model's training step, or read a trace: where the time goes, and what to change."""
+    if model and model.endswith(PYTHON_FILES):
+        raise ValueError(f"{model} is a script. Use `mfu-monitor run --explain {shlex.quote(model)}`.")
     if model and is_trace(path := arg.expand_home(Path(model))):
         _refuse_options_of_a_model(context)
         _explain_trace(path, json)
@@ -72,7 +77,11 @@ def explain(
     elif layers or width or heads:
         raise ValueError("a custom size needs both --layers and --width, and no model's name")
     else:
-        spec = model_spec(model or ("tiny" if cpu else "124M"))
+        try:
+            spec = model_spec(model or ("tiny" if cpu else "124M"))
+        except ValueError:
+            _refuse_run_logs(model or "")  # only now, since a folder of logs may be named after a model
+            raise
     changes = {"vocab": vocab, "checkpointing": checkpointing, "explicit_attention": explicit_attention}
     if changes := {name: value for name, value in changes.items() if value}:
         if not isinstance(spec.config, GPTConfig):
@@ -108,6 +117,20 @@ def explain(
     else:
         print_lines(f"{spec.name}, batch {batch_size} x {seq_len}, {precision}, on {summary.device}\n")
         print_lines(str(summary.explanation), *(f"Warning: {warning}" for warning in summary.warnings))
+
+
+def _refuse_run_logs(name: str) -> None:
+    from mfu_monitor.report.reader import is_run_log
+
+    path = Path(os.path.expanduser(name))
+    if not os.path.exists(path):
+        return
+    files = [path, *path.glob("*.jsonl"), *path.glob("*/*.jsonl")]
+    if not (path / "config.json").exists() and any(file.is_file() and is_run_log(file) for file in files):
+        raise ValueError(
+            f"{name} {'holds run logs' if path.is_dir() else 'is a run log'}. Use `mfu-monitor report "
+            f"{shlex.quote(name)}`, which has the explanation of a run that was made with --explain."
+        ) from None
 
 
 def _refuse_options_of_a_model(context: typer.Context) -> None:

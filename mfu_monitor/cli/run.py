@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mfu_monitor.cli.arguments import Attention, MamfTflops, PeakTflops, expand_home, size
+from mfu_monitor.cli.arguments import Attention, MamfTflops, PeakTflops, Price, expand_home, size
 from mfu_monitor.cli.script import Command, Module, resolved
 from mfu_monitor.options import Options
 from mfu_monitor.text import printable
@@ -59,6 +59,7 @@ def run(
     nvtx: Annotated[
         bool, typer.Option("--nvtx", help="Put each batch in an NVTX range, for Nsight.")
     ] = False,
+    price: Price = None,
 ) -> None:
     """Run a training script as it is, measure every step, and end with the summary and a report."""
     import msgspec
@@ -67,6 +68,7 @@ def run(
     from mfu_monitor.launch.outcome import outcome
     from mfu_monitor.launch.plan import Fact, Plan, new_run_log
     from mfu_monitor.launch.stopping import wait_for_the_rest
+    from mfu_monitor.report.cost import check_price
     from mfu_monitor.schema.recipe import read_recipe
 
     options: dict[str, Any] = {
@@ -88,6 +90,7 @@ def run(
     except ValueError as error:
         name, _, rest = str(error).partition(" ")
         raise ValueError(f"--{name.replace('_', '-')} {rest}" if name in options else error) from None
+    check_price(price)
     command = resolved(command, is_module=module)
     recipe = msgspec.json.encode(read_recipe(expand_home(apply))).decode() if apply else None
     log = Path(os.path.abspath(expand_home(run_log)) if run_log else new_run_log())
@@ -102,7 +105,7 @@ def run(
             raise ValueError(refusals[0])
         with contextlib.suppress(KeyboardInterrupt):
             status = wait_for_the_rest(plan, status)
-            _say(f"\n{outcome(plan, status)}")
+            _say(f"\n{outcome(plan, status, price)}")
     end_with(status)
 
 

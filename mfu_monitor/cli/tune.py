@@ -5,13 +5,16 @@ import os
 import shlex
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from mfu_monitor.cli.arguments import Price, expand_home
 from mfu_monitor.cli.output import print_lines
 from mfu_monitor.cli.script import Command, Module, is_verbatim, resolved
+
+if TYPE_CHECKING:
+    from mfu_monitor.schema.recipe import Recipe
 
 
 def tune(
@@ -61,21 +64,38 @@ def tune(
         note = f"The script {early_end} before all changes were tried. Each takes about 60 steps."
         tuning = dataclasses.replace(tuning, notes=(*tuning.notes, note))
     print_lines("", str(tuning), "")
-    tuning.recipe().save(path)
     if tuning.kept:
+        tuning.recipe().save(path)
         before = ["-m"] if module else ["--"] if is_verbatim(command) else []
         print_lines(
             "Or, with no edit:",
             f"  {shlex.join(['mfu-monitor', 'run', '--apply', str(path), *before, *command])}",
         )
     else:
-        print_lines(f"The recipe {path} has no changes.")
+        print_lines(_save_empty(tuning.recipe(), path))
     if price:
         print_lines("", *tuning_cost_lines(tuning, price))
 
 
 def _split(values: list[str] | None) -> list[str]:
     return [name.strip() for value in values or () for name in value.split(",")]
+
+
+def _save_empty(recipe: "Recipe", path: Path) -> str:
+    """Scripts may count on the file, but an earlier search's changes must not be lost. Returns what to say."""
+    if _has_changes(path):
+        return f"The recipe {path} is left as it is, with the changes of an earlier search."
+    recipe.save(path)
+    return f"The recipe {path} has no changes."
+
+
+def _has_changes(path: Path) -> bool:
+    from mfu_monitor.schema.recipe import is_recipe, read_recipe
+
+    try:
+        return path.is_file() and bool(read_recipe(path).changes)
+    except ValueError:  # one that is damaged or from a later release may have some
+        return is_recipe(path)
 
 
 def _check_output(path: Path) -> None:

@@ -123,7 +123,7 @@ class LateWork:
         if not sums.total() or any(each.is_hidden for each in generations):
             trace.gaps.add(_UNSEEN)
             message = f"the FLOP count is incomplete, so MFU is a lower bound: it lacks {_UNSEEN.text}."
-            self._warn_once("generation", f"{message} The MFU of any training part is not.")
+            self._warn_once("generation", f"{message} That does not affect the training MFU.")
         count = count_of(trace, source)
         return dataclasses.replace(count, estimated=any(each.is_estimated for each in generations))
 

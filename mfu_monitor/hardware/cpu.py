@@ -94,5 +94,7 @@ def estimate(cores: int, dtype: str) -> tuple[float | None, str]:
         return None, f"there is no estimate of a CPU's {dtype} peak"
     if cpu.ghz is None:
         return None, "this CPU does not report its clock"
-    source = f"estimate: {cores} cores x {cpu.ghz} GHz x {per_cycle} FLOPs per cycle"
+    source = (
+        f"estimate: {cores} core{'' if cores == 1 else 's'} x {cpu.ghz} GHz x {per_cycle} FLOPs per cycle"
+    )
     return cores * cpu.ghz * per_cycle / 1000, source

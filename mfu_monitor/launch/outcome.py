@@ -12,6 +12,7 @@ from collections import Counter
 from pathlib import Path
 
 from mfu_monitor.launch.plan import Fact, Plan
+from mfu_monitor.report.cost import cost_lines
 from mfu_monitor.report.files import write_report
 from mfu_monitor.report.runs import Run, read_runs
 from mfu_monitor.schema.run_log import FILE_NAME
@@ -40,7 +41,7 @@ _NEVER_ATTACHED = (
 )
 
 
-def outcome(plan: Plan, status: int | None = None) -> str:
+def outcome(plan: Plan, status: int | None = None, price: float | None = None) -> str:
     """`status` is the command's. Without one this is a notebook, which has shown its earlier trainings already."""
     facts = plan.facts()
     if Fact.RUN not in facts:
@@ -50,7 +51,7 @@ def outcome(plan: Plan, status: int | None = None) -> str:
     except (OSError, ValueError) as error:
         return f"mfu-monitor: there is no summary, since the run log cannot be read ({error})"
     shown = runs[-1:] if status is None or len(runs) > _MOST_SUMMARIES else runs
-    texts = [_text_of(run, status) for run in shown]
+    texts = [_text_of(run, status, price) for run in shown]
     if len(runs) > 1:
         texts = [f"== {run.name} ==\n{text}" for run, text in zip(shown, texts, strict=True)]
     lines = ["\n\n".join(texts), ""]
@@ -68,17 +69,18 @@ def outcome(plan: Plan, status: int | None = None) -> str:
             f"The script was ended after {plan.steps} step{'s' if plan.steps != 1 else ''}, as asked."
         )
     logs = ", ".join(dict.fromkeys(_short(run.path) for run in runs))
-    return "\n".join([*lines, f"Each step is in {logs}", _report(runs, Path(plan.run_log))])
+    return "\n".join([*lines, f"Each step is in {logs}", _report(runs, Path(plan.run_log), price)])
 
 
-def _text_of(run: Run, status: int | None) -> str:
+def _text_of(run: Run, status: int | None, price: float | None) -> str:
     notes = run.notes
     if status and not run.finished:  # of which the first note says that it is going on or was killed
         notes = [
             f"The script {how_it_ended(status)}, so the steps of its last moment are missing.",
             *notes[1:],
         ]
-    return "\n".join([str(run.summary), *notes])
+    cost = ["", *cost_lines(run.cost(price))] if price else []
+    return "\n".join([str(run.summary), *notes, *cost])
 
 
 def how_it_ended(status: int) -> str:
@@ -94,10 +96,10 @@ def runs_of(plan: Plan) -> list[Run]:
     return [run for log, n in counts.items() for run in [r for r in runs if str(r.path) == log][-n:]]
 
 
-def _report(runs: list[Run], log: Path) -> str:
+def _report(runs: list[Run], log: Path, price: float | None) -> str:
     page = log.with_name("report.html" if log.name == FILE_NAME else f"{log.stem}_report.html")
     try:
-        write_report(runs, page)
+        write_report(runs, page, price)
     except (OSError, ValueError) as error:
         return f"There is no report: {error}"
     return f"Open the report in a browser: {_short(page)}"

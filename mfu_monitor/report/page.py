@@ -39,6 +39,7 @@ def render(runs: Sequence[Run], price: float | None = None) -> str:
         lstrip_blocks=True,
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    templates.globals["try_them"] = explanation.TRY_THEM
     templates.filters.update(
         duration=duration,
         number=number,

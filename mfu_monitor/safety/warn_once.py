@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 import warnings
 from collections.abc import Callable
 
@@ -12,8 +13,13 @@ class MonitorWarning(UserWarning):
 
 
 def warn(message: str) -> None:
+    caller = sys._getframe(1)
+    module, seen = caller.f_globals["__name__"], caller.f_globals.setdefault("__warningregistry__", {})
     try:
-        warnings.warn(f"mfu-monitor: {message}", MonitorWarning, stacklevel=2)
+        # As `warnings.warn` does, but with the module in place of its file, whose line Python would print too.
+        warnings.warn_explicit(
+            f"mfu-monitor: {message}", MonitorWarning, module, caller.f_lineno, module, seen
+        )
     except MonitorWarning:  # `-W error` must not turn our remark into the run's crash
         logging.getLogger("mfu_monitor").warning("mfu-monitor: %s", message)
 

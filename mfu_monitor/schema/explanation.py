@@ -15,7 +15,7 @@ COMPUTE, MEMORY, HOST = "compute", "memory", "host"  # what can limit a module o
 ITSELF = " itself"  # after the path of a module whose children have their own rows
 THE_REST = "(the rest)"  # the row of all modules that are too light for their own
 MOST_KERNELS = 10  # the heaviest are listed, and as many matmuls
-TRY_THEM = "To try such changes on your own step, and keep those that gain: mfu-monitor tune train.py ARGS"
+TRY_THEM = "To try the speed-ups that need no edit of the model's code: mfu-monitor tune train.py ARGS"
 INCOMPLETE = (
     "The FLOP count is incomplete, so the MFU is a lower bound. Work that was not counted is in the other parts, "
     "as if it were a loss."

@@ -279,6 +279,8 @@ def _figures(s: Summary) -> list[tuple[str, str]]:
 
 
 def summary_text(s: Summary) -> str:
+    if s.rates_note and not s.steps:  # it says why nothing was measured
+        return f"mfu-monitor: {s.rates_note}"
     stage = "" if s.stage == TRAINING else f"{s.stage}, "
     title = f"mfu-monitor: {stage}{s.steady_steps:,} steady steps of {s.steps:,}"
     if s.device:

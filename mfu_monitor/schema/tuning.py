@@ -17,6 +17,7 @@ SKIPPABLE = tuple(dict.fromkeys(GROUPS.values()))
 KEPT, NO_GAIN, NOT_ALLOWED, NOT_TRIED = "kept", "no clear gain", "not allowed", "not tried"
 FAILED, OUT_OF_MEMORY, DIFFERS, RECOMPILES = "failed", "out of memory", "results differ", "keeps recompiling"
 _WIDTH = 100
+_DRIFT = 1.1  # by more than this, a gain and the ratio of two rows seem to contradict each other
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +81,7 @@ class Tuning:
         return Recipe(model=self.model, device=self.device, speedup=round(self.speedup, 3), changes=changes)
 
     def __str__(self) -> str:
-        paragraphs = [[_headline(self), *_table(self)], _remarks(self), _lines_to_paste(self)]
+        paragraphs = [[_headline(self), *_offers(self), *_table(self)], _remarks(self), _lines_to_paste(self)]
         return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines), keep="\n")
 
 
@@ -91,10 +92,34 @@ def with_trial(tuning: Tuning, new: ChangeTrial) -> Tuning:
 
 
 def _headline(tuning: Tuning) -> str:
-    found = "no change clearly shortens the step"
+    found = f"no {'allowed ' if _offers(tuning) else ''}change clearly shortens the step"
     if count := len(tuning.kept):
         found = f"{tuning.speedup:.2f} times as fast with {count} change{'s' if count > 1 else ''}"
     return f"mfu-monitor: {found}. Tuned on {tuning.device} in {clock_time(tuning.seconds)}."
+
+
+def _offers(tuning: Tuning) -> list[str]:
+    """Names the gains that only need consent. Each was timed without the changes that were kept after it."""
+    than = " as the step that it was tried on" if tuning.kept else ""
+    return [
+        f"{trial.name} would be {trial.speedup:.2f} times as fast{than}, but keeps fewer bits.\n"
+        f'  To accept that, pass --allow {trial.name}, or allow=["{trial.name}"] in Python.'
+        for trial in tuning.trials
+        if trial.status == NOT_ALLOWED
+    ]
+
+
+def _has_drifted(tuning: Tuning) -> bool:
+    """Whether a row's gain disagrees with its time, set against that of the row that it was tried on."""
+    base_s = tuning.before.step_time_s
+    for trial in tuning.trials:
+        if base_s and trial.step_time_s and trial.speedup:
+            ratio = base_s / trial.step_time_s / trial.speedup
+            if max(ratio, 1 / ratio) > _DRIFT:
+                return True
+        if trial.status == KEPT:
+            base_s = trial.step_time_s
+    return False
 
 
 def _table(tuning: Tuning) -> list[str]:
@@ -121,6 +146,11 @@ def _remarks(tuning: Tuning) -> list[str]:
         cost_s = sum(trial.compile_s for trial in compiled if trial in tuning.kept)
         remarks.append(
             f"Compiling took {clock_time(cost_s)}, which has paid off after {math.ceil(cost_s / saved_s):,} steps."
+        )
+    if _has_drifted(tuning):
+        remarks.append(
+            "Step times drifted between the trials, so go by the gains: each is against the step timed again "
+            "beside it."
         )
     indents = {"initial_indent": "  - ", "subsequent_indent": "    "}
     return [line for text in (*remarks, *tuning.notes) for line in textwrap.wrap(text, _WIDTH, **indents)]  # type: ignore[arg-type]

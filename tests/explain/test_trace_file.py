@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mfu_monitor.explain.saved import trace_file
-from tests.support.helpers import cli
+from tests.support.helpers import FIXTURES, cli
 
 NCCL = "ncclDevKernel_AllReduce_Sum_f32_RING_LL(ncclDevKernelArgsStorage<4096ul>)"
 LOADER = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"
@@ -276,6 +276,17 @@ def test_bad_input_is_one_line(capsys, monkeypatch, data, message):
         Path("trace.json").write_bytes(data)
     status, out, err = cli(capsys, "explain", "trace.json")
     assert (status, out, err.count("\n")) == (2, "", 1) and message in err
+
+
+@pytest.mark.parametrize(
+    ("name", "command"), [("train.py", "run --explain"), ("runs/a/run.jsonl", "report"), ("runs", "report")]
+)
+def test_a_script_or_a_run_log_is_sent_to_its_command(capsys, name, command):
+    Path("train.py").write_text("import torch")
+    Path("runs/a").mkdir(parents=True)
+    Path("runs/a/run.jsonl").write_bytes((FIXTURES / "run_log_v1.jsonl").read_bytes())
+    status, _, err = cli(capsys, "explain", name)
+    assert (status, err.count("\n")) == (2, 1) and f"`mfu-monitor {command} {name}`" in err
 
 
 def test_a_config_is_not_a_trace_and_a_trace_takes_no_options_of_a_model(capsys):

@@ -36,14 +36,15 @@ def script(text, name="script.py"):
 
 def test_a_loop_is_measured_and_trains_as_it_would_beside_a_worker_and_wandb(tmp_path):
     folders = {f"WANDB_{name}DIR": str(tmp_path) for name in ("", "CACHE_", "CONFIG_", "DATA_")}
-    result = run(*MEASURED[2:], SCRIPTS / "plain.py", "worker", "wandb", **folders)
+    result = run(*MEASURED[2:], "--price", "2", SCRIPTS / "plain.py", "worker", "wandb", **folders)
     assert result.returncode == 0, result.stderr
     assert result.stdout == f"{plain.main([])}\n"
     (log,) = Path("mfu_runs").glob("*/mfu_run.jsonl")
     assert logged(log).tokens == [2 * TOKENS] * 6 and logged(log).flops == [2 * BATCH] * 6
     assert "steady steps of 6" in result.stderr and "Warning" not in result.stderr
     assert result.stderr.endswith(f"Open the report in a browser: {log.with_name('report.html')}\n")
-    assert "MAMFU" in log.with_name("report.html").read_text("utf-8")
+    page = log.with_name("report.html").read_text("utf-8")
+    assert "MAMFU" in page and "2.00 a device-hour" in page and "Cost, at 2.00 a device-hour" in result.stderr
     rows = wandb_files.history(tmp_path)
     assert [row["perf/step_tokens"] for row in rows if "perf/step_tokens" in row] == [2 * TOKENS] * 6
     assert sum("loss" in row for row in rows) == 6
@@ -204,6 +205,7 @@ def test_every_option_has_a_flag():
         (["absent.py"], "there is no script absent.py"),
         (["--", "absent"], "there is no script or command absent"),
         (["--steps", "0", "script.py"], "--steps"),
+        (["--price", "0", "script.py"], "a positive number"),
         (["--attention", "half", "script.py"], "--attention must be one of"),
         (["--parallelism", "tensor", "script.py"], "--parallelism takes sizes"),
         (["--run-log", ".", "script.py"], "must name a file"),

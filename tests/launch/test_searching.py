@@ -84,8 +84,9 @@ def test_ranks_that_reduce_their_loss_agree():
 
 
 def test_a_script_that_ends_first_is_told_how_many_steps_are_needed():
-    result = command(*TUNE, "--skip", "fused_optimizer", SCRIPT, "plain", "short")
+    result = command(*TUNE, "--skip", "fused_optimizer", SCRIPT, "plain", "short", "monitor")
     assert result.returncode == 2 and "ran out of steps before a change was tried" in result.stderr
+    assert "mfu-monitor: the script's own monitor is off during a search" in result.stdout
 
 
 def test_a_loop_that_fails_in_a_longer_epoch_is_tuned_with_its_own_epochs():

@@ -85,6 +85,7 @@ def test_one_run_has_its_numbers_sources_waterfall_advice_and_curves(capsys):
         "a datasheet",
         "Add workers",
         "1.67 times as fast",
+        "<code>mfu-monitor tune train.py ARGS</code>",
         "25.0% of",
     ):
         assert text in markup_of(page)

@@ -133,7 +133,8 @@ def unfused_optimizer(step: Context) -> Suggestion | None:
     return Suggestion(
         title="Use the fused optimizer",
         evidence=f"{fusable[0]} takes {step.describe(step.seconds(OPTIMIZER))}, in several passes over the "
-        "weights. One pass is taken to save half.",
+        "weights. The host's time to launch those kernels is not in that figure. One pass is taken to save "
+        "about half of both.",
         change=f"torch.optim.{fusable[0]}(..., fused=True)",
         saved_s=step.gain(
             times(step.seconds(OPTIMIZER), shares),

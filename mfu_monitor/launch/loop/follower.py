@@ -185,8 +185,11 @@ class Follower:
         self._events.listen()
         self._tell(Fact.MODEL)
         if self._is_late:
-            message = "the first batch is not counted: with no new optimizer, only its backward pass told"
-            warn_once("late", message)
+            warn_once(
+                "late",
+                "the first batch is not counted: no new torch optimizer was made, so the training was noticed only "
+                "at its first backward pass",
+            )
         return meter
 
     def _totals_for(self, roots: list[nn.Module], called: Any) -> Totals:

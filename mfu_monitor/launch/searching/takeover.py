@@ -27,11 +27,13 @@ from mfu_monitor.launch.searching import endless, jobs
 from mfu_monitor.launch.stopping import end_those_above
 from mfu_monitor.safety.interrupts import ours
 from mfu_monitor.safety.warn_once import describe
+from mfu_monitor.schema.summary import Summary
 from mfu_monitor.torch_compat import autograd
 from mfu_monitor.torch_compat.patching import Patches
 
 _MOST_BACKWARDS = 1024  # without a step: then the training is over, or has no optimizer
 _PATIENCE = 12  # steps of one optimizer, for the others to have their turn
+_MONITOR_IS_OFF = "the script's own monitor is off during a search, so it has no summary"
 _SHARED = contextvars.ContextVar[bool]("mfu_monitor")
 
 
@@ -50,6 +52,7 @@ class Takeover:
         patches.on_remove(register_optimizer_step_post_hook(torch.compiler.disable(self._see_update)).remove)
         autograd.on_backward(patches, self._see_backward)
         patches.around(Session, "open", lambda *_: None)  # the script's own monitor would log the trials
+        patches.around(Session, "summary", lambda *_: Summary(rates_note=_MONITOR_IS_OFF))
         patches.around(OneCycleLR, "step", _short_of_the_end)
         threading._register_atexit(self._before_exit)  # type: ignore[attr-defined]
 

@@ -222,7 +222,7 @@ class Tuner:
         if status == NO_GAIN and rounds.speedup >= MIN_GAIN:
             remark = "its gain was within the noise of this machine."
         elif status == KEPT and needs_consent and change.name not in self._request.allow:
-            status, remark = NOT_ALLOWED, "it keeps fewer bits, so it is chosen only if you allow it."
+            status = NOT_ALLOWED
         compile_s = rig.compile_s
         if status == KEPT:
             self._move_to(side)

@@ -71,6 +71,9 @@ if kind == "plain":
         if (steps := steps + 1) == 12 and "short" in habits:
             break
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "checkpoint.pt")
+    if "monitor" in habits:
+        with __import__("mfu_monitor").Monitor(model) as monitor:
+            print(monitor.summary())
 elif kind == "lightning":
     import lightning
 

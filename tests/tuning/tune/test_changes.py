@@ -166,6 +166,9 @@ def test_bf16_is_measured_and_chosen_only_if_allowed(clock, allow):
     (trial,) = result.trials
     assert trial.speedup == pytest.approx(2) and trial.status == ("kept" if allow else "not allowed")
     assert result.changes == list(allow) and result.speedup == pytest.approx(2 if allow else 1)
+    above_table = str(result).partition("step time")[0]
+    for words in ("no allowed change", "bf16 would be 2.00 times as fast", "--allow bf16", 'allow=["bf16"]'):
+        assert (words in above_table) == (not allow)
 
 
 def test_hugging_faces_switches_are_found_under_peft_and_put_back(clock):

@@ -1,0 +1,16 @@
+"""How a warning is shown."""
+
+import warnings
+
+from mfu_monitor.safety.warn_once import warn
+
+
+def test_a_warning_is_one_line_and_is_filtered_by_its_callers_module():
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("default", module=__name__)
+        for _ in range(2):
+            warn("take care")
+    (one,) = shown
+    text = warnings.formatwarning(one.message, one.category, one.filename, one.lineno)
+    assert text.endswith(": MonitorWarning: mfu-monitor: take care\n")
