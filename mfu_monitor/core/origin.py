@@ -74,9 +74,8 @@ def without_secrets(arguments: Sequence[str], environment: Mapping[str, str]) ->
         is_secret = _is_named_as_secret(name, value) or _looks_secret(value)
         return HIDDEN if is_secret or any(secret in value for secret in known) else value
 
-    flag = before = (
-        ""  # the flag whose values these are, and the argument before this one if it can be a name
-    )
+    flag = ""  # whose values these are
+    before = ""  # the argument before this one, if it can be a name
     for argument in map(str, arguments):
         name, is_setting, value = argument.partition("=")
         if _FLAG.fullmatch(argument):

@@ -15,7 +15,7 @@ from mfu_monitor.report.cost import CostChange, check_price, cost_change
 from mfu_monitor.report.runs import Run, read_runs
 from mfu_monitor.schema.records import CHECKPOINT, TOO_HIGH, TOO_LOW, VALIDATION
 
-_OTHER_PAUSES = 0.05
+_OTHER_PAUSES = 0.05  # of the steps' time, which is worth a note
 
 Source = str | os.PathLike[str]
 

@@ -19,7 +19,7 @@ from mfu_monitor.text import number, percent
 
 _OTHER_SIZE = 0.005  # the least change in a step's size that makes another workload
 _NO_REPEAT = 1.25  # times the steps of another. Batches of changing shapes make any two runs differ a little
-_RECOMPILING = 0.05
+_RECOMPILING = 0.05  # of the time, beyond the share that BASE spends on it
 _OTHER_CLOCK = 0.02
 _ARGUMENT = re.compile(r"-[^\s=]+ (?!--)\S+|\S+")  # a flag with its value, or a word
 
