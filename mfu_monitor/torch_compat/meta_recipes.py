@@ -92,9 +92,7 @@ class Recipe:
     is_guess: bool = False  # zeros stood in for something
     is_choice: bool = False  # and indices or booleans came of them, as in a top-k
     is_small: bool = True  # and so is all that it is made from
-    latest: tuple[Box, torch.Tensor] | None = (
-        None  # the part last computed, which two operators may both need
-    )
+    latest: tuple[Box, torch.Tensor] | None = None  # the part last computed, which two operators may need
 
     def span(self, first: int, last: int) -> tuple[torch.Tensor, int]:
         """A run of the storage that covers these two positions, and where it starts."""

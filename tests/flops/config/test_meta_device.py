@@ -4,6 +4,8 @@ import copy
 import json
 import logging
 import random
+import sys
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -225,6 +227,24 @@ def test_lora_by_hand():
     forward = config_flops(LLAMA, T).flops_per_token / 3
     assert sum(without_angles(count).values()) == forward + 2 * 32 * 64 + 4 * 40 * 4 + 6 * 4 * 32
     assert count.trainable_parameters == 4 * (40 + 32)
+
+
+def test_an_installed_kernel_package_is_passed_over(monkeypatch):
+    skip_without(DELTA)
+    expected, name = config_flops(DELTA, T), "torch_chunk_gated_delta_rule"
+    package = SimpleNamespace(fused=lambda *args, **kwargs: pytest.fail("it needs a GPU"))
+    monkeypatch.setitem(sys.modules, "gpu_kernels", package)
+    modeling = transformers.models.qwen3_5.modeling_qwen3_5
+    prefer = transformers.integrations.hub_kernels.use_kernel_func_from_hub_with_fallback(
+        "fused", "gpu_kernels"
+    )
+    original = getattr(modeling, name)
+
+    def reference(query, key, value, g, beta, chunk_size=64, **more):
+        return original(query, key, value, g, beta, chunk_size, **more)
+
+    monkeypatch.setattr(modeling, name, prefer(reference))
+    assert config_flops(DELTA, T) == expected
 
 
 def test_whole_numbers_may_be_written_with_a_point():

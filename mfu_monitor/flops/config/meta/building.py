@@ -60,6 +60,9 @@ def sealed() -> Iterator[None]:
         patches.on_remove(partial(setattr, hub_settings, "HF_HUB_OFFLINE", hub_settings.HF_HUB_OFFLINE))
         hub_settings.HF_HUB_OFFLINE = True
         patches.around(hub_kernels, "get_kernel", _refuse_kernel)
+        if hasattr(hub_kernels, "is_torchdynamo_exporting"):
+            # Only for an export does transformers pass over installed kernels, such as fla's, which need a GPU.
+            patches.around(hub_kernels, "is_torchdynamo_exporting", lambda *args: True)
         # A warning that is given only once must still be there for the user's own run.
         patches.around(logging.Logger, "warning_once", lambda *args, **kwargs: None)
         logging.disable(logging.CRITICAL)
