@@ -1,5 +1,6 @@
 """How a warning is shown."""
 
+import linecache
 import warnings
 
 from mfu_monitor.safety.warn_once import warn
@@ -12,5 +13,5 @@ def test_a_warning_is_one_line_and_is_filtered_by_its_callers_module():
         for _ in range(2):
             warn("take care")
     (one,) = shown
-    text = warnings.formatwarning(one.message, one.category, one.filename, one.lineno)
-    assert text.endswith(": MonitorWarning: mfu-monitor: take care\n")
+    # Not through `formatwarning`, which plotly 6.0 replaces.
+    assert str(one.message) == "mfu-monitor: take care" and not linecache.getline(one.filename, one.lineno)
