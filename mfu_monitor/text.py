@@ -15,6 +15,13 @@ def printable(text: str, *, keep: str = "") -> str:
     return "".join("?" if unicodedata.category(c) in _UNPRINTABLE and c not in keep else c for c in text)
 
 
+def shortened(text: str, width: int) -> str:
+    """Makes it printable and cuts out its middle, since kernels' names and paths differ at their ends."""
+    text = printable(text)
+    start = math.ceil(width / 3)
+    return text if len(text) <= width else f"{text[:start]}...{text[start + 3 - width :]}"
+
+
 def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 999.95 else f"{value:.4g}"
 

@@ -21,7 +21,7 @@ def report(
     json: Json = False,
 ) -> None:
     """Print the summary of a run log, or draw one or several as a page that needs no network."""
-    from mfu_monitor.report.cost import check_price, cost_lines
+    from mfu_monitor.report.cost import check_price
     from mfu_monitor.report.files import check_output, write_report
     from mfu_monitor.report.runs import read_runs
 
@@ -37,12 +37,7 @@ def report(
     elif output:
         print_lines(f"The report is in {output}")
     else:
-        texts = ["\n".join([str(run.summary), *run.notes]) for run in runs]
-        if price:
-            texts = [
-                "\n".join([text, "", *cost_lines(run.cost(price))])
-                for run, text in zip(runs, texts, strict=True)
-            ]
+        texts = [run.text(price) for run in runs]
         if len(runs) > 1:
             texts = [f"== {run.name} ==\n{text}" for run, text in zip(runs, texts, strict=True)]
         print_lines("\n\n".join(texts))

@@ -9,10 +9,10 @@ import os
 import re
 import signal
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from mfu_monitor.launch.plan import Fact, Plan
-from mfu_monitor.report.cost import cost_lines
 from mfu_monitor.report.files import write_report
 from mfu_monitor.report.runs import Run, read_runs
 from mfu_monitor.schema.run_log import FILE_NAME
@@ -79,8 +79,7 @@ def _text_of(run: Run, status: int | None, price: float | None) -> str:
             f"The script {how_it_ended(status)}, so the steps of its last moment are missing.",
             *notes[1:],
         ]
-    cost = ["", *cost_lines(run.cost(price))] if price else []
-    return "\n".join([str(run.summary), *notes, *cost])
+    return replace(run, notes=notes).text(price)
 
 
 def how_it_ended(status: int) -> str:

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from mfu_monitor.report.cost import Cost, Spent, cost_of
+from mfu_monitor.report.cost import Cost, Spent, cost_lines, cost_of
 from mfu_monitor.report.curves import Curve, Points, curves, extremes
 from mfu_monitor.report.reader import EVALUATION, Reader, candidates_below, is_run_log
 from mfu_monitor.report.resumes import group_by_run, last_tries
@@ -68,6 +68,11 @@ class Run:
             drop=self.drop,
             explanation=self.summary.explanation,
         )
+
+    def text(self, price: float | None) -> str:
+        """The summary and the notes, and with a price the cost."""
+        cost = ["", *cost_lines(self.cost(price))] if price else []
+        return "\n".join([str(self.summary), *self.notes, *cost])
 
     @property
     def lower_bound(self) -> bool:

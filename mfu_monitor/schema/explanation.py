@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import dataclass
 
 from mfu_monitor.schema.records import Share
-from mfu_monitor.text import duration, number, percent, printable, table
+from mfu_monitor.text import duration, number, percent, printable, shortened, table
 
 IDEAL = "ideal"  # the part of the waterfall that is the model's FLOPs at the theoretical peak
 MAMF_GAP = "mamf_gap"  # what those take longer at MAMF, which no change to the model can gain
@@ -140,11 +140,6 @@ def _wrapped(text: str, first: str) -> list[str]:
     )
 
 
-def _cut(name: str) -> str:
-    name = printable(name)
-    return name if len(name) <= _NAME else f"{name[:15]}...{name[18 - _NAME :]}"
-
-
 def amount(value: float | None, unit: str = "") -> str:
     """Writes FLOPs or bytes with a decimal prefix, as in "1.2 GB". What is not known is "?"."""
     if value is None:
@@ -263,7 +258,9 @@ def _kernels(e: Explanation) -> list[str]:
     if e.matmuls:
         rows = [["M x N x K", "dtype", "calls", "time", "TFLOP/s", *(_LOAD if e.roofline else ())]]
         for m in e.matmuls[:_ROWS]:
-            rows.append([_cut(m.shape), m.dtype, f"{m.calls:.4g}", duration(m.seconds), number(m.tflops)])
+            rows.append(
+                [shortened(m.shape, _NAME), m.dtype, f"{m.calls:.4g}", duration(m.seconds), number(m.tflops)]
+            )
             rows[-1] += _load(m) if e.roofline else ()
         lines += ["", "Heaviest matmuls", *table(rows, indent="  ")]
     if e.kernels:
@@ -273,7 +270,9 @@ def _kernels(e: Explanation) -> list[str]:
             ["", "calls", "time", "of time", *(_LOAD if e.roofline else [of_flops] if has_shares else [])]
         ]
         for k in e.kernels[:_ROWS]:
-            rows.append([_cut(k.name), f"{k.calls:.4g}", duration(k.seconds), f"{k.time_share:.1%}"])
+            rows.append(
+                [shortened(k.name, _NAME), f"{k.calls:.4g}", duration(k.seconds), f"{k.time_share:.1%}"]
+            )
             share = "?" if k.flops_share is None else f"{k.flops_share:.1%}"
             rows[-1] += _load(k) if e.roofline else [share] if has_shares else []
         lines += [

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mfu_monitor.text import printable, table
+from mfu_monitor.text import printable, shortened, table
 
 _WIDTH = 100
 _CELL, _MARKDOWN_CELL = 44, 300  # characters
@@ -21,26 +21,20 @@ class Section(NamedTuple):
     text_columns: int = 1
 
 
-def _cut(text: str, width: int) -> str:
-    """Keeps both ends, since that is where kernels' names and paths differ."""
-    text, start = printable(text), width // 3
-    return text if len(text) <= width else f"{text[:start]}...{text[start + 3 - width :]}"
-
-
 def as_text(sections: Sequence[Section]) -> str:
     paragraphs = []
     for section in sections:
         lines = [printable(section.title)]
         for line in section.lines:
             lines += textwrap.wrap(printable(line), _WIDTH, initial_indent="  ", subsequent_indent="    ")
-        rows = [[_cut(cell, _CELL) for cell in row] for row in section.rows]
+        rows = [[shortened(cell, _CELL) for cell in row] for row in section.rows]
         paragraphs.append("\n".join([*lines, *table(rows, left=section.text_columns, indent="  ")]))
     return "\n\n".join(paragraphs)
 
 
 def _escaped(text: str) -> str:
     # The empty comment keeps GitHub from notifying whoever has that name.
-    return _MARKUP.sub(r"\\\g<0>", _cut(text, _MARKDOWN_CELL)).replace("@", "@<!---->")
+    return _MARKUP.sub(r"\\\g<0>", shortened(text, _MARKDOWN_CELL)).replace("@", "@<!---->")
 
 
 def as_markdown(sections: Sequence[Section]) -> str:

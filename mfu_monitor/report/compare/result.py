@@ -115,8 +115,12 @@ def _time(seconds: float) -> str:
     return ("-" if seconds < 0 else "") + duration(abs(seconds)) if abs(seconds) >= 1e-9 else "0"
 
 
+def _differs(c: Comparison) -> bool:
+    return is_clear(c.throughput) or bool(c.obstacles)
+
+
 def _why(c: Comparison) -> Iterator[Section]:
-    if not (is_clear(c.throughput) or c.obstacles):
+    if not _differs(c):
         return
     lines = list(c.causes)
     # Whether the parts are for other than a whole step of NEW.
@@ -153,7 +157,7 @@ def sections(c: Comparison) -> list[Section]:
         rows = [["", "BASE", "NEW"], *([own.name, own.base, own.new] for own in c.differences)]
         found.append(Section("What differs", [], rows, text_columns=3))
     if c.cost:
-        found.append(_cost(c.cost, c.unit, differs=is_clear(c.throughput) or bool(c.obstacles)))
+        found.append(_cost(c.cost, c.unit, differs=_differs(c)))
     if c.notes:
         found.append(Section("Notes", list(c.notes), []))
     return found
